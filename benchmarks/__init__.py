@@ -1,0 +1,1 @@
+"""Times policyhead beside its peers. Run `python -m benchmarks --help`."""

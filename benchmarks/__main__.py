@@ -1,0 +1,76 @@
+"""Times policyhead, the bare matmuls and the installed peers; writes tables and a plot."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import platform
+from pathlib import Path
+
+import torch
+
+from benchmarks import head, peers, report, timing
+from benchmarks.inputs import Shape
+
+_head = functools.partial(functools.partial, head.contest)
+GPU_CASES = {
+    "dense-896": _head("Dense", Shape(896)),
+    "dense-2048": _head("Dense", Shape(2048)),
+    "dense-4096": _head("Dense", Shape(4096)),
+    "long": _head("Dense", Shape(4096, sequences=32)),
+    "rollout": _head("Rollout", Shape(4096, rollout=True)),
+    "frozen": _head("Frozen head", Shape(4096), mode="frozen"),
+    "score-896": _head("No gradient", Shape(896), mode="score"),
+    "score-4096": _head("No gradient", Shape(4096), mode="score"),
+    "small-workspace": _head("Workspace of 512 MiB", Shape(4096), workspace_bytes=512 << 20),
+}
+CPU_CASES = {
+    "small": _head("Dense", Shape(576, length=128, vocab=49_152, dtype=torch.float32)),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    cases = GPU_CASES | CPU_CASES
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases)}; default: all that suit")
+    parser.add_argument("--only", help="comma-separated starts of contenders' names")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
+    parser.add_argument("--repeats", type=int, default=3, help="timed calls in a turn")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.cases if name not in cases]:
+        parser.error(f"unknown case {unknown[0]}; choose from {', '.join(cases)}")
+    if min(options.rounds, options.repeats) < 1:
+        parser.error("--rounds and --repeats must be at least 1")
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        machine = torch.cuda.get_device_name()
+    setting = f"{machine}; {', '.join(map(' '.join, peers.versions().items()))}"
+    print(setting, flush=True)
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = {}
+    for name in options.cases or (GPU_CASES if device.type == "cuda" else CPU_CASES):
+        contest = cases[name](device)
+        if options.only:
+            starts = ("floor", *options.only.split(","))
+            contest.contenders = {
+                k: v for k, v in contest.contenders.items() if k.startswith(starts)
+            }
+        title = contest.title
+        results[title] = timing.measure(contest, device, options.rounds, options.repeats)
+        del contest
+        torch.cuda.empty_cache()
+        print(f"\n{report.table(title, results[title])}", flush=True)
+        # Written after every case, so that an interrupted run loses only one.
+        tables = [report.table(*case) for case in results.items()]
+        (options.out / "results.md").write_text("\n\n".join([setting, *tables]) + "\n", "utf-8")
+        raw = json.dumps({"setting": setting, "cases": results}, default=dataclasses.asdict)
+        (options.out / "results.json").write_text(raw, "utf-8")
+    report.plot(results, setting, options.out / "results.png")
+    print(f"\nWrote results.md, results.json and results.png in {options.out}")
+
+
+if __name__ == "__main__":
+    main()

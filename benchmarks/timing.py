@@ -1,0 +1,70 @@
+"""Measures contenders in turns, because a power-limited card's speed drifts."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from policyhead import _measure
+
+Run = Callable[[], Mapping[str, Tensor]]
+
+
+@dataclass
+class Contest:
+    """One case. The first contender is the floor; each is built only when its turn comes."""
+
+    title: str
+    contenders: dict[str, Callable[[], Run]]
+    truth: Mapping[str, Tensor]  # by the names that a run returns
+
+
+@dataclass
+class Result:
+    name: str
+    milliseconds: float = 0.0
+    ratio: float = 0.0  # to the floor
+    spread: float = 0.0  # between rounds, as a share of the time
+    peak_gib: float = 0.0
+    errors: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+
+def _error(name: str, value: Tensor, truth: Tensor) -> float:
+    if name.startswith("d "):
+        return _measure.relative_error(value, truth)
+    return float((value.detach() - truth).abs().max())
+
+
+def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -> list[Result]:
+    results, runs = [], []
+    for name, build in contest.contenders.items():
+        result = Result(name)
+        try:
+            run = build()
+            run()  # compiles
+            peak, outputs = _measure.peak_bytes(run, device)
+        except ModuleNotFoundError as error:
+            result.failure = f"needs {error.name}"
+        except Exception as error:  # a peer's fault must not cost the others their run
+            if name.startswith("policyhead") or not results:
+                raise
+            result.failure = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:80]}"
+        else:
+            result.peak_gib = peak / 2**30
+            result.errors = {key: _error(key, x, contest.truth[key]) for key, x in outputs.items()}
+            del outputs
+            runs.append((result, run, []))
+        results.append(result)
+    for _ in range(rounds):
+        for _, run, times in runs:
+            run()  # settles the clock on this contender's load
+            times.append(statistics.median(_measure.seconds(run, device) for _ in range(repeats)))
+    floor = statistics.median(runs[0][2])
+    for result, _, times in runs:
+        median = statistics.median(times)
+        result.milliseconds, result.ratio = 1000 * median, median / floor
+        result.spread = (max(times) - min(times)) / median
+    return results

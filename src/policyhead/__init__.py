@@ -1,0 +1,29 @@
+"""Hidden states to log-probabilities, policy losses and gradients, in three matmuls."""
+
+from policyhead import objectives
+from policyhead._head.linear import linear_logprobs
+from policyhead._head.logits import token_logprobs
+from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._loss.batch import Batch
+from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
+from policyhead._loss.metrics import Metrics
+from policyhead._loss.objective import Objective, Terms, Tokens
+from policyhead._loss.weights import loss_weights
+
+__all__ = [
+    "Batch",
+    "Compute",
+    "Head",
+    "LogProbs",
+    "LossOutput",
+    "Metrics",
+    "Objective",
+    "Terms",
+    "Tokens",
+    "linear_logprobs",
+    "linear_policy_loss",
+    "loss_weights",
+    "objectives",
+    "policy_loss",
+    "token_logprobs",
+]

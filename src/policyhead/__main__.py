@@ -1,0 +1,3 @@
+from policyhead._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The vocabulary axis: hidden states or logits to log-probabilities, and back."""

@@ -1,0 +1,109 @@
+"""What the schedules ask of a backend, and which backend serves a call."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from policyhead._head.torch_backend import TorchBackend
+from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
+
+BackendName = Literal["triton", "torch"]
+
+
+class Backend(Protocol):
+    """Every method gets at least one row, and keeps its own temporaries within `spare_bytes`."""
+
+    spare_bytes: int
+
+    def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
+        """The rows' sums. `out` [n, V] gets the odds, with minus their sum at the target.
+
+        Under a soft cap, each stored entry is multiplied by the cap's derivative.
+        """
+
+    def raw_grads(
+        self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
+    ) -> None:
+        """Repeat the matmul, and write the raw logits' gradient to `out`."""
+
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
+        """Turn odds stored without a soft cap into the raw logits' gradient, in place."""
+
+    def copy_rows(
+        self,
+        source: Tensor,
+        out: Tensor,
+        *,
+        factors: Tensor | None = None,
+        source_rows: Tensor | None = None,
+        out_rows: Tensor | None = None,
+    ) -> None:
+        """`out[out_rows] = source[source_rows] * factors`, rounded once.
+
+        `factors` is one number or one per row. `source` may be `out`, if no row is written that
+        another is read from.
+        """
+
+    def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
+        """The sums of logits that exist already."""
+
+    def logit_grads(
+        self,
+        rows: LogitRows,
+        shift: Tensor,
+        slopes: Slopes,
+        slots: Tensor,
+        out: Tensor,
+        out_rows: Tensor,
+    ) -> None:
+        """Write row `slots[p]`'s gradient to `out[out_rows[p]]`, or zeros where the slot is -1."""
+
+
+@functools.cache
+def _why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float64:
+        return "its kernels do not take float64"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if device.type == "cuda":
+        if torch.cuda.get_device_capability(device)[0] < 8:
+            return "it needs an Ampere GPU or a newer one"
+        return None
+    from policyhead._kernels.elementwise import INTERPRETED
+
+    if device.type == "cpu" and INTERPRETED:
+        return None
+    return f"the inputs are on {device}, and it needs a GPU (or TRITON_INTERPRET=1 on the CPU)"
+
+
+def choose(requested: str, device: torch.device, dtype: torch.dtype) -> BackendName:
+    if requested == "triton":
+        if reason := _why_not_triton(device, dtype):
+            raise ValueError(f"backend='triton' cannot run: {reason}. Use backend='auto'")
+        return "triton"
+    # The kernels compile for AMD GPUs but have not run on one, so there they are opt-in.
+    nvidia = device.type == "cuda" and not torch.version.hip
+    if requested == "auto" and nvidia and _why_not_triton(device, dtype) is None:
+        return "triton"
+    return "torch"
+
+
+def create(name: BackendName, spare_bytes: int) -> Backend:
+    if name == "torch":
+        return TorchBackend(spare_bytes)
+    from policyhead._kernels.backend import TritonBackend
+
+    return TritonBackend(spare_bytes)
+
+
+@contextlib.contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Autocast would round our sums, and Triton launches on the current GPU, not the tensor's."""
+    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with current, torch.autocast(device.type, enabled=False):
+        yield

@@ -1,0 +1,162 @@
+"""Chooses chunk and tile sizes from a call's shape and its workspace. Pure arithmetic."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from policyhead._head.matrices import padded_width
+
+MIB = 1 << 20
+
+
+class Limits(NamedTuple):
+    workspace: int  # the least that the default workspace is
+    spare: int  # for a backend's own temporaries
+    chunk: int  # rows of stored odds at which the matmuls reach full speed
+    least_chunk: int  # below this, adding to d weight costs more than a fourth matmul
+    tile: int  # rows and columns of a recomputed tile
+    skip_work: int  # the rows * V * H from which finding zero gradients repays a host sync
+
+
+GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 35)
+CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, 0)
+
+
+def limits_for(device: torch.device) -> Limits:
+    return CPU if device.type == "cpu" else GPU
+
+
+def require_workspace(workspace: int | None, smallest: int) -> None:
+    if workspace is not None and workspace < smallest:
+        raise ValueError(
+            f"workspace_bytes={workspace} is too small for this call; the smallest that will do "
+            f"is {smallest}"
+        )
+
+
+class Wanted(NamedTuple):
+    """Which gradients somebody needs."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+
+    @property
+    def head(self) -> bool:
+        return self.weight or self.bias
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    joint: bool  # one recomputation serves both d hidden and d weight
+
+
+@dataclass(frozen=True)
+class Costs:
+    """A call's sizes, in elements and in bytes."""
+
+    vocab: int
+    width: int  # H
+    odds_size: int  # bytes of one stored odd
+    sum_size: int  # bytes of one accumulator
+    copies: int  # a cast or contiguous copy of the weight, and the bias's accumulators
+    accumulators: int  # fp32 d weight, unless that is the gradient returned
+
+    @property
+    def stored_row(self) -> int:
+        """A row's odds, and its hidden state as gathered or as scaled."""
+        return (padded_width(self.vocab) + self.width) * self.odds_size
+
+    @property
+    def summed_row(self) -> int:
+        return self.width * self.sum_size
+
+    @property
+    def working_row(self) -> int:
+        return self.stored_row + self.summed_row
+
+    def tile(self, rows: int, columns: int) -> int:
+        """The gradient tile, its hidden states, and the accumulators along both sides."""
+        tile = rows * (padded_width(columns) + self.width) * self.odds_size
+        return tile + (rows + columns) * self.summed_row
+
+
+class Plan:
+    def __init__(self, costs: Costs, limits: Limits, workspace: int | None) -> None:
+        self.costs, self.limits = costs, limits
+        # The spare quarter must hold one row's partial sums, and the rest a one-element tile.
+        smallest = costs.copies + 16 * costs.sum_size * max(costs.width, 16) + costs.vocab
+        require_workspace(workspace, smallest)
+        if workspace is None:
+            single_pass = limits.spare + costs.accumulators + limits.chunk * costs.working_row
+            workspace = costs.copies + max(limits.workspace, single_pass)
+        self.spare = min(limits.spare, (workspace - costs.copies) // 4)
+        self.room = workspace - costs.copies - self.spare
+
+    def skipping_pays(self, rows: int) -> bool:
+        return rows * self.costs.vocab * self.costs.width >= self.limits.skip_work
+
+    def scoring_rows(self, stored_rows: int = 0) -> int:
+        """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
+        room = self.room - stored_rows * self.costs.stored_row
+        return max(1, min(4 * self.limits.chunk, room // self.costs.summed_row))
+
+    def _chunk(self, n: int, held: int) -> int | None:
+        fit = (self.room - held) // self.costs.working_row
+        if fit < min(n, self.limits.least_chunk):
+            return None
+        most = min(fit, self.limits.chunk)
+        even = -(-n // -(-n // most))  # no short last chunk
+        return min(most, -(-even // 128) * 128)
+
+    def jacobian_rows(self, n: int) -> int | None:
+        """Rows per chunk if d logp / d hidden should be saved instead of odds."""
+        if n <= self.limits.chunk and self.kept_rows(n) == n:
+            return None
+        return self._chunk(n, n * self.costs.summed_row)
+
+    def single_pass_rows(self, n: int, longest: int = 1) -> int | None:
+        """Rows per chunk of the single pass, or None if two passes are better or must do."""
+        costs = self.costs
+        # Keeping every row's odds is three matmuls too, and needs no accumulators.
+        cheaper = n <= self.limits.chunk + costs.accumulators // (2 * costs.stored_row)
+        if cheaper and self.kept_rows(n) == n:
+            return None
+        rows = self._chunk(n, costs.accumulators)
+        if rows is None or longest * costs.working_row > self.room - costs.accumulators:
+            return None
+        return max(rows, longest)
+
+    def kept_rows(self, n: int) -> int:
+        """How many rows' odds the forward keeps for the backward."""
+        costs, side = self.costs, self.limits.tile
+        least = costs.tile(1, 1)
+        tile = max(least, min(self.room // 8, costs.tile(min(n, side), min(costs.vocab, side))))
+        if n * costs.stored_row + tile <= self.room:
+            return n
+        # Each row that is not kept needs accumulators for d hidden instead.
+        free = self.room - tile - max(n * costs.summed_row * 4 // 3, least)
+        kept = max(0, free // costs.stored_row)
+        return kept // 128 * 128 if kept >= 128 else kept
+
+    def tiles(self, n: int, held: int, recomputed: int, wanted: Wanted) -> Tiles:
+        """The backward's tiles, beside the `held` bytes that the forward saved."""
+        costs = self.costs
+        room = self.room - held
+        left = room - recomputed * costs.summed_row
+        joint = wanted.hidden and wanted.head and left >= max(room // 4, costs.tile(1, 1))
+        room = left if joint else room
+        rows, columns = min(n, self.limits.tile), min(costs.vocab, self.limits.tile)
+        while costs.tile(rows, columns) > room and rows * columns > 1:
+            if rows >= columns:
+                rows = _halved(rows)
+            else:
+                columns = _halved(columns)
+        return Tiles(rows, columns, joint)
+
+
+def _halved(length: int) -> int:
+    """The largest power of two below `length`, so that slabs start on aligned addresses."""
+    return 1 << (length - 1).bit_length() - 1

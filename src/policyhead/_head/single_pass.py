@@ -1,0 +1,114 @@
+"""The schedule for a loss that is known in the forward: per chunk, odds, loss and gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from policyhead._head import softmax, stored
+from policyhead._head.backend import working_on
+from policyhead._head.job import Job, Operands
+from policyhead._head.matrices import padded_empty, size
+from policyhead._head.softmax import Upstream
+from policyhead._head.stored import Grads
+
+# Takes a chunk's rows, logp and entropy, and returns the loss's gradient for the last two.
+Differentiate = Callable[[slice, Tensor, Tensor | None], Upstream]
+
+
+def can_run(job: Job, hidden: Tensor) -> bool:
+    """An fp16 d hidden would underflow before the loss scale arrives."""
+    return any(job.wanted) and job.stores_odds and hidden.dtype != torch.float16
+
+
+def _sweep(operands: Operands, chunks: list[slice], differentiate: Differentiate) -> Grads:
+    """The gradients, with d weight and d bias still in their accumulators."""
+    job = operands.job
+    buffer = padded_empty(max(map(size, chunks)), job.vocab, job.odds_dtype, operands.device)
+    grads = None
+    started = False
+    for rows in chunks:
+        odds = buffer[: size(rows)]
+        sums = operands.backend.odds(operands.rows(rows), operands.projection, job.entropy, odds)
+        grads = grads or stored.new_grads(operands, job.scales.dtype)  # while the GPU is busy
+        upstream = differentiate(rows, *softmax.scores(sums, job.entropy))
+        active = stored.find_active(operands, upstream)
+        block = stored.to_block(operands, odds, rows, sums, upstream, active)
+        if block is None:
+            continue
+        if grads.hidden is not None:
+            stored.hidden_grad(operands, block, grads.hidden, size(rows))
+        if grads.weight is not None:
+            hidden = stored.weight_operand(operands, block)
+            operands.multiply(block.matrix.T, hidden, grads.weight[: job.vocab], add=started)
+            del hidden
+        if grads.bias is not None:
+            stored.add_bias_grad(operands, block, grads.bias[: job.vocab])
+        started = True
+    grads = grads or stored.new_grads(operands, job.scales.dtype)
+    if grads.weight is not None and not started:
+        grads.weight.zero_()
+    return grads
+
+
+class SinglePass:
+    """Computes the gradients at once, and hands them to autograd when it asks."""
+
+    def __init__(self, job: Job, chunks: list[slice]) -> None:
+        self.job, self.chunks = job, chunks
+        self._upstream: dict[int, Upstream] = {}
+        self._grads: Grads | None = None
+
+    def run(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, differentiate: Differentiate
+    ) -> None:
+        def recorded(rows: slice, logp: Tensor, entropy: Tensor | None) -> Upstream:
+            self._upstream[rows.start] = differentiate(rows, logp, entropy)
+            return self._upstream[rows.start]
+
+        with torch.no_grad(), working_on(hidden.device):
+            self._grads = _sweep(Operands(self.job, hidden, weight, bias), self.chunks, recorded)
+
+    def attach(self, loss: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`loss`, on the graph of the three inputs."""
+        return _Attach.apply(self, loss, hidden, weight, bias)
+
+    def scaled(self, scale: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Grads:
+        grads, self._grads = self._grads, None
+        if grads is None:  # a second backward: the first gave its buffers away
+            operands = Operands(self.job, hidden, weight, bias)
+            grads = _sweep(operands, self.chunks, lambda rows, *_: self._upstream[rows.start])
+        scale = scale.to(self.job.scales.dtype)
+        d_hidden, d_weight, d_bias = grads
+        if d_hidden is not None:
+            flat = d_hidden.view(-1, d_hidden.shape[-1])
+            self.job.backend.copy_rows(flat, flat, factors=scale)
+        if d_weight is not None:
+            summed = d_weight
+            if summed.dtype != weight.dtype:
+                d_weight = weight.new_empty(weight.shape)
+            self.job.backend.copy_rows(summed, d_weight, factors=scale)
+        return Grads(d_hidden, d_weight, None if d_bias is None else d_bias.mul_(scale))
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        work: SinglePass,
+        loss: Tensor,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.work = work
+        ctx.save_for_backward(hidden, weight, bias)
+        return loss.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        with working_on(scale.device):
+            return None, scale, *ctx.work.scaled(scale, *ctx.saved_tensors)

@@ -1,0 +1,186 @@
+"""The PyTorch backend: the kernels' method, tile by tile. `Backend` specifies each method."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from policyhead import _checks
+from policyhead._head.matrices import Selection, multiply, size, spans, within
+from policyhead._operands import SAFE_SUM, LogitRows, Projection, Rows, Slopes, Sums
+
+_LOWEST = -1e4  # stands in for -inf, so that odds of 0 times their exponent give 0
+
+
+class _Source(NamedTuple):
+    """Where logits come from. `tile` makes fresh ones, and the soft cap's derivative if any."""
+
+    tile: Callable[[Selection, slice], tuple[Tensor, Tensor | None]]
+    targets: Tensor
+    scales: Tensor
+    width: int
+
+    def exponents(
+        self, rows: Selection, columns: slice, shift: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        x, slope = self.tile(rows, columns)
+        return x.sub_(shift[rows, None]).mul_(self.scales[rows, None]).clamp_(min=_LOWEST), slope
+
+
+def _finish(raw: Tensor, bias: Tensor | None, how: Projection) -> tuple[Tensor, Tensor | None]:
+    """Bias, rounding and soft cap, in place."""
+    if bias is not None:
+        raw += bias
+    if how.rounded:
+        raw.copy_(raw.to(how.weight.dtype))
+    if how.cap is None:
+        return raw, None
+    slope = raw.div_(how.cap).cosh().pow_(-2)
+    return raw.tanh_().mul_(how.cap), slope
+
+
+def _put(tile: Tensor, columns: Tensor, values: Tensor | float) -> None:
+    """Set one entry in each row whose column lies in the tile."""
+    nearest = columns.clamp(0, tile.shape[1] - 1)[:, None]
+    entries = torch.where(nearest[:, 0] == columns, values, tile.gather(1, nearest)[:, 0])
+    tile.scatter_(1, nearest, entries[:, None])
+
+
+def _gradient(odds: Tensor, x: Tensor, targets: Tensor, slopes: Slopes) -> Tensor:
+    """The formula of `Slopes`. Consumes `odds` and `x`."""
+    if slopes.linear is None:
+        odds *= slopes.constant[:, None]
+    else:
+        odds *= x.mul_(slopes.linear[:, None]).add_(slopes.constant[:, None])
+    _put(odds, targets, slopes.target)
+    return odds
+
+
+class TorchBackend:
+    def __init__(self, spare_bytes: int) -> None:
+        self.spare_bytes = spare_bytes
+
+    def _tiles(
+        self, rows: Selection, width: int, like: Tensor
+    ) -> Iterator[tuple[Selection, slice]]:
+        # Half of the spare memory holds four tiles; the other half is for widened operands.
+        elements = max(1, self.spare_bytes // (8 * like.element_size()))
+        columns = min(width, elements, max(elements // min(size(rows), 512), 64))
+        for part in spans(size(rows), elements // columns):
+            for slab in spans(width, columns):
+                yield within(rows, part), slab
+
+    def _projected(self, rows: Rows, projection: Projection) -> _Source:
+        def tile(which: Selection, columns: slice) -> tuple[Tensor, Tensor | None]:
+            slab = projection.slab(columns)
+            raw = rows.scales.new_empty(size(which), size(columns))
+            multiply(rows.hidden[which], slab.weight.T, raw, self.spare_bytes // 2)
+            return _finish(raw, slab.bias, projection)
+
+        return _Source(tile, rows.targets, rows.scales, len(projection.weight))
+
+    def _given(self, rows: LogitRows) -> _Source:
+        def tile(which: Selection, columns: slice) -> tuple[Tensor, None]:
+            return rows.logits[:, columns][rows.places[which]].to(rows.scales.dtype), None
+
+        return _Source(tile, rows.targets, rows.scales, rows.logits.shape[1])
+
+    def _sums(self, source: _Source, at_target: Tensor, entropy: bool, out: Tensor | None) -> Sums:
+        shift = at_target.clone()
+        others, moment = torch.zeros_like(shift), torch.zeros_like(shift)
+
+        def add(rows: Selection, columns: slice) -> None:
+            x, slope = source.exponents(rows, columns, shift)
+            odds = x.exp()
+            _put(odds, source.targets[rows] - columns.start, 0.0)
+            others[rows] += odds.sum(1)
+            if entropy:
+                moment[rows] += x.mul_(odds).sum(1)
+            if out is not None:
+                out[rows, columns] = (odds if slope is None else odds.mul_(slope)).to(out.dtype)
+
+        for tile in self._tiles(slice(0, len(shift)), source.width, shift):
+            add(*tile)
+        # A host sync on a GPU, which this backend cannot avoid.
+        unsafe = (~(others <= SAFE_SUM)).nonzero()[:, 0]
+        if len(unsafe):
+            for rows, columns in self._tiles(unsafe, source.width, shift):
+                shift[rows] = torch.maximum(shift[rows], source.tile(rows, columns)[0].amax(1))
+            others[unsafe] = moment[unsafe] = 0.0
+            for tile in self._tiles(unsafe, source.width, shift):
+                add(*tile)
+        return Sums(shift, (at_target - shift) * source.scales, others, moment)
+
+    def _grad_tile(
+        self, source: _Source, rows: Selection, columns: slice, shift: Tensor, slopes: Slopes
+    ) -> Tensor:
+        x, slope = source.exponents(rows, columns, shift)
+        grad = _gradient(x.exp(), x, source.targets[rows] - columns.start, slopes.part(rows))
+        return grad if slope is None else grad.mul_(slope)
+
+    def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
+        raw = torch.empty_like(rows.scales)
+        row_bytes = 4 * rows.hidden.shape[1] * raw.element_size()
+        for part in spans(len(raw), max(1, self.spare_bytes // row_bytes)):
+            picked = projection.weight[rows.targets[part]].to(raw.dtype)
+            raw[part] = picked.mul_(rows.hidden[part]).sum(1)
+        bias = None if projection.bias is None else projection.bias[rows.targets]
+        at_target, slope = _finish(raw, bias, projection)
+        sums = self._sums(self._projected(rows, projection), at_target, entropy, out)
+        if out is not None:
+            entries = -sums.others if slope is None else -sums.others * slope
+            out.scatter_(1, rows.targets[:, None], entries[:, None].to(out.dtype))
+        return sums
+
+    def raw_grads(
+        self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
+    ) -> None:
+        source = self._projected(rows, projection)
+        for tile in self._tiles(slice(0, len(out)), source.width, shift):
+            out[tile] = self._grad_tile(source, *tile, shift, slopes)
+
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
+        for rows, columns in self._tiles(slice(0, len(odds)), odds.shape[1], slopes.constant):
+            tile = odds[rows, columns].to(slopes.constant.dtype)
+            x = tile.log().clamp_(min=_LOWEST)
+            local = targets[rows] - columns.start
+            odds[rows, columns] = _gradient(tile, x, local, slopes.part(rows))
+
+    def copy_rows(
+        self,
+        source: Tensor,
+        out: Tensor,
+        *,
+        factors: Tensor | None = None,
+        source_rows: Tensor | None = None,
+        out_rows: Tensor | None = None,
+    ) -> None:
+        n = len(source if source_rows is None else source_rows)
+        like = source.new_empty(0, dtype=_checks.wide(source.dtype, out.dtype))
+        for part, columns in self._tiles(slice(0, n), source.shape[1], like):
+            values = source[:, columns][part if source_rows is None else source_rows[part]]
+            if factors is not None:
+                values = values * factors.expand(n)[part, None]
+            out[:, columns][part if out_rows is None else out_rows[part]] = values.to(out.dtype)
+
+    def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
+        at_target = rows.logits[rows.places, rows.targets].to(rows.scales.dtype)
+        return self._sums(self._given(rows), at_target, entropy, None)
+
+    def logit_grads(
+        self,
+        rows: LogitRows,
+        shift: Tensor,
+        slopes: Slopes,
+        slots: Tensor,
+        out: Tensor,
+        out_rows: Tensor,
+    ) -> None:
+        source = self._given(rows)
+        live = (slots >= 0).nonzero()[:, 0]  # a host sync on a GPU
+        out[out_rows[slots < 0]] = 0
+        if len(live):
+            for positions, columns in self._tiles(live, source.width, shift):
+                grad = self._grad_tile(source, slots[positions], columns, shift, slopes)
+                out[:, columns][out_rows[positions]] = grad.to(out.dtype)

@@ -1,0 +1,184 @@
+"""The schedules for a loss that is not known until the backward."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from policyhead._head import softmax, stored
+from policyhead._head.job import Operands
+from policyhead._head.matrices import (
+    Selection,
+    padded_empty,
+    size,
+    spans,
+    sums_in_fp32,
+    within,
+)
+from policyhead._head.softmax import Upstream
+from policyhead._head.stored import Block, Grads
+from policyhead._operands import Slopes, Sums
+
+
+class Saved(NamedTuple):
+    """What the forward leaves for the backward. At most one of the last two is set."""
+
+    sums: Sums
+    odds: Tensor | None = None  # of the first rows
+    jacobian: Tensor | None = None  # d logp / d hidden, each row short of its factor
+
+
+def _joined(operands: Operands, parts: list[Sums]) -> Sums:
+    if not parts:
+        return Sums(*operands.accumulators(4, 0))
+    return parts[0] if len(parts) == 1 else Sums(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _score(operands: Operands, rows: slice, out: Tensor | None) -> Sums:
+    tokens = operands.rows(rows)
+    return operands.backend.odds(tokens, operands.projection, operands.job.entropy, out)
+
+
+def refill(operands: Operands, odds: Tensor) -> Sums:
+    return _score(operands, slice(0, len(odds)), odds)
+
+
+def _forward_frozen(operands: Operands, step: int) -> Saved:
+    job, n = operands.job, len(operands.job.live)
+    jacobian = operands.accumulators(n, operands.width)
+    odds = padded_empty(min(step, n), job.vocab, job.odds_dtype, operands.device)
+    parts = []
+    for rows in spans(n, step):
+        parts.append(_score(operands, rows, odds[: size(rows)]))
+        operands.multiply(odds[: size(rows)], operands.projection.weight, jacobian[rows])
+    return Saved(_joined(operands, parts), jacobian=jacobian)
+
+
+def forward(operands: Operands) -> Saved:
+    job, n = operands.job, len(operands.job.live)
+    kept = 0
+    if n and any(job.wanted) and job.stores_odds:
+        if not job.wanted.head and (step := job.plan.jacobian_rows(n)):
+            return _forward_frozen(operands, step)
+        kept = job.plan.kept_rows(n)
+    odds, parts = None, []
+    if kept:
+        odds = padded_empty(kept, job.vocab, job.odds_dtype, operands.device)
+        parts.append(refill(operands, odds))
+    for part in spans(n - kept, job.plan.scoring_rows(kept)):
+        parts.append(_score(operands, slice(kept + part.start, kept + part.stop), None))
+    return Saved(_joined(operands, parts), odds)
+
+
+class _Sweep:
+    """Walks the vocabulary slab by slab, so that d weight needs accumulators for one slab only."""
+
+    def __init__(self, operands: Operands, sums: Sums, upstream: Upstream, columns: int) -> None:
+        self.operands, self.sums, self.upstream, self.columns = operands, sums, upstream, columns
+        self.undo_gain: Tensor | None = None
+        if operands.job.odds_dtype == torch.float16:
+            # A power of two lifts the largest gradient to 2**14, whatever the loss scale.
+            largest = softmax.gradient_bound(sums, operands.job.scales, upstream).max()
+            self.undo_gain = torch.exp2((largest.log2().ceil() - 14).clamp(min=-100))
+            self.upstream = upstream.times(1 / self.undo_gain)
+        self._slopes: Slopes | None = None
+
+    def _recompute(self, rows: Selection, slab: slice, tile: Tensor) -> tuple[Block, Tensor]:
+        """A tile's gradient, and the hidden states that it came from."""
+        operands = self.operands
+        if self._slopes is None:
+            self._slopes = softmax.slopes(self.sums, operands.job.scales, self.upstream)
+        tokens = operands.rows(rows)
+        tokens = tokens._replace(targets=tokens.targets - slab.start)
+        out = tile[: size(rows), : size(slab)]
+        projection, shift = operands.projection.slab(slab), self.sums.shift[rows]
+        operands.backend.raw_grads(tokens, projection, shift, self._slopes.part(rows), out)
+        return Block(out, None, rows), tokens.hidden
+
+    def _writes_directly(self, d_weight: Tensor, terms: int) -> bool:
+        """Whether the matmuls can write d weight itself with no second rounding."""
+        job = self.operands.job
+        if d_weight.dtype == job.scales.dtype:
+            return True
+        rounds_once = d_weight.dtype == job.odds_dtype and sums_in_fp32(d_weight.device, job.dtype)
+        return rounds_once and terms == 1 and self.undo_gain is None
+
+    def run(self, chunks: list[Selection], kept: Block | None, grads: Grads) -> None:
+        """Recompute `chunks` for each of `grads`; `kept` adds to the head's gradients alone."""
+        operands, job = self.operands, self.operands.job
+        terms = len(chunks) + (kept is not None)
+        direct = grads.weight is None or self._writes_directly(grads.weight, terms)
+        columns = job.vocab if direct and not chunks else self.columns
+        height = max(map(size, chunks), default=0)
+        tile = padded_empty(height, columns, job.odds_dtype, operands.device)
+        d_hidden = []
+        if grads.hidden is not None:
+            d_hidden = [operands.accumulators(size(rows), operands.width) for rows in chunks]
+        slab_sum = None if direct else operands.accumulators(columns, operands.width)
+        if kept is not None and grads.weight is not None:
+            kept_hidden = stored.weight_operand(operands, kept)
+        if kept is not None and grads.bias is not None:
+            stored.add_bias_grad(operands, kept, grads.bias[: job.vocab])
+        for slab in spans(job.vocab, columns):
+            if grads.weight is not None:
+                summed = grads.weight[slab] if slab_sum is None else slab_sum[: size(slab)]
+                if kept is not None:
+                    operands.multiply(kept.matrix[:, slab].T, kept_hidden, summed)
+            for i, rows in enumerate(chunks):
+                block, hidden = self._recompute(rows, slab, tile)
+                if d_hidden:
+                    weight = operands.projection.weight[slab]
+                    operands.multiply(block.matrix, weight, d_hidden[i], add=slab.start > 0)
+                if grads.weight is not None:
+                    operands.multiply(block.matrix.T, hidden, summed, add=i > 0 or kept is not None)
+                if grads.bias is not None:
+                    stored.add_bias_grad(operands, block, grads.bias[slab])
+                del hidden
+            if grads.weight is not None and not (direct and self.undo_gain is None):
+                operands.backend.copy_rows(summed, grads.weight[slab], factors=self.undo_gain)
+        if grads.hidden is not None:
+            for rows, rows_sum in zip(chunks, d_hidden, strict=True):
+                stored.put_hidden_grad(operands, rows_sum, self.undo_gain, rows, grads.hidden)
+        if grads.bias is not None and self.undo_gain is not None:
+            grads.bias.mul_(self.undo_gain)
+
+
+def backward(operands: Operands, saved: Saved, upstream: Upstream) -> Grads:
+    """Consumes `saved.odds`; `refill` restores them."""
+    job, n, sums = operands.job, len(operands.job.live), saved.sums
+    grads = stored.new_grads(operands, operands.weight.dtype)
+    if saved.jacobian is not None and upstream.entropy is None and grads.hidden is not None:
+        factors = softmax.row_factors(sums, job.scales, upstream.logp)
+        stored.put_hidden_grad(operands, saved.jacobian, factors, slice(0, n), grads.hidden)
+        return grads
+
+    active = stored.find_active(operands, upstream)
+    first = slice(0, 0 if saved.odds is None else len(saved.odds))
+    kept = None
+    if saved.odds is not None:
+        flags = None if active is None else active[first]
+        kept = stored.to_block(
+            operands, saved.odds, first, sums.part(first), upstream.part(first), flags
+        )
+    rest: Selection = slice(first.stop, n)
+    if active is not None:
+        rest = (active[rest].nonzero()[:, 0] + first.stop).to(operands.device, non_blocking=True)
+    if kept is None and not size(rest):
+        if grads.weight is not None:
+            grads.weight.zero_()
+        return grads
+
+    held = first.stop * job.plan.costs.stored_row
+    if saved.jacobian is not None:
+        held = saved.jacobian.nbytes
+    tiles = job.plan.tiles(n, held, size(rest), job.wanted)
+    if kept is not None and grads.hidden is not None:
+        stored.hidden_grad(operands, kept, grads.hidden, tiles.rows)
+    chunks = [within(rest, part) for part in spans(size(rest), tiles.rows)]
+    sweep = _Sweep(operands, sums, upstream, tiles.columns)
+    if grads.hidden is not None and not tiles.joint:
+        for rows in chunks:
+            sweep.run([rows], None, Grads(grads.hidden, None, None))
+    if job.wanted.head:
+        sweep.run(chunks, kept, grads if tiles.joint else grads._replace(hidden=None))
+    return grads

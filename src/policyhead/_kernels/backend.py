@@ -1,0 +1,186 @@
+"""The Triton backend: launches the kernels. `_head.backend.Backend` specifies each method."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from policyhead._kernels import logits as logit_kernels
+from policyhead._kernels import rows as row_kernels
+from policyhead._kernels import settings, tiles
+from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
+
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_ROWS, _ROW_BLOCK = 16, 256
+_STREAM_BLOCK = 4096
+
+
+class _Matmul:
+    """`tile_kernel`, set up for one pair of operands."""
+
+    def __init__(self, rows: Rows, projection: Projection) -> None:
+        self.rows, self.projection = rows, projection
+        weight = projection.weight
+        self.gpu = settings.describe(weight.device)
+        size = weight.element_size()
+        alignments = (weight.data_ptr(), weight.stride(0) * size, weight.shape[1] * size)
+        self.tma = self.gpu.has_tma and all(value % 16 == 0 for value in alignments)
+        self.tiling = settings.tiling(self.gpu, weight.dtype, self.tma)
+        self.row_tiles = triton.cdiv(len(rows.hidden), self.tiling.rows)
+        self.column_tiles = triton.cdiv(len(weight), self.tiling.columns)
+
+    def _operand(self, matrix: Tensor, *block: int) -> Tensor | TensorDescriptor:
+        return TensorDescriptor.from_tensor(matrix, list(block)) if self.tma else matrix
+
+    def run(
+        self,
+        epilogue: tl.constexpr,
+        shift: Tensor,
+        *,
+        parts: Tensor | None = None,
+        out: Tensor | None = None,
+        slopes: Slopes | None = None,
+        flags: Tensor | None = None,
+        needs_mask: Tensor | None = None,
+        entropy: bool = False,
+    ) -> None:
+        (hidden, targets, scales), (weight, bias, cap, rounded) = self.rows, self.projection
+        t = self.tiling
+        programs = self.row_tiles * self.column_tiles
+        if t.persistent:
+            programs = min(programs, self.gpu.processors)
+        elif flags is not None:  # most such launches find nothing to do
+            programs = min(programs, 2 * self.gpu.processors)
+        stored_columns = t.columns // 2 if t.split else t.columns
+        tiles.tile_kernel[(programs,)](
+            self._operand(hidden, t.rows, t.depth),
+            self._operand(weight, t.columns, t.depth),
+            bias,
+            targets,
+            scales,
+            shift,
+            *(slopes or (None, None, None)),
+            flags,
+            needs_mask,
+            parts,
+            None if out is None else self._operand(out, t.rows, stored_columns),
+            len(hidden),
+            *weight.shape,
+            weight.stride(0),
+            0 if out is None else out.stride(0),
+            cap,
+            EPILOGUE=epilogue.value,
+            ENTROPY=entropy,
+            ROUNDED=rounded,
+            DTYPE=_DTYPES[weight.dtype],
+            PRECISION=settings.precision(self.gpu, weight.dtype),
+            TMA=self.tma,
+            BM=t.rows,
+            BN=t.columns,
+            BK=t.depth,
+            GROUP=t.group,
+            SPLIT=t.split,
+            num_warps=t.warps,
+            num_stages=t.stages,
+        )
+
+
+def _odds(
+    rows: Rows, projection: Projection, entropy: bool, out: Tensor | None, sums: Sums
+) -> None:
+    n, k = rows.hidden.shape
+    weight, bias, cap, rounded = projection
+    slopes = None if cap is None else torch.empty_like(sums.shift)
+    matmul = _Matmul(rows, projection)
+    marks = weight.new_zeros(1 + matmul.row_tiles * (1 + matmul.column_tiles), dtype=torch.int32)
+    flags, needs_mask = marks[: 1 + matmul.row_tiles], marks[1 + matmul.row_tiles :]
+    row_kernels.target_kernel[(triton.cdiv(n, _ROWS),)](
+        rows.hidden, weight, bias, rows.targets, rows.scales, sums.shift, sums.gap, slopes,
+        needs_mask, n, k, matmul.column_tiles, weight.stride(0), cap, ROUNDED=rounded,
+        BM=matmul.tiling.rows, BN=matmul.tiling.columns, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
+    )  # fmt: skip
+    parts = sums.shift.new_empty(1 + entropy, matmul.column_tiles, n)
+    run = functools.partial(matmul.run, shift=sums.shift, parts=parts, needs_mask=needs_mask)
+    run(tiles.ODDS, out=out, entropy=entropy)
+
+    def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
+        row_kernels.fold_kernel[(triton.cdiv(n, _ROWS),)](
+            parts, flags, rows.targets, *sums, slopes, out,
+            n, matmul.column_tiles, 0 if out is None else out.stride(0),
+            STAGE=stage.value, ENTROPY=entropy, BM=matmul.tiling.rows, ROWS=_ROWS, TILES=128,
+        )  # fmt: skip
+
+    fold(row_kernels.FIRST_SUMS)
+    # The fallback is always launched and leaves at once if no row needs it: the host never waits.
+    run(tiles.MAXIMA, flags=flags)
+    fold(row_kernels.NEW_SHIFTS)
+    run(tiles.ODDS, out=out, entropy=entropy, flags=flags)
+    fold(row_kernels.LAST_SUMS, out)
+
+
+class TritonBackend:
+    def __init__(self, spare_bytes: int) -> None:
+        self.spare_bytes = spare_bytes
+
+    def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
+        n = len(rows.hidden)
+        sums = Sums(*rows.scales.new_empty(4, n))
+        step = max(1, self.spare_bytes // (8 * _Matmul(rows, projection).column_tiles))
+        for start in range(0, n, step):
+            part = slice(start, start + step)
+            stored = None if out is None else out[part]
+            _odds(rows.part(part), projection, entropy, stored, sums.part(part))
+        return sums
+
+    def raw_grads(
+        self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
+    ) -> None:
+        _Matmul(rows, projection).run(tiles.GRADS, shift, out=out, slopes=slopes)
+
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
+        n, v = odds.shape
+        row_kernels.odds_to_grads_kernel[(n, triton.cdiv(v, _STREAM_BLOCK))](
+            odds, targets, *slopes, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
+        )
+
+    def copy_rows(
+        self,
+        source: Tensor,
+        out: Tensor,
+        *,
+        factors: Tensor | None = None,
+        source_rows: Tensor | None = None,
+        out_rows: Tensor | None = None,
+    ) -> None:
+        n, width = len(source if source_rows is None else source_rows), source.shape[1]
+        row_kernels.copy_rows_kernel[(triton.cdiv(n, _ROWS) * triton.cdiv(width, _ROW_BLOCK),)](
+            source, out, factors, source_rows, out_rows, n, width, *source.stride(), out.stride(0),
+            0 if factors is None else factors.expand(n).stride(0),
+            ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
+        )  # fmt: skip
+
+    def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
+        sums = Sums(*rows.scales.new_empty(4, len(rows.places)))
+        logit_kernels.sums_kernel[(len(rows.places),)](
+            *rows, *sums, rows.logits.shape[1], *rows.logits.stride(),
+            ENTROPY=entropy, BLOCK=_STREAM_BLOCK, num_warps=8,
+        )  # fmt: skip
+        return sums
+
+    def logit_grads(
+        self,
+        rows: LogitRows,
+        shift: Tensor,
+        slopes: Slopes,
+        slots: Tensor,
+        out: Tensor,
+        out_rows: Tensor,
+    ) -> None:
+        v = rows.logits.shape[1]
+        logit_kernels.grads_kernel[(len(slots) * triton.cdiv(v, _STREAM_BLOCK),)](
+            *rows, shift, *slopes, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
+            BLOCK=_STREAM_BLOCK, num_warps=4,
+        )  # fmt: skip

@@ -1,0 +1,55 @@
+"""Fixed launch settings. They depend on the GPU and the dtype, never on the number of rows."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Gpu(NamedTuple):
+    vendor: str  # "cuda" or "hip"
+    generation: int  # major compute capability
+    processors: int
+    shared_bytes: int  # per block
+
+    @property
+    def has_tma(self) -> bool:
+        return self.vendor == "cuda" and self.generation >= 9
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    persistent: bool = False  # one program per processor, looping over tiles
+    split: bool = False  # store a tile in two halves
+    group: int = 16  # row tiles that cross the vocabulary together
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # the interpreter, which can run the TMA path too
+        return Gpu("cuda", 9, 3, 227 << 10)
+    properties = torch.cuda.get_device_properties(device)
+    limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    vendor = "hip" if torch.version.hip else "cuda"
+    return Gpu(vendor, properties.major, properties.multi_processor_count, limits["max_shared_mem"])
+
+
+def tiling(gpu: Gpu, dtype: torch.dtype, tma: bool) -> Tiling:
+    stages = 2 if gpu.vendor == "hip" else 3
+    if dtype == torch.float32:
+        return Tiling(128, 64, 32, 4, stages)
+    if tma and gpu.shared_bytes >= 227 << 10:
+        return Tiling(128, 256, 64, 8, 4, persistent=True, split=True)
+    return Tiling(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, 8, stages)
+
+
+def precision(gpu: Gpu, dtype: torch.dtype) -> str | None:
+    """Triton's default for fp32 is one TF32 product, which would round the operands to 11 bits."""
+    if dtype != torch.float32:
+        return None
+    return "tf32x3" if gpu.vendor == "cuda" else "ieee"

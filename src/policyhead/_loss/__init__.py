@@ -1,0 +1,1 @@
+"""From log-probabilities to a loss: batches, weights, objectives and metrics."""

@@ -1,0 +1,102 @@
+"""`Batch`: everything about a micro-batch that a loss needs, but for the model's output."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from policyhead import _checks, _ranks
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """One micro-batch. Its loss is `sum(weights * (policy_weights * policy + penalty))`.
+
+    A per-token tensor has the shape of `targets`. A per-sequence one is `[S]` or `[S, 1]`, where
+    sequences are the rows of a 2-D batch, or else what `seq_ids` says. Only `extras` can get a
+    gradient.
+
+    Args:
+        targets: token ids, already shifted.
+        mask: 1 where a token counts. None means `targets != -100`.
+        advantages: per token or per sequence.
+        weights: per token, from `loss_weights`.
+        old_logp: per token, under the policy at the start of the update. None means on-policy:
+            the ratio is exactly 1.
+        ref_logp: per token, under the reference policy.
+        sampler_logp: per token, as the sampler reported it; NaN where it did not.
+        policy_weights: per token or per sequence. They scale the policy term, never a KL.
+        seq_ids: per token: 0, 1, 2, ... within this micro-batch, or -1 for none.
+        group: the ranks that batch-wide statistics span, such as an entropy quantile.
+        context_group: the ranks that each hold a part of every sequence.
+        extras: more tensors for a custom objective: per sequence, or with the shape of `targets`
+            as their leading axes.
+    """
+
+    targets: Tensor
+    mask: Tensor | None
+    advantages: Tensor
+    weights: Tensor
+    old_logp: Tensor | None = None
+    ref_logp: Tensor | None = None
+    sampler_logp: Tensor | None = None
+    policy_weights: Tensor | None = None
+    seq_ids: Tensor | None = None
+    group: _ranks.Group = None
+    context_group: "_ranks.ProcessGroup | None" = None
+    extras: Mapping[str, Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        device = _checks.integers("targets", self.targets).device
+        _checks.floats("weights", self.weights, device)
+        _checks.tensor("advantages", self.advantages, device)
+        for name, check in (
+            ("mask", _checks.tensor),
+            ("weights", _checks.floats),
+            ("old_logp", _checks.floats),
+            ("ref_logp", _checks.floats),
+            ("sampler_logp", _checks.floats),
+            ("seq_ids", _checks.integers),
+        ):
+            if (value := getattr(self, name)) is not None:
+                _checks.shaped(name, check(name, value, device), self.targets.shape)
+        if not isinstance(self.extras, Mapping | None):
+            raise TypeError(f"extras must map names to tensors, got {type(self.extras).__name__}")
+        for name, value in flexible(self).items():
+            if not is_per_token(self, name, _checks.tensor(name, value, device)):
+                _check_per_sequence(self, name, value)
+        _ranks.check("group", self.group)
+        _ranks.check("context_group", self.context_group, local=False)
+
+
+def flexible(batch: Batch) -> dict[str, Tensor]:
+    """The tensors that may be per token or per sequence, by their names in messages."""
+    named = {"advantages": batch.advantages}
+    if batch.policy_weights is not None:
+        named["policy_weights"] = batch.policy_weights
+    return named | {extra_name(key): value for key, value in (batch.extras or {}).items()}
+
+
+def extra_name(key: str) -> str:
+    return f"extras[{key!r}]"
+
+
+def is_per_token(batch: Batch, name: str, value: Tensor) -> bool:
+    shape = value.shape[: batch.targets.dim()] if name.startswith("extras") else value.shape
+    return shape == batch.targets.shape
+
+
+def _check_per_sequence(batch: Batch, name: str, value: Tensor) -> None:
+    shape = tuple(batch.targets.shape)
+    is_column = value.dim() >= 1 and value.shape[1:] in ((), (1,))
+    if batch.seq_ids is not None:
+        fits, other = is_column, "or be [S] or [S, 1], one per id in seq_ids"
+    elif len(shape) == 2:
+        fits = is_column and len(value) == shape[0]
+        other = f"or be ({shape[0]},) or ({shape[0]}, 1), one per row"
+    else:
+        fits, other = False, "since without seq_ids only a 2-D batch has sequences"
+    if not fits:
+        raise ValueError(
+            f"{name} must have the shape of targets, {shape}, {other}; got {tuple(value.shape)}"
+        )

@@ -1,0 +1,118 @@
+"""Counts the tokens, sequences and prompts of an optimizer step, over micro-batches and ranks."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from policyhead import _checks, _ranks
+from policyhead._live import Census
+from policyhead._loss.sequences import check_ids
+
+
+@dataclass
+class MicroBatch:
+    """One micro-batch, on the host."""
+
+    live: Tensor
+    ids: Tensor  # each position's sequence, or -1
+    lengths: list[int]  # each sequence's live tokens
+    real: list[bool]  # whether each sequence counts
+    prompts: list[int] | None
+    has_sequences: bool  # False for a flat mask without seq_ids, which is taken as one piece
+
+
+def read(
+    mask: Tensor, seq_ids: Tensor | None, num_sequences: int | None, prompt_ids: Tensor | None
+) -> MicroBatch:
+    """Copies the tensors to the host: once per optimizer step, that is cheaper than to ask."""
+    census = Census(_checks.tensor("masks", mask).detach().cpu(), "masks")
+    has_sequences = seq_ids is not None or mask.dim() == 2
+    if seq_ids is not None:
+        ids = _checks.integers("seq_ids", seq_ids).cpu().long()
+        check_ids(census, _checks.shaped("seq_ids", ids, mask.shape, like="its mask"))
+        real = (torch.bincount(ids[ids >= 0]) > 0).tolist()
+    elif mask.dim() == 2:
+        ids, real = torch.arange(len(mask))[:, None].expand(mask.shape), [True] * len(mask)
+    else:
+        ids, real = torch.zeros(mask.shape, dtype=torch.int64), [mask.numel() > 0]
+    live = census.finish()
+    lengths = torch.bincount(live.take(ids), minlength=len(real)).tolist()
+    if num_sequences is not None:
+        count = _checks.count("num_sequences", num_sequences, at_least=0)
+        if not has_sequences:
+            raise ValueError("num_sequences needs seq_ids, unless the mask is 2-D")
+        # Rows past the count may pad a 2-D mask, but an id past it is a mistake.
+        if any(lengths[count:]) or (seq_ids is not None and len(real) > count):
+            raise ValueError(
+                f"num_sequences is {count}, but the micro-batch has positions in sequence "
+                f"{len(real) - 1 if seq_ids is not None else live.take(ids).max()}"
+            )
+        lengths, real = _padded(lengths[:count], count), [True] * count
+    prompts = None
+    if prompt_ids is not None:
+        if _checks.integers("prompt_ids", prompt_ids).shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"prompt_ids must be [S], one per sequence, got {tuple(prompt_ids.shape)}"
+            )
+        prompts = prompt_ids.reshape(-1).tolist()
+    return MicroBatch(census.mask, ids, lengths, real, prompts, has_sequences)
+
+
+def _padded(values: list[int], length: int) -> list[int]:
+    return values + [0] * (length - len(values))
+
+
+def join_shards(batches: list[MicroBatch], context_group: "_ranks.ProcessGroup") -> None:
+    """Make each sequence's length, and whether it counts, span the ranks that share it."""
+    everyone = _ranks.gather([(batch.lengths, batch.real) for batch in batches], context_group)
+    if any(len(theirs) != len(batches) for theirs in everyone):
+        raise ValueError(
+            "the ranks of context_group must pass equally many masks, but passed "
+            f"{[len(theirs) for theirs in everyone]}"
+        )
+    for batch, shards in zip(batches, zip(*everyone, strict=True), strict=True):
+        count = max(len(lengths) for lengths, _ in shards)
+        lengths, real = (
+            zip(*(_padded(values, count) for values in kind), strict=True)
+            for kind in zip(*shards, strict=True)
+        )
+        batch.lengths, batch.real = list(map(sum, lengths)), list(map(any, real))
+
+
+@dataclass
+class Totals:
+    tokens: int
+    sequences: int
+    micro_batches: int
+    prompt_tokens: Counter[int]
+
+
+def _prompt_lengths(batch: MicroBatch) -> list[tuple[int, int]]:
+    if batch.prompts is None:
+        return []
+    if len(batch.prompts) < len(batch.real):
+        raise ValueError(
+            f"prompt_ids must have one id for each of the {len(batch.real)} sequences, "
+            f"got {len(batch.prompts)}"
+        )
+    entries = zip(batch.prompts, batch.lengths, batch.real, strict=False)
+    return [(prompt, length) for prompt, length, real in entries if real]
+
+
+def total(batches: list[MicroBatch], group: "_ranks.ProcessGroup | None", owner: bool) -> Totals:
+    """Of the ranks that share sequences, only the `owner` reports them."""
+    mine = (
+        sum(sum(batch.lengths) for batch in batches),
+        sum(sum(batch.real) for batch in batches),
+        sum(any(batch.real) for batch in batches),
+        [entry for batch in batches for entry in _prompt_lengths(batch)],
+    )
+    reports = [report for report in _ranks.gather(mine if owner else None, group) if report]
+    tokens, sequences, micro_batches, prompts = zip(*reports, strict=True)
+    prompt_tokens: Counter[int] = Counter()
+    for entries in prompts:
+        for prompt, length in entries:
+            prompt_tokens[prompt] += length
+    return Totals(sum(tokens), sum(sequences), sum(micro_batches), prompt_tokens)

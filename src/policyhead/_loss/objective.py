@@ -1,0 +1,146 @@
+"""What an objective is: a function from `Tokens` to `Terms`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from policyhead import _checks, _ranks
+from policyhead._loss.sequences import Sequences
+
+Scope = Literal["token", "sequence", "batch"]
+Reduction = Literal[
+    "token_mean",
+    "sequence_mean",
+    "fixed_length",
+    "sequence_sum",
+    "prompt_mean",
+    "microbatch_mean",
+    "sum",
+]
+SCOPES: tuple[Scope, ...] = get_args(Scope)  # narrowest first
+REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tokens:
+    """An objective's argument: the live tokens, flat, with each sequence's tokens together.
+
+    Every tensor is `[n]`, and n may be 0. Only `logp`, `entropy` and `extras` carry gradients.
+
+    Attributes:
+        logp: under the policy being trained.
+        old_logp: `logp.detach()` if the batch has none.
+        ref_logp: None if the batch has none.
+        sampler_logp: None if the batch has none. NaN where the sampler gave no value.
+        advantages: per token.
+        entropy: None unless it was computed.
+        policy_weights: the batch's own (1 by default) times every correction and mask.
+        extras: the batch's extras, `[n, ...]`.
+    """
+
+    logp: Tensor
+    old_logp: Tensor
+    ref_logp: Tensor | None
+    sampler_logp: Tensor | None
+    advantages: Tensor
+    entropy: Tensor | None
+    policy_weights: Tensor
+    extras: Mapping[str, Tensor]
+    _sequences: Sequences | str = field(repr=False)  # or why there are none
+    _group: _ranks.Group = field(repr=False)
+    _ones: Tensor | None = field(repr=False)  # policy_weights, while nothing has set them
+
+    def _sequences_for(self, x: Tensor) -> Sequences:
+        if isinstance(self._sequences, str):
+            raise ValueError(self._sequences)
+        if _checks.tensor("x", x).shape[:1] != self.logp.shape:
+            raise ValueError(
+                f"x must have one row per live token, {len(self.logp)}, got {tuple(x.shape)}"
+            )
+        return self._sequences
+
+    def sequence_sum(self, x: Tensor) -> Tensor:
+        """For each token, the sum of `x` over its sequence, on all context-parallel ranks."""
+        return self._sequences_for(x).sum(x if x.is_floating_point() else x.to(self.logp.dtype))
+
+    def sequence_mean(self, x: Tensor) -> Tensor:
+        """For each token, the mean of `x` over its sequence, on all context-parallel ranks."""
+        lengths = self._sequences_for(x).lengths
+        return self.sequence_sum(x) / lengths.view(-1, *[1] * (x.dim() - 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """An objective's result, per token. A token's loss is `policy_weights * policy + penalty`.
+
+    Args:
+        policy: the term that corrections and masks scale.
+        penalty: the term that they do not, such as a KL.
+        metrics: per-token values to report. Each is averaged over live tokens, unless its name
+            ends in `_max` or `_min`.
+        weighted: `policy` has taken `policy_weights` in already, so they are not applied again.
+    """
+
+    policy: Tensor
+    _: KW_ONLY
+    penalty: Tensor | None = None
+    metrics: Mapping[str, Tensor] | None = None
+    weighted: bool = False
+
+
+ObjectiveFn = Callable[[Tokens], Terms | Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A policy loss: a pure function of the live tokens, and how they are to be averaged.
+
+    Args:
+        fn: takes `Tokens`; returns `Terms`, or a tensor that is the policy term.
+        reduction: the one to pass to `loss_weights`.
+        scope: what one token's terms depend on: that `"token"` alone, its `"sequence"`, or the
+            whole micro-`"batch"`. A narrower scope lets `linear_policy_loss` work in one pass.
+        needs_entropy: `fn` reads `Tokens.entropy`.
+
+    Example:
+        >>> reinforce = Objective(
+        ...     lambda t: -t.advantages * t.logp, reduction="token_mean", scope="token"
+        ... )
+    """
+
+    fn: ObjectiveFn
+    _: KW_ONLY
+    reduction: Reduction
+    scope: Scope = "batch"
+    needs_entropy: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"fn must be callable, got {type(self.fn).__name__}")
+        _checks.choice("reduction", self.reduction, REDUCTIONS)
+        _checks.choice("scope", self.scope, SCOPES)
+        _checks.flag("needs_entropy", self.needs_entropy)
+
+
+def terms_of(fn: ObjectiveFn, tokens: Tokens) -> Terms:
+    """Call `fn`, check its result, and apply the policy weights."""
+    terms = fn(tokens)
+    if isinstance(terms, Tensor):
+        terms = Terms(terms)
+    if not isinstance(terms, Terms):
+        raise TypeError(f"an objective must return Terms or a tensor, got {type(terms).__name__}")
+    metrics = terms.metrics or {}
+    named = {"policy": terms.policy, **{f"metric {key!r}": x for key, x in metrics.items()}}
+    if terms.penalty is not None:
+        named["penalty"] = terms.penalty
+    for name, value in named.items():
+        name = f"the objective's {name}"
+        _checks.shaped(name, _checks.tensor(name, value), tokens.logp.shape, like="tokens.logp")
+    policy = terms.policy
+    if not terms.weighted and tokens.policy_weights is not tokens._ones:
+        # A token that a mask has dropped stays out even if its term overflowed.
+        policy = tokens.policy_weights * torch.where(tokens.policy_weights == 0, 0.0, policy)
+    return Terms(policy, penalty=terms.penalty, metrics=metrics, weighted=True)

@@ -1,0 +1,66 @@
+"""Sums over each sequence's live tokens: in a fixed order, and across context-parallel ranks."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from policyhead import _checks, _ranks
+from policyhead._live import Census
+
+
+def check_ids(census: Census, seq_ids: Tensor) -> None:
+    rule = "seq_ids must be 0, 1, 2, ... at live positions (-1 is for positions in no sequence)"
+    census.forbid(seq_ids < 0, seq_ids, rule)
+
+
+class Sequences:
+    def __init__(self, ids: Tensor, count: int, group: "_ranks.ProcessGroup | None") -> None:
+        """`ids` holds each live token's sequence, in rising order and below `count`."""
+        self.ids, self.count, self.group = ids, count, group
+
+    def part(self, rows: slice) -> "Sequences":
+        return Sequences(self.ids[rows], self.count, self.group)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        # A rank may hold no token of the last sequences, yet must join their sums.
+        count = max(_ranks.gather(self.count, self.group))
+        return torch.searchsorted(self.ids, torch.arange(count + 1, device=self.ids.device))
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """For each token, the live tokens of its sequence."""
+        return self._shared(self.offsets.diff())
+
+    def _shared(self, totals: Tensor) -> Tensor:
+        if self.group is not None and totals.numel():
+            dist.all_reduce(totals, group=self.group)
+        return totals[self.ids]
+
+    def _sum(self, values: Tensor) -> Tensor:
+        wide = values.to(_checks.widest(values.device))
+        if len(values):
+            totals = torch.segment_reduce(wide, "sum", offsets=self.offsets, unsafe=True)
+        else:
+            totals = wide.new_zeros(len(self.offsets) - 1, *values.shape[1:])
+        return self._shared(totals).to(values.dtype)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum of `values` over its sequence."""
+        return _Sum.apply(self, values)
+
+
+class _Sum(torch.autograd.Function):
+    """A symmetric linear map, and so its own backward. Autograd's would use atomics."""
+
+    @staticmethod
+    def forward(ctx: Any, sequences: Sequences, values: Tensor) -> Tensor:
+        ctx.sequences = sequences
+        return sequences._sum(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.sequences.sum(grad)

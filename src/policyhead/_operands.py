@@ -1,0 +1,73 @@
+"""The records that the schedules hand to a backend, and get back.
+
+A raw logit is ``a = hidden . weight + bias``. The final one is ``z = scale * a``, or
+``z = scale * cap * tanh(a / cap)`` under a soft cap.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# A row whose odds sum to more than this (logp < -44) is shifted by its maximum instead of its
+# target. That leaves half of fp32's exponent range for the gradient that is divided by the sum.
+SAFE_SUM = 2.0**64
+
+
+class Projection(NamedTuple):
+    """The vocabulary's side of the matmul."""
+
+    weight: Tensor  # [V, H] with contiguous rows, in the matmul's dtype
+    bias: Tensor | None  # [V], contiguous
+    cap: float | None  # softcap / logit_scale
+    rounded: bool  # round raw logits to the matmul's dtype
+
+    def slab(self, columns: slice) -> "Projection":
+        bias = None if self.bias is None else self.bias[columns]
+        return self._replace(weight=self.weight[columns], bias=bias)
+
+
+class Rows(NamedTuple):
+    """The tokens' side of the matmul."""
+
+    hidden: Tensor  # [n, H], contiguous and 16-byte aligned, in the matmul's dtype
+    targets: Tensor  # [n] int64; one outside [0, V) belongs to another slab
+    scales: Tensor  # [n] logit_scale / temperature
+
+    def part(self, rows: slice) -> "Rows":
+        return Rows(self.hidden[rows], self.targets[rows], self.scales[rows])
+
+
+class LogitRows(NamedTuple):
+    """Logits that exist already. Row i of the result is row ``places[i]`` of ``logits``."""
+
+    logits: Tensor  # [any, V], any strides
+    places: Tensor  # [n] int64
+    targets: Tensor  # [n] int64
+    scales: Tensor  # [n]
+
+
+class Sums(NamedTuple):
+    """A row's softmax in four numbers. With ``x = z - shift``, the odds are ``exp(x)``."""
+
+    shift: Tensor  # the target's logit or the row's maximum, in units of the backend's choice
+    gap: Tensor  # x at the target, never above 0
+    others: Tensor  # the sum of exp(x), target left out
+    moment: Tensor  # the sum of x * exp(x), target left out; 0 unless entropy was asked for
+
+    def part(self, rows: slice | Tensor) -> "Sums":
+        return Sums(*(vector[rows] for vector in self))
+
+
+class Slopes(NamedTuple):
+    """A row's gradient for raw logits, before the soft cap's derivative.
+
+    It is ``exp(x) * (constant + linear * x)`` everywhere but at the target.
+    """
+
+    constant: Tensor
+    linear: Tensor | None
+    target: Tensor
+
+    def part(self, rows: slice | Tensor) -> "Slopes":
+        linear = None if self.linear is None else self.linear[rows]
+        return Slopes(self.constant[rows], linear, self.target[rows])

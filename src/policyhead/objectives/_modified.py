@@ -1,0 +1,40 @@
+"""How a modifier wraps an objective."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from policyhead import _checks
+from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope
+
+
+@dataclass(frozen=True)
+class Modifier:
+    """An objective's function that calls another one."""
+
+    inner: ObjectiveFn
+
+
+def layers(fn: ObjectiveFn) -> Iterator[object]:
+    """Each modifier from the outside in, then the objective that they modify."""
+    yield fn
+    if isinstance(fn, Modifier):
+        yield from layers(fn.inner)
+
+
+def inner_of(objective: Objective, kind: type[Modifier], name: str) -> ObjectiveFn:
+    """The function for a modifier of this kind to wrap."""
+    _checks.instance("objective", objective, Objective)
+    if any(isinstance(layer, kind) for layer in layers(objective.fn)):
+        raise ValueError(f"{name} has been applied to this objective already; apply it once")
+    return objective.fn
+
+
+def modified(
+    objective: Objective, fn: ObjectiveFn, scope: Scope = "token", needs_entropy: bool = False
+) -> Objective:
+    return Objective(
+        fn,
+        reduction=objective.reduction,
+        scope=max(objective.scope, scope, key=SCOPES.index),
+        needs_entropy=objective.needs_entropy or needs_entropy,
+    )

@@ -1,0 +1,84 @@
+"""Compiles what the launchers would launch on a given GPU, without that GPU.
+
+Run as `python -m tests.compile_kernels sm_90`, in a process without TRITON_INTERPRET.
+"""
+
+import json
+import sys
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from policyhead._kernels import backend, settings
+from policyhead._operands import LogitRows, Projection, Rows, Slopes
+
+GPUS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), settings.Gpu("cuda", 8, 108, 163 << 10)),
+    "sm_86": (GPUTarget("cuda", 86, 32), settings.Gpu("cuda", 8, 84, 99 << 10)),
+    "sm_90": (GPUTarget("cuda", 90, 32), settings.Gpu("cuda", 9, 132, 227 << 10)),
+    "sm_100": (GPUTarget("cuda", 100, 32), settings.Gpu("cuda", 10, 148, 227 << 10)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), settings.Gpu("hip", 9, 304, 64 << 10)),
+}
+
+
+def compile_instead_of_launching(name):
+    """Returns a list that gets each launch's compiled kernel."""
+    target, gpu = GPUS[name]
+    triton.runtime.driver.set_active(
+        types.SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    settings.describe = lambda device: gpu
+    kernels, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, **kwargs: kernels.append(
+        run(*args, **kwargs | {"warmup": True})
+    )
+    return kernels
+
+
+def launch_all(dtype, full, n=256, H=512, V=1024):
+    """`full` turns on every option of the head."""
+    kernels = backend.TritonBackend(1 << 30)
+    ids, vector = torch.zeros(n, dtype=torch.int64), torch.ones(n)
+    rows = Rows(torch.empty(n, H, dtype=dtype), ids, vector)
+    options = (torch.empty(V, dtype=dtype), 30.0, True) if full else (None, None, False)
+    projection = Projection(torch.empty(V, H, dtype=dtype), *options)
+    slopes = Slopes(vector, vector if full else None, vector)
+    out = torch.empty(n, V, dtype=dtype)
+    kernels.odds(rows, projection, True, None if dtype == torch.float16 else out)
+    kernels.raw_grads(rows, projection, vector, slopes, out)
+    if full:
+        logits = LogitRows(out, ids, ids, vector)
+        kernels.odds_to_grads(out, ids, slopes)
+        kernels.copy_rows(out, out, factors=vector, source_rows=ids, out_rows=ids)
+        kernels.logit_sums(logits, True)
+        kernels.logit_grads(logits, vector, slopes, ids, out, ids)
+
+
+def main(name):
+    kernels = compile_instead_of_launching(name)
+    launch_all(torch.bfloat16, full=True)
+    launch_all(torch.float16, full=False)
+    launch_all(torch.float32, full=False)
+    first = {kernel.hash for kernel in kernels}
+    for n in (1, 49, 4096):
+        launch_all(torch.bfloat16, full=True, n=n)
+    assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
+    report = {
+        "kernels": sorted({kernel.name for kernel in kernels}),
+        "shared_bytes": max(kernel.metadata.shared for kernel in kernels),
+        "shared_limit": GPUS[name][1].shared_bytes,
+        "compiled_for_new_lengths": len({kernel.hash for kernel in kernels} - first),
+        "tma": "cp.async.bulk.tensor" in assembly,
+        "atomics": any(word in assembly for word in ("atom.", "red.global", "_atomic_")),
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from policyhead._head import plan
+from tests.helpers import Place
+
+GPU = torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def place(request):
+    """A backend, on the GPU if there is one; otherwise Triton runs in its interpreter."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return Place(request.param, torch.device("cuda" if GPU else "cpu"))
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Makes a few dozen rows take the schedules that many thousands take in real use."""
+    limits = plan.Limits(1 << 24, 1 << 20, chunk=16, least_chunk=4, tile=128, skip_work=0)
+    monkeypatch.setattr(plan, "limits_for", lambda device: limits)
+
+
+@pytest.fixture
+def real_place(place):
+    """For inputs too large for the interpreter, and for memory, which it does not model."""
+    if place.backend == "triton" and not GPU:
+        pytest.skip("needs a CUDA device")
+    return place

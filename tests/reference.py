@@ -1,0 +1,51 @@
+"""The truth: the textbook formulas on padded tensors in float64. Imports nothing of policyhead."""
+
+import torch
+
+
+def wide(tensor):
+    """A float64 leaf with the same values."""
+    return None if tensor is None else tensor.detach().double().requires_grad_()
+
+
+def logits(hidden, weight, bias=None, logit_scale=1.0, softcap=None, vocab_size=None):
+    z = hidden @ weight[:vocab_size].T
+    if bias is not None:
+        z = z + bias[:vocab_size]
+    z = z * logit_scale
+    return z if softcap is None else softcap * torch.tanh(z / softcap)
+
+
+def logprobs(z, targets, mask=None, temperature=1.0):
+    """logp and entropy, 0 where masked."""
+    mask = targets != -100 if mask is None else mask.bool()
+    if isinstance(temperature, torch.Tensor):
+        temperature = temperature.double()[..., None]
+    banned = z == -torch.inf
+    log_p = (z.masked_fill(banned, 0) / temperature).masked_fill(banned, -torch.inf).log_softmax(-1)
+    logp = log_p.gather(-1, (targets * mask).long()[..., None])[..., 0]
+    entropy = -(log_p.exp() * log_p.masked_fill(banned, 0)).sum(-1)
+    return logp.where(mask, 0), entropy.where(mask, 0)
+
+
+def surrogate(ratio, advantages, low=0.2, high=0.2, dual=None):
+    loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+    if dual is None:
+        return loss
+    return torch.where(advantages < 0, torch.minimum(loss, -dual * advantages), loss)
+
+
+def k3(logp, ref_logp):
+    return torch.exp(ref_logp - logp) - (ref_logp - logp) - 1
+
+
+def row_mean(values, mask):
+    return (values * mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+
+
+def token_mean(values, mask):
+    return (values * mask).sum() / mask.sum()
+
+
+def sequence_mean(values, mask):
+    return row_mean(values, mask).mean()
