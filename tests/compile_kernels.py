@@ -65,6 +65,7 @@ def main(name):
     launch_all(torch.bfloat16, full=True)
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)
+    launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
     first = {kernel.hash for kernel in kernels}
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)

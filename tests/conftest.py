@@ -34,9 +34,16 @@ def place(request):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
+def lead_work():
+    return 1 << 13
+
+
+@pytest.fixture
+def small_chunks(monkeypatch, lead_work):
     """Makes a few dozen rows take the schedules that many thousands take in real use."""
-    limits = plan.Limits(1 << 24, 1 << 20, chunk=16, least_chunk=4, tile=128, skip_work=0)
+    limits = plan.Limits(
+        1 << 24, 1 << 20, chunk=16, least_chunk=4, tile=128, skip_work=0, lead_work=lead_work
+    )
     monkeypatch.setattr(plan, "limits_for", lambda device: limits)
 
 

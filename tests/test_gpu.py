@@ -1,6 +1,7 @@
 """What only a GPU can show: real sizes, 64-bit offsets, bitwise invariance and host syncs."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -131,7 +132,7 @@ def long_batch(rows, H, live=1.0):
 
 
 def test_gradients_have_the_same_bits_run_to_run():
-    hidden, weight, batch = long_batch(6, 512, live=0.9)
+    hidden, weight, batch = long_batch(6, 1024, live=0.9)
     objective = objectives.grpo(level="sequence")
     first, second = (
         torch.autograd.grad(
@@ -158,18 +159,21 @@ def test_a_long_rollout_with_few_live_rows_and_a_frozen_head():
 
 def host_syncs(run):
     run()
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+    wait = mock.patch.object(
+        torch.cuda.Event, "synchronize", autospec=True, side_effect=torch.cuda.Event.synchronize
+    )
+    with warnings.catch_warnings(record=True) as caught, wait as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
             run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return waits.call_count + sum("called a synchronizing" in str(w.message) for w in caught)
 
 
 def test_the_host_waits_once_per_call_and_once_per_large_chunk():
-    hidden, weight, batch = long_batch(8, 512, live=0.9)
+    hidden, weight, batch = long_batch(8, 1024, live=0.9)
     objective = objectives.with_kl(objectives.dapo(), 0.0)
 
     def loss():

@@ -51,6 +51,11 @@ def matmuls(problem, objective=None, workspace=None, **fields):
 
 @pytest.mark.usefixtures("small_chunks")
 class TestMatmuls:
+    @pytest.fixture
+    def lead_work(self):
+        """As on the CPU, where there is no wait to hide."""
+        return 0
+
     @pytest.mark.parametrize("objective", [None, objectives.dapo()])
     def test_one_without_gradients(self, objective):
         with torch.no_grad():

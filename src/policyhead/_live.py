@@ -1,6 +1,7 @@
 """Finds a call's live tokens and checks their values, in one read from the device."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,11 +16,19 @@ class Live:
     """The live tokens of a batch, in the order in which they are worked on."""
 
     shape: torch.Size  # of the batch's token tensors
-    index: Tensor  # each live token's flat position
-    dense: bool  # every token is live, and in its own place
+    device: torch.device
+    chosen: Tensor | None  # their flat positions; None if all are live and in their own place
 
     def __len__(self) -> int:
-        return self.index.shape[0]
+        return self.shape.numel() if self.chosen is None else self.chosen.shape[0]
+
+    @property
+    def dense(self) -> bool:
+        return self.chosen is None
+
+    @cached_property
+    def index(self) -> Tensor:
+        return torch.arange(len(self), device=self.device) if self.chosen is None else self.chosen
 
     def take(self, values: Tensor) -> Tensor:
         """`[*shape, ...]` to `[live, ...]`."""
@@ -76,11 +85,10 @@ class Census:
                 where = tuple(wrong.nonzero()[0].tolist())
                 raise ValueError(f"{rule}; found {values[where].tolist()} at position {where}")
         self.answers = dict(zip(self._questions, rest[len(self._rules) :], strict=True))
-        dense = count == self.mask.numel()
-        if dense:
-            index = torch.arange(count, device=self.mask.device)
+        if count == self.mask.numel():
+            chosen = None
         elif self.mask.is_cuda:
-            index = torch.nonzero_static(self.mask.reshape(-1), size=count)[:, 0]
+            chosen = torch.nonzero_static(self.mask.reshape(-1), size=count)[:, 0]
         else:
-            index = self.mask.reshape(-1).nonzero()[:, 0]
-        return Live(self.mask.shape, index, dense)
+            chosen = self.mask.reshape(-1).nonzero()[:, 0]
+        return Live(self.mask.shape, self.mask.device, chosen)

@@ -6,6 +6,7 @@ A raw logit is ``a = hidden . weight + bias``. The final one is ``z = scale * a`
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # A row whose odds sum to more than this (logp < -44) is shifted by its maximum instead of its
@@ -56,6 +57,10 @@ class Sums(NamedTuple):
 
     def part(self, rows: slice | Tensor) -> "Sums":
         return Sums(*(vector[rows] for vector in self))
+
+    @staticmethod
+    def joined(parts: list["Sums"]) -> "Sums":
+        return parts[0] if len(parts) == 1 else Sums(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class Slopes(NamedTuple):

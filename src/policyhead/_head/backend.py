@@ -105,5 +105,11 @@ def create(name: BackendName, spare_bytes: int) -> Backend:
 def working_on(device: torch.device) -> Iterator[None]:
     """Autocast would round our sums, and Triton launches on the current GPU, not the tensor's."""
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with current, torch.autocast(device.type, enabled=False):
+    with current, without_autocast(device):
         yield
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """A checked call on hidden states, and its operands in the form that a backend takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -146,19 +147,21 @@ class Operands:
             real = real.new_empty(real.shape, dtype=job.dtype).copy_(real)
         real_bias = None if bias is None else bias.detach()[: job.vocab].contiguous()
         self.projection = Projection(real, real_bias, job.cap, job.rounded)
-        self._matrix, self._matrix_rows = as_rows(hidden.detach(), job.live.index)
         # Triton picks its loads, and with them its order of summation, by a pointer's alignment.
         ready = hidden.dtype == job.dtype and hidden.is_contiguous() and hidden.data_ptr() % 16 == 0
         self._in_place = ready and job.live.dense
 
+    @cached_property
+    def _hidden_rows(self) -> tuple[Tensor, Tensor]:
+        return as_rows(self.hidden.detach(), self.job.live.index)
+
     def scaled_hidden(self, rows: Selection, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
         as_it_is = factors is None and dtype == self.job.dtype
         if as_it_is and self._in_place and isinstance(rows, slice):
-            return self._matrix[rows]
+            return self.hidden.detach().view(-1, self.width)[rows]
+        matrix, places = self._hidden_rows
         out = torch.empty(size(rows), self.width, dtype=dtype, device=self.device)
-        self.backend.copy_rows(
-            self._matrix, out, factors=factors, source_rows=self._matrix_rows[rows]
-        )
+        self.backend.copy_rows(matrix, out, factors=factors, source_rows=places[rows])
         return out
 
     def rows(self, rows: Selection) -> Rows:

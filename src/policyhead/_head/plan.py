@@ -17,10 +17,11 @@ class Limits(NamedTuple):
     least_chunk: int  # below this, adding to d weight costs more than a fourth matmul
     tile: int  # rows and columns of a recomputed tile
     skip_work: int  # the rows * V * H from which finding zero gradients repays a host sync
+    lead_work: int  # the rows * columns * H of a matmul that lasts as long as that sync
 
 
-GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 35)
-CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, 0)
+GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 38, 1 << 37)
+CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, 0, 0)
 
 
 def limits_for(device: torch.device) -> Limits:
@@ -98,6 +99,11 @@ class Plan:
     def skipping_pays(self, rows: int) -> bool:
         return rows * self.costs.vocab * self.costs.width >= self.limits.skip_work
 
+    def lead(self, rows: int) -> int:
+        """The columns of d weight to compute while waiting to learn which rows to skip."""
+        columns = min(self.limits.lead_work // (rows * self.costs.width), self.costs.vocab // 4)
+        return _aligned(columns) if self.skipping_pays(rows) else 0
+
     def scoring_rows(self, stored_rows: int = 0) -> int:
         """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
         room = self.room - stored_rows * self.costs.stored_row
@@ -138,8 +144,7 @@ class Plan:
             return n
         # Each row that is not kept needs accumulators for d hidden instead.
         free = self.room - tile - max(n * costs.summed_row * 4 // 3, least)
-        kept = max(0, free // costs.stored_row)
-        return kept // 128 * 128 if kept >= 128 else kept
+        return _aligned(max(0, free // costs.stored_row))
 
     def tiles(self, n: int, held: int, recomputed: int, wanted: Wanted) -> Tiles:
         """The backward's tiles, beside the `held` bytes that the forward saved."""
@@ -155,6 +160,11 @@ class Plan:
             else:
                 columns = _halved(columns)
         return Tiles(rows, columns, joint)
+
+
+def _aligned(length: int) -> int:
+    """Rounded down to whole matmul tiles, if it holds one."""
+    return length // 128 * 128 or length
 
 
 def _halved(length: int) -> int:

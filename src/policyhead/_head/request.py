@@ -46,7 +46,7 @@ def live_targets(live: Live, targets: Tensor) -> Tensor:
 def live_scales(
     live: Live, logit_scale: float, temperature: float | Tensor, dtype: torch.dtype
 ) -> Tensor:
-    device = live.index.device
+    device = live.device
     if isinstance(temperature, Tensor):
         each = temperature.detach().to(device, dtype).expand(live.shape)
         return (logit_scale / live.take(each)).contiguous()

@@ -1,5 +1,6 @@
 """The schedule for a loss that is known in the forward: per chunk, odds, loss and gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from policyhead._head.backend import working_on
 from policyhead._head.job import Job, Operands
 from policyhead._head.matrices import padded_empty, size
 from policyhead._head.softmax import Upstream
-from policyhead._head.stored import Grads
+from policyhead._head.stored import Activity, Block, Grads
 
 # Takes a chunk's rows, logp and entropy, and returns the loss's gradient for the last two.
 Differentiate = Callable[[slice, Tensor, Tensor | None], Upstream]
@@ -23,34 +24,45 @@ def can_run(job: Job, hidden: Tensor) -> bool:
     return any(job.wanted) and job.stores_odds and hidden.dtype != torch.float16
 
 
+def _add_chunk(
+    operands: Operands, whole: Block, activity: Activity, grads: Grads, lead: int, add: bool
+) -> None:
+    """The first `lead` rows of d weight use every token, while the host learns which to skip."""
+    vocab, hidden = operands.job.vocab, None
+    if grads.weight is not None and lead:
+        hidden = stored.weight_operand(operands, whole)
+        operands.multiply(whole.matrix[:, :lead].T, hidden, grads.weight[:lead], add)
+    block: Block | None = whole
+    if (active := activity.wait()) is not None:
+        block, hidden = stored.compact(operands, whole, active), None
+    if block is None:
+        if grads.weight is not None and not add:
+            grads.weight[lead:].zero_()
+        return
+    if grads.weight is not None:
+        hidden = stored.weight_operand(operands, block) if hidden is None else hidden
+        operands.multiply(block.matrix[:, lead:].T, hidden, grads.weight[lead:vocab], add)
+        del hidden
+    if grads.hidden is not None:
+        stored.hidden_grad(operands, block, grads.hidden, len(block.matrix))
+    if grads.bias is not None:
+        stored.add_bias_grad(operands, block, grads.bias[:vocab])
+
+
 def _sweep(operands: Operands, chunks: list[slice], differentiate: Differentiate) -> Grads:
     """The gradients, with d weight and d bias still in their accumulators."""
-    job = operands.job
-    buffer = padded_empty(max(map(size, chunks)), job.vocab, job.odds_dtype, operands.device)
-    grads = None
-    started = False
+    job, height = operands.job, max(map(size, chunks))
+    buffer = padded_empty(height, job.vocab, job.odds_dtype, operands.device)
+    # Made on first use, when the GPU has work already.
+    grads = functools.cache(lambda: stored.new_grads(operands, job.scales.dtype))
     for rows in chunks:
         odds = buffer[: size(rows)]
         sums = operands.backend.odds(operands.rows(rows), operands.projection, job.entropy, odds)
-        grads = grads or stored.new_grads(operands, job.scales.dtype)  # while the GPU is busy
         upstream = differentiate(rows, *softmax.scores(sums, job.entropy))
-        active = stored.find_active(operands, upstream)
-        block = stored.to_block(operands, odds, rows, sums, upstream, active)
-        if block is None:
-            continue
-        if grads.hidden is not None:
-            stored.hidden_grad(operands, block, grads.hidden, size(rows))
-        if grads.weight is not None:
-            hidden = stored.weight_operand(operands, block)
-            operands.multiply(block.matrix.T, hidden, grads.weight[: job.vocab], add=started)
-            del hidden
-        if grads.bias is not None:
-            stored.add_bias_grad(operands, block, grads.bias[: job.vocab])
-        started = True
-    grads = grads or stored.new_grads(operands, job.scales.dtype)
-    if grads.weight is not None and not started:
-        grads.weight.zero_()
-    return grads
+        activity = Activity(operands, upstream)
+        block = stored.to_block(operands, odds, rows, sums, upstream)
+        _add_chunk(operands, block, activity, grads(), job.plan.lead(height), add=rows.start > 0)
+    return grads()
 
 
 class SinglePass:

@@ -40,53 +40,54 @@ def new_grads(operands: Operands, weight_dtype: torch.dtype) -> Grads:
     )
 
 
-def find_active(operands: Operands, upstream: Upstream) -> Tensor | None:
-    """Which rows carry a gradient, on the host; None if all do or it would not pay to ask."""
-    if not operands.job.plan.skipping_pays(len(upstream.logp)):
-        return None
-    active = upstream.active().cpu()  # a host sync: the matmuls' sizes depend on it
-    return None if active.all() else active
+class Activity:
+    """Which rows carry a gradient, on its way to the host. Work queued meanwhile hides the wait."""
 
+    def __init__(self, operands: Operands, upstream: Upstream) -> None:
+        self._flags, self._arrival = None, None
+        if operands.job.plan.skipping_pays(len(upstream.logp)):
+            cuda = upstream.logp.is_cuda
+            self._flags = upstream.active().to("cpu", non_blocking=cuda)
+            self._arrival = torch.cuda.current_stream().record_event() if cuda else None
 
-def _compact(operands: Operands, odds: Tensor, active: Tensor) -> Tensor:
-    """Fill the inactive rows near the top with active ones from below; return the new order."""
-    count = int(active.sum())
-    holes = (~active[:count]).nonzero()[:, 0]
-    movers = active[count:].nonzero()[:, 0] + count
-    order = torch.arange(count).index_copy_(0, holes, movers)
-    sent = torch.cat([order, holes, movers]).to(odds.device, non_blocking=True)
-    order, holes, movers = sent.split([count, len(holes), len(holes)])
-    if len(holes):
-        operands.backend.copy_rows(odds, odds, source_rows=movers, out_rows=holes)
-    return order
+    def wait(self) -> Tensor | None:
+        """The flags; None if every row is active or it would not have paid to ask."""
+        if self._arrival is not None:
+            self._arrival.synchronize()  # a host sync: the matmuls' sizes depend on it
+        return None if self._flags is None or self._flags.all() else self._flags
 
 
 def to_block(
-    operands: Operands,
-    odds: Tensor,
-    rows: slice,
-    sums: Sums,
-    upstream: Upstream,
-    active: Tensor | None,
-) -> Block | None:
-    """Consume the odds of `rows`. `sums`, `upstream` and `active` cover those rows alone."""
+    operands: Operands, odds: Tensor, rows: slice, sums: Sums, upstream: Upstream
+) -> Block:
+    """Consume the odds of `rows`. `sums` and `upstream` cover those rows alone."""
     job = operands.job
-    kept: Selection = rows
-    if active is not None:
-        order = _compact(operands, odds, active)
-        odds, kept = odds[: len(order)], order + rows.start
-        sums, upstream = sums.part(order), upstream.part(order)
-    if not len(odds):
-        return None
     if upstream.entropy is None:
-        return Block(odds, softmax.row_factors(sums, job.scales[kept], upstream.logp), kept)
-    slopes = softmax.slopes(sums, job.scales[kept], upstream)
+        return Block(odds, softmax.row_factors(sums, job.scales[rows], upstream.logp), rows)
+    slopes = softmax.slopes(sums, job.scales[rows], upstream)
     if job.cap is None:
-        operands.backend.odds_to_grads(odds, job.targets[kept], slopes)
+        operands.backend.odds_to_grads(odds, job.targets[rows], slopes)
     else:  # the cap's derivative is mixed into what was stored, so the exponents are lost
-        tokens = operands.rows(kept)
+        tokens = operands.rows(rows)
         operands.backend.raw_grads(tokens, operands.projection, sums.shift, slopes, odds)
-    return Block(odds, None, kept)
+    return Block(odds, None, rows)
+
+
+def compact(operands: Operands, block: Block, active: Tensor) -> Block | None:
+    """Keep the active rows, by moving those near the bottom into the gaps near the top."""
+    matrix, factors, rows = block
+    count = int(active.sum())
+    if not count:
+        return None
+    gaps = (~active[:count]).nonzero()[:, 0]
+    movers = active[count:].nonzero()[:, 0] + count
+    order = torch.arange(count).index_copy_(0, gaps, movers)
+    sent = torch.cat([order, gaps, movers]).to(matrix.device, non_blocking=True)
+    order, gaps, movers = sent.split([count, len(gaps), len(gaps)])
+    if len(gaps):
+        operands.backend.copy_rows(matrix, matrix, source_rows=movers, out_rows=gaps)
+    kept = order + rows.start if isinstance(rows, slice) else rows[order]
+    return Block(matrix[:count], None if factors is None else factors[order], kept)
 
 
 def put_hidden_grad(

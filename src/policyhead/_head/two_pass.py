@@ -28,12 +28,6 @@ class Saved(NamedTuple):
     jacobian: Tensor | None = None  # d logp / d hidden, each row short of its factor
 
 
-def _joined(operands: Operands, parts: list[Sums]) -> Sums:
-    if not parts:
-        return Sums(*operands.accumulators(4, 0))
-    return parts[0] if len(parts) == 1 else Sums(*map(torch.cat, zip(*parts, strict=True)))
-
-
 def _score(operands: Operands, rows: slice, out: Tensor | None) -> Sums:
     tokens = operands.rows(rows)
     return operands.backend.odds(tokens, operands.projection, operands.job.entropy, out)
@@ -51,13 +45,15 @@ def _forward_frozen(operands: Operands, step: int) -> Saved:
     for rows in spans(n, step):
         parts.append(_score(operands, rows, odds[: size(rows)]))
         operands.multiply(odds[: size(rows)], operands.projection.weight, jacobian[rows])
-    return Saved(_joined(operands, parts), jacobian=jacobian)
+    return Saved(Sums.joined(parts), jacobian=jacobian)
 
 
 def forward(operands: Operands) -> Saved:
     job, n = operands.job, len(operands.job.live)
+    if not n:
+        return Saved(Sums(*operands.accumulators(4, 0)))
     kept = 0
-    if n and any(job.wanted) and job.stores_odds:
+    if any(job.wanted) and job.stores_odds:
         if not job.wanted.head and (step := job.plan.jacobian_rows(n)):
             return _forward_frozen(operands, step)
         kept = job.plan.kept_rows(n)
@@ -67,7 +63,7 @@ def forward(operands: Operands) -> Saved:
         parts.append(refill(operands, odds))
     for part in spans(n - kept, job.plan.scoring_rows(kept)):
         parts.append(_score(operands, slice(kept + part.start, kept + part.stop), None))
-    return Saved(_joined(operands, parts), odds)
+    return Saved(Sums.joined(parts), odds)
 
 
 class _Sweep:
@@ -152,14 +148,14 @@ def backward(operands: Operands, saved: Saved, upstream: Upstream) -> Grads:
         stored.put_hidden_grad(operands, saved.jacobian, factors, slice(0, n), grads.hidden)
         return grads
 
-    active = stored.find_active(operands, upstream)
+    activity = stored.Activity(operands, upstream)
     first = slice(0, 0 if saved.odds is None else len(saved.odds))
     kept = None
     if saved.odds is not None:
-        flags = None if active is None else active[first]
-        kept = stored.to_block(
-            operands, saved.odds, first, sums.part(first), upstream.part(first), flags
-        )
+        kept = stored.to_block(operands, saved.odds, first, sums.part(first), upstream.part(first))
+    active = activity.wait()
+    if kept is not None and active is not None:
+        kept = stored.compact(operands, kept, active[first])
     rest: Selection = slice(first.stop, n)
     if active is not None:
         rest = (active[rest].nonzero()[:, 0] + first.stop).to(operands.device, non_blocking=True)

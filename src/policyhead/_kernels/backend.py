@@ -3,7 +3,6 @@
 import functools
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -18,6 +17,10 @@ _ROWS, _ROW_BLOCK = 16, 256
 _STREAM_BLOCK = 4096
 
 
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)  # triton.cdiv takes microseconds, and the GPU is waiting
+
+
 class _Matmul:
     """`tile_kernel`, set up for one pair of operands."""
 
@@ -29,8 +32,8 @@ class _Matmul:
         alignments = (weight.data_ptr(), weight.stride(0) * size, weight.shape[1] * size)
         self.tma = self.gpu.has_tma and all(value % 16 == 0 for value in alignments)
         self.tiling = settings.tiling(self.gpu, weight.dtype, self.tma)
-        self.row_tiles = triton.cdiv(len(rows.hidden), self.tiling.rows)
-        self.column_tiles = triton.cdiv(len(weight), self.tiling.columns)
+        self.row_tiles = _cdiv(len(rows.hidden), self.tiling.rows)
+        self.column_tiles = _cdiv(len(weight), self.tiling.columns)
 
     def _operand(self, matrix: Tensor, *block: int) -> Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(matrix, list(block)) if self.tma else matrix
@@ -88,16 +91,15 @@ class _Matmul:
         )
 
 
-def _odds(
-    rows: Rows, projection: Projection, entropy: bool, out: Tensor | None, sums: Sums
-) -> None:
+def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
+    rows = matmul.rows
     n, k = rows.hidden.shape
-    weight, bias, cap, rounded = projection
+    weight, bias, cap, rounded = matmul.projection
+    sums = Sums(*rows.scales.new_empty(4, n).unbind())
     slopes = None if cap is None else torch.empty_like(sums.shift)
-    matmul = _Matmul(rows, projection)
     marks = weight.new_zeros(1 + matmul.row_tiles * (1 + matmul.column_tiles), dtype=torch.int32)
     flags, needs_mask = marks[: 1 + matmul.row_tiles], marks[1 + matmul.row_tiles :]
-    row_kernels.target_kernel[(triton.cdiv(n, _ROWS),)](
+    row_kernels.target_kernel[(_cdiv(n, _ROWS),)](
         rows.hidden, weight, bias, rows.targets, rows.scales, sums.shift, sums.gap, slopes,
         needs_mask, n, k, matmul.column_tiles, weight.stride(0), cap, ROUNDED=rounded,
         BM=matmul.tiling.rows, BN=matmul.tiling.columns, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
@@ -107,7 +109,7 @@ def _odds(
     run(tiles.ODDS, out=out, entropy=entropy)
 
     def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
-        row_kernels.fold_kernel[(triton.cdiv(n, _ROWS),)](
+        row_kernels.fold_kernel[(_cdiv(n, _ROWS),)](
             parts, flags, rows.targets, *sums, slopes, out,
             n, matmul.column_tiles, 0 if out is None else out.stride(0),
             STAGE=stage.value, ENTROPY=entropy, BM=matmul.tiling.rows, ROWS=_ROWS, TILES=128,
@@ -119,6 +121,7 @@ def _odds(
     fold(row_kernels.NEW_SHIFTS)
     run(tiles.ODDS, out=out, entropy=entropy, flags=flags)
     fold(row_kernels.LAST_SUMS, out)
+    return sums
 
 
 class TritonBackend:
@@ -126,14 +129,17 @@ class TritonBackend:
         self.spare_bytes = spare_bytes
 
     def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
-        n = len(rows.hidden)
-        sums = Sums(*rows.scales.new_empty(4, n))
-        step = max(1, self.spare_bytes // (8 * _Matmul(rows, projection).column_tiles))
-        for start in range(0, n, step):
-            part = slice(start, start + step)
-            stored = None if out is None else out[part]
-            _odds(rows.part(part), projection, entropy, stored, sums.part(part))
-        return sums
+        matmul = _Matmul(rows, projection)
+        n, step = rows.hidden.shape[0], max(1, self.spare_bytes // (8 * matmul.column_tiles))
+        if n <= step:
+            return _odds(matmul, entropy, out)
+        pieces = (slice(start, start + step) for start in range(0, n, step))
+        return Sums.joined(
+            [
+                self.odds(rows.part(p), projection, entropy, None if out is None else out[p])
+                for p in pieces
+            ]
+        )
 
     def raw_grads(
         self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
@@ -142,7 +148,7 @@ class TritonBackend:
 
     def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
         n, v = odds.shape
-        row_kernels.odds_to_grads_kernel[(n, triton.cdiv(v, _STREAM_BLOCK))](
+        row_kernels.odds_to_grads_kernel[(n, _cdiv(v, _STREAM_BLOCK))](
             odds, targets, *slopes, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
         )
 
@@ -156,7 +162,7 @@ class TritonBackend:
         out_rows: Tensor | None = None,
     ) -> None:
         n, width = len(source if source_rows is None else source_rows), source.shape[1]
-        row_kernels.copy_rows_kernel[(triton.cdiv(n, _ROWS) * triton.cdiv(width, _ROW_BLOCK),)](
+        row_kernels.copy_rows_kernel[(_cdiv(n, _ROWS) * _cdiv(width, _ROW_BLOCK),)](
             source, out, factors, source_rows, out_rows, n, width, *source.stride(), out.stride(0),
             0 if factors is None else factors.expand(n).stride(0),
             ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
@@ -180,7 +186,7 @@ class TritonBackend:
         out_rows: Tensor,
     ) -> None:
         v = rows.logits.shape[1]
-        logit_kernels.grads_kernel[(len(slots) * triton.cdiv(v, _STREAM_BLOCK),)](
+        logit_kernels.grads_kernel[(len(slots) * _cdiv(v, _STREAM_BLOCK),)](
             *rows, shift, *slopes, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
             BLOCK=_STREAM_BLOCK, num_warps=4,
         )  # fmt: skip

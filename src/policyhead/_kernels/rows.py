@@ -103,7 +103,7 @@ def _fold(
 
 
 @triton.jit(
-    do_not_specialize=["n"],
+    do_not_specialize=["n", "tiles"],
     do_not_specialize_on_alignment=["targets", "shifts", "gaps", "others", "moments", "slopes"],
 )
 def fold_kernel(

@@ -150,7 +150,7 @@ def tile_kernel(
                     if ENTROPY:
                         if bias is not None:
                             x = finite(x)
-                        moments = parts + tiles_n.to(tl.int64) * n
+                        moments = parts + tl.cast(tiles_n, tl.int64) * n
                         tl.store(moments + slot, tl.sum(result * x, 1), real)
                     tl.store(parts + slot, total, real)
                 else:

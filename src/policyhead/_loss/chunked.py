@@ -15,12 +15,13 @@ from policyhead._loss.evaluate import Evaluation, LiveBatch
 
 def cut(job: Job, hidden: Tensor, tokens: LiveBatch) -> list[slice] | None:
     """Chunks that the objective's scope allows, or None if the loss takes two passes."""
-    n, scope, sequences = len(job.live), tokens.objective.scope, tokens.sequences
+    n, scope = len(job.live), tokens.objective.scope
     if not n or scope == "batch" or not single_pass.can_run(job, hidden):
         return None
     step = job.plan.single_pass_rows(n)
     if step is None or scope == "token":
         return None if step is None else spans(n, step)
+    sequences = tokens.sequences
     if sequences is None or sequences.group is not None:  # ranks would cut at different places
         return None
     ends = sorted(set(sequences.offsets.tolist()))  # a host sync: chunk sizes depend on it

@@ -2,12 +2,14 @@
 
 import contextlib
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from policyhead import _checks
+from policyhead._head.backend import without_autocast
 from policyhead._head.softmax import Upstream
 from policyhead._live import Census
 from policyhead._loss import batch as batches
@@ -36,45 +38,45 @@ def start(batch: Batch, objective: Objective) -> Census:
     return census
 
 
+class _Columns(NamedTuple):
+    weights: Tensor
+    advantages: Tensor
+    policy_weights: Tensor | None
+    old_logp: Tensor | None
+    ref_logp: Tensor | None
+    sampler_logp: Tensor | None
+    extras: dict[str, Tensor]
+
+
 class LiveBatch:
-    """A batch's live tokens, flat and in the order of their sequences."""
+    """A batch's live tokens, flat and in the order of their sequences.
+
+    Its tensors are gathered on first use, by when the head has given the GPU work.
+    """
 
     def __init__(
         self, batch: Batch, objective: Objective, census: Census, dtype: torch.dtype
     ) -> None:
         self.batch, self.objective, self.dtype = batch, objective, dtype
-        self.live = census.finish()
-        self.sequences = self._find_sequences(census.answers)
-        self.weights = self._constant(batch.weights)
-        self.old_logp, self.ref_logp, self.sampler_logp = (
-            None if values is None else self._constant(values)
-            for values in (batch.old_logp, batch.ref_logp, batch.sampler_logp)
-        )
-        flat = {name: self._either(name, x) for name, x in batches.flexible(batch).items()}
-        self.advantages = flat["advantages"].detach().to(dtype)
-        self.policy_weights = self.weights.new_ones(()).expand(len(self.live))
-        if batch.policy_weights is not None:
-            self.policy_weights = flat["policy_weights"].detach().to(dtype)
-        self.extras = {key: flat[batches.extra_name(key)] for key in batch.extras or {}}
+        self.live = live = census.finish()
+        self._sequence_count = census.answers.get("sequences", 0)
+        if batch.seq_ids is not None and census.answers.get("out of order"):
+            order = live.take(batch.seq_ids).argsort(stable=True)
+            self.live = replace(live, chosen=live.index[order])
 
-    def _find_sequences(self, answers: dict[str, int]) -> Sequences | None:
+    @cached_property
+    def sequences(self) -> Sequences | None:
         batch, live = self.batch, self.live
         if batch.seq_ids is not None:
             ids = live.take(batch.seq_ids).long().contiguous()
-            if answers.get("out of order"):
-                ids, order = ids.sort(stable=True)
-                self.live = replace(live, index=live.index[order], dense=False)
-            return Sequences(ids, answers.get("sequences", 0), batch.context_group)
+            return Sequences(ids, self._sequence_count, batch.context_group)
         if len(live.shape) == 2:
             rows, length = live.shape
             return Sequences(live.index // max(length, 1), rows, batch.context_group)
         return None
 
-    def _constant(self, values: Tensor) -> Tensor:
-        return self.live.take(values.detach()).to(self.dtype)
-
-    def _either(self, name: str, values: Tensor) -> Tensor:
-        if self.sequences is None or batches.is_per_token(self.batch, name, values):
+    def _gathered(self, name: str, values: Tensor) -> Tensor:
+        if batches.is_per_token(self.batch, name, values) or self.sequences is None:
             return self.live.take(values)
         if len(values) < self.sequences.count:
             raise ValueError(
@@ -82,6 +84,18 @@ class LiveBatch:
                 f"{self.sequences.count - 1}; seq_ids count from 0 in every micro-batch"
             )
         return values.reshape(-1)[self.sequences.ids]
+
+    @cached_property
+    def columns(self) -> _Columns:
+        def constant(name: str) -> Any:
+            values = getattr(self.batch, name)
+            return None if values is None else self._gathered(name, values.detach()).to(self.dtype)
+
+        extras = (self.batch.extras or {}).items()
+        return _Columns(
+            **{name: constant(name) for name in _Columns._fields if name != "extras"},
+            extras={key: self._gathered(batches.extra_name(key), x) for key, x in extras},
+        )
 
     def _sequences_of(self, rows: slice) -> Sequences | str:
         if self.objective.scope == "token":
@@ -94,39 +108,44 @@ class LiveBatch:
         def part(values: Tensor | None) -> Tensor | None:
             return None if values is None else values[rows]
 
-        policy_weights = self.policy_weights[rows]
+        columns = self.columns
+        ones = None
+        policy_weights = part(columns.policy_weights)
+        if policy_weights is None:
+            policy_weights = ones = torch.ones_like(logp)
         tokens = Tokens(
             logp=logp,
-            old_logp=logp.detach() if self.old_logp is None else self.old_logp[rows],
-            ref_logp=part(self.ref_logp),
-            sampler_logp=part(self.sampler_logp),
-            advantages=self.advantages[rows],
+            old_logp=logp.detach() if columns.old_logp is None else columns.old_logp[rows],
+            ref_logp=part(columns.ref_logp),
+            sampler_logp=part(columns.sampler_logp),
+            advantages=columns.advantages[rows],
             entropy=entropy,
             policy_weights=policy_weights,
-            extras={key: values[rows] for key, values in self.extras.items()},
+            extras={key: values[rows] for key, values in columns.extras.items()},
             _sequences=self._sequences_of(rows),
             _group=self.batch.group,
-            _ones=policy_weights if self.batch.policy_weights is None else None,
+            _ones=ones,
         )
-        with torch.autocast(logp.device.type, enabled=False):
+        with without_autocast(logp.device):
             terms = terms_of(self.objective.fn, tokens)
             per_token = terms.policy if terms.penalty is None else terms.policy + terms.penalty
-            loss = (self.weights[rows] * per_token).sum()
+            loss = (columns.weights[rows] * per_token).sum()
         return Evaluation(loss, {name: x.detach() for name, x in (terms.metrics or {}).items()})
 
     def metrics(
         self, own: dict[str, Tensor], logp: Tensor, entropy: Tensor | None, active: Tensor | None
     ) -> Metrics:
         """The metrics that every objective has, and its `own`. All arguments are detached."""
-        old_logp = logp if self.old_logp is None else self.old_logp
+        old_logp, sampler_logp = self.columns.old_logp, self.columns.sampler_logp
+        old_logp = logp if old_logp is None else old_logp
         shared = {"ratio": (logp - old_logp).exp()}
         if entropy is not None:
             shared["entropy"] = entropy
         if active is not None:
             shared["gradient_share"] = active
-        if self.sampler_logp is not None:
-            shared["sampler_missing"] = self.sampler_logp.isnan()
-            gap = (old_logp - self.sampler_logp).abs().masked_fill(shared["sampler_missing"], 0.0)
+        if sampler_logp is not None:
+            shared["sampler_missing"] = sampler_logp.isnan()
+            gap = (old_logp - sampler_logp).abs().masked_fill(shared["sampler_missing"], 0.0)
             shared |= {"sampler_gap": gap, "sampler_gap_max": gap}
         return Metrics._of(shared | own)
 
@@ -141,7 +160,9 @@ def differentiate(loss: Tensor, logp: Tensor, entropy: Tensor | None) -> Upstrea
     inputs = [x for x in (logp, entropy) if x is not None and x.requires_grad]
     grads: dict[int, Tensor | None] = {}
     if inputs and loss.requires_grad:
-        found = torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
+        # Waking autograd's worker thread takes longer than this small graph does.
+        with torch.autograd.set_multithreading_enabled(False):
+            found = torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
         grads = dict(zip(map(id, inputs), found, strict=True))
     logp_grad = grads.get(id(logp))
     if logp_grad is None:
