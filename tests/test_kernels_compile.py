@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942"])
@@ -21,6 +21,8 @@ def test_kernels_compile(gpu):
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout.splitlines()[-1])
     assert {"tile_kernel", "target_kernel", "fold_kernel", "sums_kernel"} <= set(report["kernels"])
+    overlaps = gpu == "sm_90" and triton.__version__.startswith("3.6.")
+    assert ("overlapped_kernel" in report["kernels"]) == overlaps
     assert report["shared_bytes"] <= report["shared_limit"]
     assert report["compiled_for_new_lengths"] == 0
     assert report["tma"] == (gpu in ("sm_90", "sm_100"))

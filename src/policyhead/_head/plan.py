@@ -104,6 +104,10 @@ class Plan:
         columns = min(self.limits.lead_work // (rows * self.costs.width), self.costs.vocab // 4)
         return _aligned(columns) if self.skipping_pays(rows) else 0
 
+    def outruns_host(self, rows: int) -> bool:
+        """Whether a chunk's first matmul ends before the host can have launched the objective."""
+        return rows * self.costs.vocab * self.costs.width < 16 * self.limits.lead_work
+
     def scoring_rows(self, stored_rows: int = 0) -> int:
         """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
         room = self.room - stored_rows * self.costs.stored_row

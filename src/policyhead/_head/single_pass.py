@@ -49,7 +49,9 @@ def _add_chunk(
         stored.add_bias_grad(operands, block, grads.bias[:vocab])
 
 
-def _sweep(operands: Operands, chunks: list[slice], differentiate: Differentiate) -> Grads:
+def _sweep(
+    operands: Operands, chunks: list[slice], differentiate: Differentiate, logp_only: bool
+) -> Grads:
     """The gradients, with d weight and d bias still in their accumulators."""
     job, height = operands.job, max(map(size, chunks))
     buffer = padded_empty(height, job.vocab, job.odds_dtype, operands.device)
@@ -58,18 +60,29 @@ def _sweep(operands: Operands, chunks: list[slice], differentiate: Differentiate
     for rows in chunks:
         odds = buffer[: size(rows)]
         sums = operands.backend.odds(operands.rows(rows), operands.projection, job.entropy, odds)
+        jacobian = None
+        if rows.start == 0 and logp_only and job.wanted.hidden and job.plan.outruns_host(height):
+            # The host is not yet a chunk ahead, and this product does not wait for the objective.
+            jacobian = operands.accumulators(size(rows), operands.width)
+            operands.multiply(odds, operands.projection.weight, jacobian)
         upstream = differentiate(rows, *softmax.scores(sums, job.entropy))
         activity = Activity(operands, upstream)
-        block = stored.to_block(operands, odds, rows, sums, upstream)
-        _add_chunk(operands, block, activity, grads(), job.plan.lead(height), add=rows.start > 0)
+        block, left = stored.to_block(operands, odds, rows, sums, upstream), grads()
+        if jacobian is not None and left.hidden is not None and block.factors is not None:
+            stored.put_hidden_grad(operands, jacobian, block.factors, rows, left.hidden)
+            left = left._replace(hidden=None)
+        del jacobian
+        _add_chunk(operands, block, activity, left, job.plan.lead(height), add=rows.start > 0)
     return grads()
 
 
 class SinglePass:
     """Computes the gradients at once, and hands them to autograd when it asks."""
 
-    def __init__(self, job: Job, chunks: list[slice]) -> None:
-        self.job, self.chunks = job, chunks
+    def __init__(self, job: Job, chunks: list[slice], logp_only: bool) -> None:
+        """`logp_only` says that the entropy is not expected to get a gradient. It affects speed."""
+        self.job = job
+        self._sweep = functools.partial(_sweep, chunks=chunks, logp_only=logp_only)
         self._upstream: dict[int, Upstream] = {}
         self._grads: Grads | None = None
 
@@ -81,7 +94,9 @@ class SinglePass:
             return self._upstream[rows.start]
 
         with torch.no_grad(), working_on(hidden.device):
-            self._grads = _sweep(Operands(self.job, hidden, weight, bias), self.chunks, recorded)
+            self._grads = self._sweep(
+                Operands(self.job, hidden, weight, bias), differentiate=recorded
+            )
 
     def attach(self, loss: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`loss`, on the graph of the three inputs."""
@@ -91,7 +106,7 @@ class SinglePass:
         grads, self._grads = self._grads, None
         if grads is None:  # a second backward: the first gave its buffers away
             operands = Operands(self.job, hidden, weight, bias)
-            grads = _sweep(operands, self.chunks, lambda rows, *_: self._upstream[rows.start])
+            grads = self._sweep(operands, differentiate=lambda rows, *_: self._upstream[rows.start])
         scale = scale.to(self.job.scales.dtype)
         d_hidden, d_weight, d_bias = grads
         if d_hidden is not None:

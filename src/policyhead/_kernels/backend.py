@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from policyhead._kernels import epilogue, settings, tiles
 from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import rows as row_kernels
-from policyhead._kernels import settings, tiles
 from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -40,7 +40,7 @@ class _Matmul:
 
     def run(
         self,
-        epilogue: tl.constexpr,
+        mode: tl.constexpr,
         shift: Tensor,
         *,
         parts: Tensor | None = None,
@@ -58,37 +58,24 @@ class _Matmul:
         elif flags is not None:  # most such launches find nothing to do
             programs = min(programs, 2 * self.gpu.processors)
         stored_columns = t.columns // 2 if t.split else t.columns
+        per_row = (targets, scales, shift, *(slopes or (None, None, None)))
+        options = {"EPILOGUE": mode.value, "ENTROPY": entropy, "ROUNDED": rounded, "GROUP": t.group}
+        if t.overlapped and flags is None:
+            from policyhead._kernels import hopper
+
+            hopper.launch(
+                programs, hidden, weight, out, bias, cap, per_row, needs_mask, parts, options
+            )
+            return
         tiles.tile_kernel[(programs,)](
-            self._operand(hidden, t.rows, t.depth),
-            self._operand(weight, t.columns, t.depth),
-            bias,
-            targets,
-            scales,
-            shift,
-            *(slopes or (None, None, None)),
-            flags,
-            needs_mask,
-            parts,
+            self._operand(hidden, t.rows, t.depth), self._operand(weight, t.columns, t.depth),
+            bias, *per_row, flags, needs_mask, parts,
             None if out is None else self._operand(out, t.rows, stored_columns),
-            len(hidden),
-            *weight.shape,
-            weight.stride(0),
-            0 if out is None else out.stride(0),
-            cap,
-            EPILOGUE=epilogue.value,
-            ENTROPY=entropy,
-            ROUNDED=rounded,
-            DTYPE=_DTYPES[weight.dtype],
-            PRECISION=settings.precision(self.gpu, weight.dtype),
-            TMA=self.tma,
-            BM=t.rows,
-            BN=t.columns,
-            BK=t.depth,
-            GROUP=t.group,
-            SPLIT=t.split,
-            num_warps=t.warps,
-            num_stages=t.stages,
-        )
+            hidden.shape[0], *weight.shape, weight.stride(0), 0 if out is None else out.stride(0),
+            cap, DTYPE=_DTYPES[weight.dtype], PRECISION=settings.precision(self.gpu, weight.dtype),
+            TMA=self.tma, BM=t.rows, BN=t.columns, BK=t.depth, SPLIT=t.split, **options,
+            num_warps=t.warps, num_stages=t.stages,
+        )  # fmt: skip
 
 
 def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
@@ -106,7 +93,7 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
     )  # fmt: skip
     parts = sums.shift.new_empty(1 + entropy, matmul.column_tiles, n)
     run = functools.partial(matmul.run, shift=sums.shift, parts=parts, needs_mask=needs_mask)
-    run(tiles.ODDS, out=out, entropy=entropy)
+    run(epilogue.ODDS, out=out, entropy=entropy)
 
     def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
         row_kernels.fold_kernel[(_cdiv(n, _ROWS),)](
@@ -117,9 +104,9 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
 
     fold(row_kernels.FIRST_SUMS)
     # The fallback is always launched and leaves at once if no row needs it: the host never waits.
-    run(tiles.MAXIMA, flags=flags)
+    run(epilogue.MAXIMA, flags=flags)
     fold(row_kernels.NEW_SHIFTS)
-    run(tiles.ODDS, out=out, entropy=entropy, flags=flags)
+    run(epilogue.ODDS, out=out, entropy=entropy, flags=flags)
     fold(row_kernels.LAST_SUMS, out)
     return sums
 
@@ -144,7 +131,9 @@ class TritonBackend:
     def raw_grads(
         self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
     ) -> None:
-        _Matmul(rows, projection).run(tiles.GRADS, shift, out=out, slopes=slopes)
+        _Matmul(rows, projection).run(
+            epilogue.GRADS, shift, out=out, slopes=slopes, entropy=slopes.linear is not None
+        )
 
     def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
         n, v = odds.shape

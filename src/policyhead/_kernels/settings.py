@@ -6,6 +6,11 @@ from typing import NamedTuple
 import torch
 import triton
 
+from policyhead._kernels.elementwise import INTERPRETED
+
+# Gluon's API and lowering still change between releases, and it has no interpreter.
+_GLUON_WAS_TRIED = triton.__version__.startswith("3.6.") and not INTERPRETED
+
 
 class Gpu(NamedTuple):
     vendor: str  # "cuda" or "hip"
@@ -26,6 +31,7 @@ class Tiling(NamedTuple):
     stages: int
     persistent: bool = False  # one program per processor, looping over tiles
     split: bool = False  # store a tile in two halves
+    overlapped: bool = False  # `hopper.py` does all but the fallback
     group: int = 16  # row tiles that cross the vocabulary together
 
 
@@ -44,7 +50,8 @@ def tiling(gpu: Gpu, dtype: torch.dtype, tma: bool) -> Tiling:
     if dtype == torch.float32:
         return Tiling(128, 64, 32, 4, stages)
     if tma and gpu.shared_bytes >= 227 << 10:
-        return Tiling(128, 256, 64, 8, 4, persistent=True, split=True)
+        overlapped = gpu.generation == 9 and _GLUON_WAS_TRIED
+        return Tiling(128, 256, 64, 8, 4, persistent=True, split=True, overlapped=overlapped)
     return Tiling(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, 8, stages)
 
 

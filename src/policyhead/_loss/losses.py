@@ -121,7 +121,7 @@ def linear_policy_loss(
     cuts = chunked.cut(job, hidden, tokens)
     if cuts is None:
         return _whole(tokens, *Score.apply(job, *call.inputs))
-    work, chunks = SinglePass(job, cuts), chunked.Chunks(tokens)
+    work, chunks = SinglePass(job, cuts, not objective.needs_entropy), chunked.Chunks(tokens)
     work.run(*call.inputs, chunks)
     result, logp, entropies, active = chunks.joined()
     result = result._replace(loss=work.attach(result.loss, *call.inputs))
