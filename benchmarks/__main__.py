@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import head, peers, report, timing
+from benchmarks import aggregate, head, peers, report, timing
 from benchmarks.inputs import Shape
 
 _head = functools.partial(functools.partial, head.contest)
@@ -23,6 +23,7 @@ GPU_CASES = {
     "score-896": _head("No gradient", Shape(896), mode="score"),
     "score-4096": _head("No gradient", Shape(4096), mode="score"),
     "small-workspace": _head("Workspace of 512 MiB", Shape(4096), workspace_bytes=512 << 20),
+    "aggregate": aggregate.contest,
 }
 CPU_CASES = {
     "small": _head("Dense", Shape(576, length=128, vocab=49_152, dtype=torch.float32)),

@@ -19,6 +19,7 @@ class Contest:
     title: str
     contenders: dict[str, Callable[[], Run]]
     truth: Mapping[str, Tensor]  # by the names that a run returns
+    kernel_time: bool = False  # for work so short that wall time would show only the host
 
 
 @dataclass
@@ -36,6 +37,15 @@ def _error(name: str, value: Tensor, truth: Tensor) -> float:
     if name.startswith("d "):
         return _measure.relative_error(value, truth)
     return float((value.detach() - truth).abs().max())
+
+
+def _kernel_seconds(run: Run, device: torch.device, calls: int = 10) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize(device)
+    kernels = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    return sum(event.time_range.elapsed_us() for event in kernels) / 1e6 / calls
 
 
 def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -> list[Result]:
@@ -58,10 +68,11 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
             del outputs
             runs.append((result, run, []))
         results.append(result)
+    clock = _kernel_seconds if contest.kernel_time else _measure.seconds
     for _ in range(rounds):
         for _, run, times in runs:
             run()  # settles the clock on this contender's load
-            times.append(statistics.median(_measure.seconds(run, device) for _ in range(repeats)))
+            times.append(statistics.median(clock(run, device) for _ in range(repeats)))
     floor = statistics.median(runs[0][2])
     for result, _, times in runs:
         median = statistics.median(times)

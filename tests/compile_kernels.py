@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from policyhead._kernels import backend, settings
+from policyhead._kernels import aggregate, backend, settings
 from policyhead._operands import LogitRows, Projection, Rows, Slopes
 
 GPUS = {
@@ -60,12 +60,22 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.logit_grads(logits, vector, slopes, ids, out, ids)
 
 
+def launch_aggregate():
+    ratio, penalty = (torch.ones(4, 64, requires_grad=True) for _ in range(2))
+    advantages, options = torch.ones(4, 1).expand(4, 64), aggregate.Settings(0.8, 1.2, 0.1)
+    for denominator in (None, 5.0, torch.tensor(5)):
+        sum(
+            aggregate.Aggregate.apply(ratio, advantages, ratio > 0, penalty, denominator, options)
+        ).backward()
+
+
 def main(name):
     kernels = compile_instead_of_launching(name)
     launch_all(torch.bfloat16, full=True)
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)
     launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
+    launch_aggregate()
     first = {kernel.hash for kernel in kernels}
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)

@@ -1,9 +1,10 @@
 """Hidden states to log-probabilities, policy losses and gradients, in three matmuls."""
 
-from policyhead import objectives
+from policyhead import advantages, objectives, testing
 from policyhead._head.linear import linear_logprobs
 from policyhead._head.logits import token_logprobs
 from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._loss.aggregate import ratio_clip_aggregate
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
@@ -20,10 +21,13 @@ __all__ = [
     "Objective",
     "Terms",
     "Tokens",
+    "advantages",
     "linear_logprobs",
     "linear_policy_loss",
     "loss_weights",
     "objectives",
     "policy_loss",
+    "ratio_clip_aggregate",
+    "testing",
     "token_logprobs",
 ]

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 ProcessGroup: TypeAlias = "dist.ProcessGroup"
 Group: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"
@@ -30,20 +31,30 @@ def resolve(group: Group, purpose: str) -> "ProcessGroup | None":
     return None if group is None or isinstance(group, str) else group
 
 
-def gather(value: Any, group: "ProcessGroup | None") -> list[Any]:
-    """Every rank's JSON value, in rank order. Two collectives.
+def gather_vectors(vector: Tensor, group: "ProcessGroup | None") -> list[Tensor]:
+    """Every rank's vector, of any length, in rank order. Two collectives."""
+    if group is None or group.size() == 1:
+        return [vector]
+    device = _device_for(group)
+    lengths = [torch.empty(1, dtype=torch.int64, device=device) for _ in range(group.size())]
+    dist.all_gather(lengths, torch.tensor([len(vector)], device=device), group)
+    counts = torch.cat(lengths).tolist()
+    mine = torch.nn.functional.pad(vector.to(device), (0, max(*counts, 1) - len(vector)))
+    everyone = [torch.empty_like(mine) for _ in counts]
+    dist.all_gather(everyone, mine, group)
+    return [part[:count].to(vector.device) for part, count in zip(everyone, counts, strict=True)]
 
-    `all_gather_object` would need NumPy, and would unpickle what other ranks send.
-    """
+
+def _device_for(group: ProcessGroup) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or "gloo" in str(dist.get_backend(group)):
+        return torch.device("cpu")
+    return accelerator
+
+
+def gather(value: Any, group: "ProcessGroup | None") -> list[Any]:
+    """Every rank's JSON value. `all_gather_object` would need NumPy."""
     if group is None or group.size() == 1:
         return [value]
-    backend = str(dist.get_backend(group))
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = "cpu" if "gloo" in backend or accelerator is None else accelerator
-    text = json.dumps(value).encode()
-    longest = torch.tensor([len(text)], device=device)
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-    mine = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8).to(device)
-    everyone = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(everyone, mine, group)
-    return [json.loads(bytes(part.tolist())) for part in everyone]
+    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    return [json.loads(bytes(part.tolist())) for part in gather_vectors(text, group)]

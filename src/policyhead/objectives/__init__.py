@@ -1,6 +1,33 @@
 """Policy objectives, and modifiers that compose with any of them in any order."""
 
-from policyhead.objectives._clipped import dapo, grpo
-from policyhead.objectives._penalties import with_kl
+from policyhead.objectives._clipped import bnpo, dapo, dr_grpo, gmpo, grpo, gspo, luspo, sapo
+from policyhead.objectives._corrections import (
+    with_off_policy_mask,
+    with_sampler_correction,
+    with_top_entropy,
+)
+from policyhead.objectives._covariance import clip_cov, kl_cov
+from policyhead.objectives._penalties import with_entropy, with_kl
+from policyhead.objectives._reinforce import cispo, dppo, reinforce, vespo
 
-__all__ = ["dapo", "grpo", "with_kl"]
+__all__ = [
+    "bnpo",
+    "cispo",
+    "clip_cov",
+    "dapo",
+    "dppo",
+    "dr_grpo",
+    "gmpo",
+    "grpo",
+    "gspo",
+    "kl_cov",
+    "luspo",
+    "reinforce",
+    "sapo",
+    "vespo",
+    "with_entropy",
+    "with_kl",
+    "with_off_policy_mask",
+    "with_sampler_correction",
+    "with_top_entropy",
+]

@@ -1,16 +1,23 @@
-"""PPO's clipped surrogate, and the named losses that differ only in its settings and reduction."""
+"""The clipped surrogate, the named losses that differ only in its settings, and its kin."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from policyhead import _checks
 from policyhead._loss.objective import Objective, Reduction, Scope, Terms, Tokens
-from policyhead.objectives._ratios import LEVELS, Level, largest_exponent, log_ratio
+from policyhead._loss.surrogate import clip
+from policyhead.objectives._ratios import LEVELS, Level, largest_exponent, log_ratio, safe_exp
 
 
-def clip_metrics(low: torch.Tensor, high: torch.Tensor) -> dict[str, torch.Tensor]:
+def clipped_sides(x: Tensor, advantages: Tensor, low: float, high: float) -> dict[str, Tensor]:
+    return clip_metrics((advantages < 0) & (x < low), (advantages > 0) & (x > high))
+
+
+def clip_metrics(low: Tensor, high: Tensor) -> dict[str, Tensor]:
     return {"clip_low": low, "clip_high": high, "clip_fraction": low | high}
 
 
@@ -35,12 +42,10 @@ class Clipped:
         low = math.log1p(-self.clip_low) if self.clip_low < 1 else -math.inf
         high = math.log1p(self.clip_high)
         dual = largest_exponent(d.dtype) if self.dual_clip is None else math.log(self.dual_clip)
-        negative = advantages < 0
-        ratio = torch.where(negative, d.clamp(low, dual), d.clamp(max=high)).exp()
-        metrics = clip_metrics(negative & (d < low), (advantages > 0) & (d > high))
+        metrics = clipped_sides(d, advantages, low, high)
         if self.dual_clip is not None:
-            metrics["clip_dual"] = negative & (d > dual)
-        return Terms(-advantages * ratio, metrics=metrics)
+            metrics["clip_dual"] = (advantages < 0) & (d > dual)
+        return Terms(-advantages * clip(d, advantages, low, high, dual).exp(), metrics=metrics)
 
     def reduced_by(self, reduction: Reduction) -> Objective:
         scope: Scope = "token" if self.level == "token" else "sequence"
@@ -75,3 +80,81 @@ def dapo(
 ) -> Objective:
     """DAPO: `grpo` with a higher upper clip, as a mean over all tokens of the step."""
     return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("token_mean")
+
+
+def dr_grpo(
+    *,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    dual_clip: float | None = None,
+    level: Level = "token",
+) -> Objective:
+    """Dr. GRPO: `grpo`, divided by sequences times the `max_length` given to `loss_weights`."""
+    return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("fixed_length")
+
+
+def bnpo(
+    *,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    dual_clip: float | None = None,
+    level: Level = "token",
+) -> Objective:
+    """BNPO: `grpo` as a token mean within each micro-batch, so it depends on the split."""
+    return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("microbatch_mean")
+
+
+def gspo(
+    *,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+    dual_clip: float | None = None,
+    level: Level = "sequence",
+) -> Objective:
+    """GSPO: `grpo` on each sequence's ratio. `level="sequence_token"` gives GSPO-token."""
+    return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("sequence_mean")
+
+
+def luspo(
+    *,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+    dual_clip: float | None = None,
+    level: Level = "sequence",
+) -> Objective:
+    """LUSPO: `gspo`, with each sequence summed over its tokens instead of averaged."""
+    return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("sequence_sum")
+
+
+def _gmpo(tokens: Tokens, *, low: float, high: float) -> Terms:
+    d, advantages = log_ratio(tokens), tokens.advantages
+    ratio = safe_exp(tokens.sequence_mean(clip(d, advantages, -low, high)))
+    return Terms(-advantages * ratio, metrics=clipped_sides(d, advantages, -low, high))
+
+
+def gmpo(*, clip_low: float = 0.4, clip_high: float = 0.4) -> Objective:
+    """GMPO: `-A` times the geometric mean of a sequence's clipped token ratios.
+
+    The bounds are on the log-ratio: `-clip_low` and `clip_high`.
+    """
+    fn = partial(
+        _gmpo,
+        low=_checks.number("clip_low", clip_low, at_least=0),
+        high=_checks.number("clip_high", clip_high, at_least=0),
+    )
+    return Objective(fn, reduction="sequence_mean", scope="sequence")
+
+
+def _sapo(tokens: Tokens, *, tau_pos: float, tau_neg: float) -> Tensor:
+    tau = torch.full_like(tokens.advantages, tau_neg).masked_fill(tokens.advantages > 0, tau_pos)
+    return -tokens.advantages * 4 / tau * torch.sigmoid(tau * (safe_exp(log_ratio(tokens)) - 1))
+
+
+def sapo(*, tau_pos: float = 1.0, tau_neg: float = 1.05) -> Objective:
+    """SAPO, a soft clip: `-A * 4 / tau * sigmoid(tau * (r - 1))`, with tau by the sign of A."""
+    fn = partial(
+        _sapo,
+        tau_pos=_checks.number("tau_pos", tau_pos, above=0),
+        tau_neg=_checks.number("tau_neg", tau_neg, above=0),
+    )
+    return Objective(fn, reduction="sequence_mean", scope="token")

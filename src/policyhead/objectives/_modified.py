@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from policyhead import _checks
-from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope
+from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope, Tokens
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,9 @@ def modified(
         scope=max(objective.scope, scope, key=SCOPES.index),
         needs_entropy=objective.needs_entropy or needs_entropy,
     )
+
+
+def entropy_of(tokens: Tokens) -> Tensor:
+    if tokens.entropy is None:
+        raise ValueError("this objective reads the entropy, so it must have needs_entropy=True")
+    return tokens.entropy

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
-from policyhead.objectives._modified import Modifier, inner_of, modified
+from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified
 from policyhead.objectives._ratios import largest_exponent, log_ratio, safe_exp
 
 
@@ -97,3 +97,23 @@ def with_kl(
             _checks.number(name, bound, above=0)
     fn = _WithKL(inner, coef, estimator, ratio, max_gap, max_value)
     return modified(objective, fn, ratio or "token")
+
+
+@dataclass(frozen=True)
+class _WithEntropy(Modifier):
+    coef: float
+
+    def __call__(self, tokens: Tokens) -> Terms:
+        bonus = -self.coef * entropy_of(tokens) if self.coef else None
+        return _added(terms_of(self.inner, tokens), bonus)
+
+
+def with_entropy(objective: Objective, coef: float) -> Objective:
+    """Subtract `coef` times each token's entropy, averaged as the rest of the loss is.
+
+    At 0 the entropy is only reported. A negative `coef` makes it a penalty.
+    """
+    inner = inner_of(objective, _WithEntropy, "with_entropy")
+    return modified(
+        objective, _WithEntropy(inner, _checks.number("coef", coef)), needs_entropy=True
+    )

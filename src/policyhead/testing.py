@@ -1,0 +1,152 @@
+"""A check for objectives of your own."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from policyhead import _checks
+from policyhead._head.records import LogProbs
+from policyhead._loss.batch import Batch
+from policyhead._loss.losses import policy_loss
+from policyhead._loss.objective import Objective
+
+__all__ = ["check_objective"]
+
+_SHAPE = torch.Size([6, 9])
+_MakeExtras = Callable[[torch.Size], Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Case:
+    objective: Objective
+    logp: Tensor
+    entropy: Tensor
+    batch: Batch
+
+    @classmethod
+    def random(cls, objective: Objective, extras: _MakeExtras | None, drift: float) -> "_Case":
+        logp = -4 * torch.rand(_SHAPE) - 0.5
+        old_logp, ref_logp, sampler_logp = logp + drift * torch.randn(3, *_SHAPE)
+        mask = torch.arange(_SHAPE[1]) < torch.tensor([9, 5, 7, 1, 8, 0])[:, None]
+        batch = Batch(
+            targets=torch.zeros(_SHAPE, dtype=torch.int64),
+            mask=mask,
+            advantages=torch.tensor([1.0, -0.7, 0.0, 0.4, -1.5, 0.9]),
+            weights=mask * (0.5 + torch.rand(_SHAPE)) / mask.sum(),
+            old_logp=old_logp,
+            ref_logp=ref_logp,
+            sampler_logp=sampler_logp,
+            group="local",
+            extras=None if extras is None else extras(_SHAPE),
+        )
+        return cls(objective, logp, 3 * torch.rand(_SHAPE), batch)
+
+    def run(self, dtype: torch.dtype = torch.float64, **changes: Tensor | None) -> Tensor:
+        """The loss, then its gradients for logp and for the entropy, as one vector."""
+        inputs = [x.to(dtype, copy=True).requires_grad_() for x in (self.logp, self.entropy)]
+        logprobs = LogProbs(inputs[0], inputs[1] if self.objective.needs_entropy else None)
+        batch = replace(self.batch, **changes)  # type: ignore[arg-type]
+        with torch.random.fork_rng(devices=[]):  # the same draws for an objective that samples
+            loss = policy_loss(logprobs, batch, self.objective).loss
+        grads = torch.autograd.grad(loss, inputs, materialize_grads=True)
+        return torch.cat([loss.detach()[None], *(grad.flatten() for grad in grads)])
+
+
+def _require(holds: Tensor | bool, fault: str) -> None:
+    if not holds:
+        raise AssertionError(fault)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=1e-5, atol=1e-8)
+
+
+def _check_finite(case: _Case) -> None:
+    ordinary = {
+        "an ordinary batch": case.run(torch.float32),
+        "an on-policy batch": case.run(torch.float32, old_logp=None, ref_logp=case.logp),
+        "zero advantages": case.run(torch.float32, advantages=torch.zeros(_SHAPE[0])),
+        "a batch with no live token": case.run(torch.float32, mask=torch.zeros(_SHAPE)),
+    }
+    for name, result in ordinary.items():
+        _require(result.isfinite().all(), f"non-finite loss or gradient on {name}")
+    for row in (0, 1):
+        for gap in (100, -100):
+            old_logp = case.logp.clone()
+            old_logp[row] -= gap
+            result = case.run(torch.float32, old_logp=old_logp)
+            _require(
+                result.isfinite().all() | ~result[0].isfinite(),
+                f"non-finite gradient, though the loss is finite, at a log-ratio of {gap}. "
+                "Clamp the log-ratio before exp, not the ratio after it",
+            )
+
+
+def _check_scope(case: _Case) -> None:
+    """The single pass may cut wherever the scope allows, and adds up the pieces."""
+    if case.objective.scope == "batch" or case.batch.mask is None:
+        return
+    rows, columns = torch.meshgrid(*map(torch.arange, _SHAPE), indexing="ij")
+    cuts = {"batch": rows < 2}
+    if case.objective.scope == "token":
+        cuts["sequence"] = (rows + columns) % 3 == 0
+    for needed, piece in cuts.items():
+        pieces = case.run(mask=case.batch.mask & piece) + case.run(mask=case.batch.mask & ~piece)
+        _require(
+            _same(pieces, case.run()),
+            f"wrong scope: it is {case.objective.scope!r}, but the result changes when the tokens "
+            f"are cut into chunks. Use scope={needed!r}",
+        )
+
+
+def _check_masks(case: _Case) -> None:
+    padding = case.batch.weights == 0
+    dirty = {
+        name: getattr(case.batch, name).masked_fill(padding, torch.nan)
+        for name in ("old_logp", "ref_logp", "sampler_logp", "weights")
+    }
+    poisoned = replace(case, logp=case.logp.masked_fill(padding, torch.nan))
+    _require(
+        _same(poisoned.run(**dirty), case.run()),
+        "mask leak: the result changes with what lies at masked positions, or between equal calls",
+    )
+    silenced = torch.zeros(_SHAPE)
+    _require(
+        _same(
+            case.run(policy_weights=silenced),
+            case.run(policy_weights=silenced, advantages=-2 * case.batch.advantages),
+        ),
+        "mask leak: advantages still act where policy_weights are 0, so masks and corrections "
+        "would not hold. Keep them in the policy term, and with weighted=True apply the weights",
+    )
+
+
+def check_objective(objective: Objective, *, extras: _MakeExtras | None = None) -> None:
+    """Raise AssertionError if an objective has a wrong scope, a mask leak or a non-finite gradient.
+
+    It runs small seeded batches on the CPU, and leaves torch's generator as it was.
+
+    Args:
+        objective: the one to check.
+        extras: if it reads `Tokens.extras`: makes them, given the shape of `targets`.
+
+    Example:
+        >>> from policyhead import objectives
+        >>> check_objective(objectives.gspo())
+    """
+    _checks.instance("objective", objective, Objective)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        for drift in (0.3, 1e-4):  # most tokens are clipped at one, and few at the other
+            case = _Case.random(objective, extras, drift)
+            try:
+                case.run()
+            except ValueError as error:
+                if "scope=" not in str(error):
+                    raise
+                raise AssertionError(f"wrong scope: {error}") from error
+            _check_finite(case)
+            _check_masks(case)
+            _check_scope(case)
