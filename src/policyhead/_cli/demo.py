@@ -32,16 +32,12 @@ def add_to(commands: Any) -> None:
 
 
 def _batch(sampled: rollouts.Rollouts) -> ph.Batch:
-    """Rewards a varied vocabulary, which gives every model, even a random one, a signal."""
-    rewards = torch.tensor(
-        [len(ids[ids >= 0].unique()) for ids in sampled.targets], device=sampled.targets.device
-    )
-    groups = rewards.float().view(-1, rollouts.GROUP_SIZE)
-    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
+    """Rewards low token ids, which are common words; that tells any model's samples apart."""
+    rewards = -(sampled.targets * sampled.mask).sum(1) / sampled.mask.sum(1)
     return ph.Batch(
         targets=sampled.targets,
         mask=sampled.mask,
-        advantages=advantages.flatten(),
+        advantages=ph.advantages.group_relative(rewards, rollouts.GROUP_SIZE),
         weights=ph.loss_weights(sampled.mask, "token_mean", group="local"),
         old_logp=ph.linear_logprobs(sampled.hidden, sampled.head, sampled.targets).logp,
     )

@@ -1,0 +1,127 @@
+"""Small inputs that have broken other libraries' losses, with answers worked in float64."""
+
+import pytest
+import torch
+
+import policyhead as ph
+from policyhead import objectives as o
+from tests.helpers import assert_values
+
+MASK = torch.tensor([[1, 0, 0, 0], [1, 1, 1, 0]])
+SIGNS = torch.tensor([1.0, -1.0])
+
+
+def run(objective, mask, advantages, logp=None, weights=None, **fields):
+    """The output, and d loss / d logp."""
+    mask = torch.as_tensor(mask)
+    logp = (-torch.ones(mask.shape) if logp is None else torch.as_tensor(logp)).requires_grad_()
+    batch = ph.Batch(
+        targets=mask, mask=mask, advantages=torch.as_tensor(advantages),
+        weights=ph.loss_weights(mask, "token_mean") if weights is None else weights,
+        **{name: torch.as_tensor(value) for name, value in fields.items()},
+    )  # fmt: skip
+    out = ph.policy_loss(logp, batch, objective)
+    return out, torch.autograd.grad(out.loss, logp)[0]
+
+
+def check(result, loss, grad=None):
+    assert_values(result[0].loss, loss, 2e-6)
+    if grad is not None:
+        assert_values(result[1], grad, 2e-6)
+
+
+@pytest.mark.parametrize("copies", [1, 2, 4])
+def test_micro_batches_share_the_count_of_their_step(copies):
+    masks, signs = list(MASK.split(1)) * copies, list(SIGNS.split(1)) * copies
+    weights = ph.loss_weights(masks, "token_mean")
+    results = [
+        run(o.dapo(), m, a, weights=w) for m, a, w in zip(masks, signs, weights, strict=True)
+    ]
+    assert_values(sum(out.loss for out, _ in results), 0.5)
+    grads = torch.cat([grad for _, grad in results[:2]]) * copies
+    assert_values(grads, [[-0.25, 0, 0, 0], [0.25, 0.25, 0.25, 0]])
+
+
+@pytest.mark.parametrize(("padding", "copies"), [(0, 1), (12, 1), (0, 2)])
+def test_dr_grpo_ignores_padding_and_batch_size(padding, copies):
+    mask = torch.nn.functional.pad(MASK, (0, padding)).repeat(copies, 1)
+    weights = ph.loss_weights(mask, "fixed_length", max_length=8)
+    check(run(o.dr_grpo(), mask, SIGNS.repeat(copies), weights=weights), 0.125)
+
+
+def test_prompt_mean_is_not_token_mean():
+    mask = (torch.arange(3) < torch.tensor([1, 3, 1, 1])[:, None]).long()
+    weights = ph.loss_weights(mask, "prompt_mean", prompt_ids=torch.tensor([0, 0, 1, 1]))
+    check(run(o.dapo(), mask, SIGNS.repeat(2), weights=weights), 0.25)
+    check(run(o.dapo(), mask, SIGNS.repeat(2)), 1 / 3)
+
+
+def test_the_callers_own_weights():
+    check(run(o.dapo(), [[1, 1]], [1.0], policy_weights=[[0.5, 0.01]]), -0.255, [[-0.25, -0.005]])
+
+
+@pytest.mark.parametrize(
+    ("ratio", "loss", "grad"),
+    [("token", 0.285546, [0.610701, -0.204683]), ("sequence", 0.258300, [0.445211, -0.195211])],
+)
+def test_bias_corrected_kl(ratio, loss, grad):
+    objective = o.with_kl(o.gspo(), 1.0, ratio=ratio)
+    fields = {"logp": [[-1.0, -2.0]], "old_logp": [[-1.2, -1.8]], "ref_logp": [[-2.0, -1.5]]}
+    check(run(objective, [[1, 1]], [0.0], **fields), loss, [grad])
+
+
+def test_ratio_weighted_k1():
+    objective = o.with_kl(o.dapo(), 1.0, estimator="k1", ratio="token")
+    fields = {"logp": [[-1.0]], "old_logp": [[-1.5]], "ref_logp": [[-3.0]]}
+    check(run(objective, [[1]], [0.0], **fields), 2 * 1.648721, [[3 * 1.648721]])
+
+
+@pytest.mark.parametrize(("level", "weight"), [("sequence", 0.049787), ("geometric", 0.997004)])
+def test_a_long_rollouts_sampler_weight(level, weight):
+    logp = torch.full((1, 1000), -1.0, dtype=torch.float64)
+    objective = o.with_sampler_correction(o.dapo(), level=level)
+    check(run(objective, logp.long().abs(), [1.0], logp, sampler_logp=logp + 0.003), -weight)
+
+
+def test_a_log_ratio_of_100():
+    masked = run(o.grpo(), [[1, 1, 0]], [1.0], old_logp=[[-1.0, -1.0, -101.0]])
+    check(masked, -1, [[-0.5, -0.5, 0]])
+    for objective, advantage, loss in [
+        (o.grpo(), 1.0, -1.2),
+        (o.grpo(), 0.0, 0),
+        (o.grpo(dual_clip=3), -1.0, 3),
+        (o.gspo(), 1.0, -1.0004),
+        (o.gmpo(), 1.0, -1.491825),
+        (o.sapo(), 1.0, -4),
+        (o.dppo(), 1.0, 0),
+        (o.vespo(), 1.0, 0),
+    ]:
+        check(run(objective, [[1]], [advantage], old_logp=[[-101.0]]), loss, [[0]])
+
+
+def test_a_dropped_token_cannot_overflow_into_the_gradient():
+    fields = {"old_logp": [[-101.0, -1.0]], "policy_weights": [[0.0, 1.0]]}
+    check(run(o.grpo(), [[1, 1]], [-9.0], **fields), 4.5, [[0, 4.5]])
+
+
+def test_a_huge_kl():
+    def kl(coef, **clamps):
+        return run(o.with_kl(o.dapo(), coef, **clamps), [[1]], [0.0], [[-101.0]], ref_logp=[[-1.0]])
+
+    out, grad = kl(1.0, max_gap=20)
+    assert out.loss.item() == pytest.approx(4.851652e8)
+    assert grad == 0
+    check(kl(1.0, max_value=10), 10, [[0]])
+    check(kl(0.0), 0, [[0]])
+
+
+def test_k3_in_fp16_and_near_zero():
+    objective, half = o.with_kl(o.dapo(), 1.0), torch.tensor([[-13.0]], dtype=torch.float16)
+    out, _ = run(objective, [[1]], [0.0], half, ref_logp=half + 12)
+    assert out.loss.item() == pytest.approx(162_741.79)
+    out, _ = run(objective, [[1]], [0.0], [[-1e-4]], ref_logp=[[0.0]])
+    assert out.loss.item() == pytest.approx(5e-9, rel=1e-4, abs=0)
+
+
+def test_advantages_are_per_sequence_when_b_equals_t():
+    check(run(o.dapo(), [[1, 1], [1, 1]], [1.0, 3.0]), -2, [[-0.25, -0.25], [-0.75, -0.75]])
