@@ -67,9 +67,9 @@ class _Contenders:
     def one_call(self) -> Run:
         data, objective = self.data, ph.objectives.dapo(clip_low=CLIP_LOW, clip_high=CLIP_HIGH)
         fields = ("targets", "mask", "advantages", "weights", "old_logp")
+        batch = ph.Batch(**{name: getattr(data, name) for name in fields})
 
         def run() -> dict[str, Tensor]:
-            batch = ph.Batch(**{name: getattr(data, name) for name in fields})
             out = ph.linear_policy_loss(
                 data.hidden, data.weight, batch, objective, entropy=True, compute=self.compute
             )

@@ -1,5 +1,6 @@
 """Measures contenders in turns, because a power-limited card's speed drifts."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch import Tensor
 from policyhead import _measure
 
 Run = Callable[[], Mapping[str, Tensor]]
+_SETTLING_SECONDS = 0.3
 
 
 @dataclass
@@ -69,9 +71,13 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
             runs.append((result, run, []))
         results.append(result)
     clock = _kernel_seconds if contest.kernel_time else _measure.seconds
-    for _ in range(rounds):
-        for _, run, times in runs:
-            run()  # settles the clock on this contender's load
+    for turn in range(rounds):
+        # A card's clock answers to the last few tenths of a second, so no contender always
+        # follows the same one, and each first runs until the clock has settled on its load.
+        for _, run, times in random.Random(turn).sample(runs, len(runs)):
+            warmed = 0.0
+            while warmed < _SETTLING_SECONDS:
+                warmed += _measure.seconds(run, device)
             times.append(statistics.median(clock(run, device) for _ in range(repeats)))
     floor = statistics.median(runs[0][2])
     for result, _, times in runs:

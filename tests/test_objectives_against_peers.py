@@ -21,7 +21,7 @@ def rollout(drift=0.3, per_token_advantages=False):
     mask[0, 4] = 0
     return SimpleNamespace(
         logp=logp.requires_grad_(),
-        entropy=rand(B, T).abs().requires_grad_(),
+        entropy=torch.rand(B, T).double().requires_grad_(),  # TRL takes its quantile in fp32
         mask=mask,
         advantages=rand(B, T)
         if per_token_advantages

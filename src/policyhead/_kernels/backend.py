@@ -58,8 +58,9 @@ class _Matmul:
         elif flags is not None:  # most such launches find nothing to do
             programs = min(programs, 2 * self.gpu.processors)
         stored_columns = t.columns // 2 if t.split else t.columns
+        group = settings.group(t.rows * weight.shape[1] * weight.element_size())
         per_row = (targets, scales, shift, *(slopes or (None, None, None)))
-        options = {"EPILOGUE": mode.value, "ENTROPY": entropy, "ROUNDED": rounded, "GROUP": t.group}
+        options = {"EPILOGUE": mode.value, "ENTROPY": entropy, "ROUNDED": rounded, "GROUP": group}
         if t.overlapped and flags is None:
             from policyhead._kernels import hopper
 

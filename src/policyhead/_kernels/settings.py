@@ -32,7 +32,6 @@ class Tiling(NamedTuple):
     persistent: bool = False  # one program per processor, looping over tiles
     split: bool = False  # store a tile in two halves
     overlapped: bool = False  # `hopper.py` does all but the fallback
-    group: int = 16  # row tiles that cross the vocabulary together
 
 
 @functools.cache
@@ -53,6 +52,11 @@ def tiling(gpu: Gpu, dtype: torch.dtype, tma: bool) -> Tiling:
         overlapped = gpu.generation == 9 and _GLUON_WAS_TRIED
         return Tiling(128, 256, 64, 8, 4, persistent=True, split=True, overlapped=overlapped)
     return Tiling(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, 8, stages)
+
+
+def group(row_tile_bytes: int) -> int:
+    """How many row tiles cross the vocabulary together: as many as stay in L2 meanwhile."""
+    return 32 if row_tile_bytes <= 1 << 20 else 16
 
 
 def precision(gpu: Gpu, dtype: torch.dtype) -> str | None:
