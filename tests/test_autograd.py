@@ -279,3 +279,22 @@ def test_every_kind_of_mask(place, dtype):
     problem.targets = problem.targets.masked_fill(~problem.mask, -100).int()
     mask = None if dtype is None else problem.mask.to(dtype)
     assert_values(problem.ours(place.compute(), mask=mask).logp, logp)
+
+
+@ALL_ROUTES
+def test_second_derivatives_are_refused(place, route):
+    problem, batch = make(place)
+    loss = route(problem.hidden, problem.head, batch, place.compute()).loss
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(loss, problem.hidden, create_graph=True)
+
+
+def test_the_output_is_a_copy_and_a_changed_batch_raises():
+    logp, ones = torch.tensor([[-1.0, -2.0]], requires_grad=True), torch.ones(1, 2)
+    batch = ph.Batch(targets=ones.long(), mask=None, advantages=ones, weights=ones.clone())
+    out = ph.policy_loss(logp, batch, ph.Objective(lambda t: t.logp**2, reduction="sum"))
+    out.logprobs.logp.zero_()
+    assert_values(torch.autograd.grad(out.loss, logp, retain_graph=True)[0], [[-2, -4]])
+    batch.weights.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.loss.backward()

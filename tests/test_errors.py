@@ -26,6 +26,7 @@ PER_CALL = [
     ({"temperature": -ONES}, "temperature must be finite and above 0"),
     ({"temperature": ONES[0]}, "temperature must have the shape of targets"),
     ({"temperature": ONES.clone().requires_grad_()}, "temperature gets no gradient"),
+    ({"compute": ph.Compute(round_logits=True)}, "round_logits rounds logits to their inputs"),
     ({"entropy": "yes"}, "entropy must be True or False"),
     ({"compute": "triton"}, "compute must be a policyhead.Compute"),
 ]

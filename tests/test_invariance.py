@@ -115,6 +115,7 @@ def test_nonsense_is_refused_when_the_objective_is_built(build, message):
         (lambda t: ph.Terms(t.advantages * t.logp, weighted=True), "token", "mask leak"),
         (lambda t: (t.logp - t.old_logp).abs().sqrt(), "token", "non-finite.*on-policy"),
         (lambda t: (t.logp - t.old_logp).exp().clamp(max=2), "token", "non-finite.*100"),
+        (lambda t: (t.ref_logp - t.logp).exp().clamp(max=9), "token", "non-finite.*ref_logp"),
     ],
 )
 def test_check_objective_catches(fn, scope, message):

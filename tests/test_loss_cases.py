@@ -125,3 +125,14 @@ def test_k3_in_fp16_and_near_zero():
 
 def test_advantages_are_per_sequence_when_b_equals_t():
     check(run(o.dapo(), [[1, 1], [1, 1]], [1.0, 3.0]), -2, [[-0.25, -0.25], [-0.75, -0.75]])
+
+
+@pytest.mark.parametrize("objective", [o.dapo(), o.gspo(), o.gmpo(), o.sapo(), o.cispo()])
+def test_a_live_nan_reaches_the_gradient_where_guards_can_see_it(objective):
+    _, grad = run(objective, [[1, 1]], [1.0], old_logp=[[torch.nan, -1.0]])
+    assert grad[0, 0].isnan()
+
+
+def test_flattened_per_token_advantages_are_not_read_as_per_sequence():
+    with pytest.raises(ValueError, match="advantages has 6 entries for 2 sequences"):
+        run(o.dapo(), [[1] * 6], [1.0, 1, 1, -1, -1, -1], seq_ids=[[0, 0, 0, 1, 1, 1]])

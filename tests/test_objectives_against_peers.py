@@ -67,7 +67,10 @@ def trl_loss(data, loss_type, delta=None, bias_corrected=False, **settings):
             delta=delta, use_bias_correction_kl=bias_corrected, steps_per_generation=1,
             **{name: defaults[name] for name in names},
         ),
-        accelerator=SimpleNamespace(num_processes=1, gather=same, reduce=same, pad_across_processes=same, device="cpu", sync_gradients=False),
+        accelerator=SimpleNamespace(
+            num_processes=1, gather=same, reduce=same, pad_across_processes=same, device="cpu",
+            sync_gradients=False,
+        ),
         model=SimpleNamespace(training=True), loss_type=loss_type, beta=0.0, epsilon_low=0.2,
         epsilon_high=0.2, importance_sampling_level="token", top_entropy_quantile=1.0,
         off_policy_mask_threshold=None, use_vllm=False, aux_loss_enabled=False,

@@ -122,7 +122,7 @@ def test_a_nan_reward_is_left_out():
     assert_values(
         advantages.group_relative(rewards, ids, eps=0), [-(0.5**0.5), 0, 0, 0.5**0.5, 0, 0]
     )
-    assert_values(advantages.leave_one_out(rewards, ids), [-2, 0, 0, 2, 0, 0])
+    assert_values(advantages.leave_one_out(rewards, list(ids)), [-2, 0, 0, 2, 0, 0])
     mask = torch.ones(3, 1)
     assert_values(
         advantages.reinforce_plus_plus(torch.tensor([0, NAN, 2]), mask).T,

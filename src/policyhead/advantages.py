@@ -53,7 +53,8 @@ def _group_numbers(groups: _Groups, count: int) -> Tensor:
     if isinstance(groups, Tensor):
         groups = _checks.shaped("groups", groups, torch.Size([count]), like="[B]").tolist()
     numbers: dict[Hashable, int] = {}
-    ids = [numbers.setdefault(key, len(numbers)) for key in groups]
+    keys = (key.item() if isinstance(key, Tensor) else key for key in groups)  # hashed by identity
+    ids = [numbers.setdefault(key, len(numbers)) for key in keys]
     if len(ids) != count:
         raise ValueError(f"groups must have one id for each of the {count} rewards, got {len(ids)}")
     return torch.tensor(ids, dtype=torch.int64)

@@ -1,5 +1,6 @@
 """A check for objectives of your own."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -72,16 +73,15 @@ def _check_finite(case: _Case) -> None:
     }
     for name, result in ordinary.items():
         _require(result.isfinite().all(), f"non-finite loss or gradient on {name}")
-    for row in (0, 1):
-        for gap in (100, -100):
-            old_logp = case.logp.clone()
-            old_logp[row] -= gap
-            result = case.run(torch.float32, old_logp=old_logp)
-            _require(
-                result.isfinite().all() | ~result[0].isfinite(),
-                f"non-finite gradient, though the loss is finite, at a log-ratio of {gap}. "
-                "Clamp the log-ratio before exp, not the ratio after it",
-            )
+    for name, row, gap in itertools.product(("old_logp", "ref_logp"), (0, 1), (100, -100)):
+        other = case.logp.clone()
+        other[row] -= gap
+        result = case.run(torch.float32, **{name: other})
+        _require(
+            result.isfinite().all() | ~result[0].isfinite(),
+            f"non-finite gradient, though the loss is finite, where logp - {name} is {gap}. "
+            "Clamp the difference before exp, not the result after it",
+        )
 
 
 def _check_scope(case: _Case) -> None:

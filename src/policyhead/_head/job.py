@@ -73,6 +73,7 @@ class Call:
             *(recording and t is not None and t.requires_grad for t in self.inputs)
         )
         self.dtype = _matmul_dtype(hidden, self.head.weight)
+        request.check_rounding(self.compute.round_logits, self.dtype)
         self.sum_dtype = _checks.wide(self.dtype)
         name = backends.choose(self.compute.backend, hidden.device, self.dtype)
         narrow = name == "triton" or sums_in_fp32(hidden.device, self.dtype)
@@ -104,7 +105,7 @@ class Call:
             entropy=entropy,
             vocab=self.vocab,
             cap=None if head.softcap is None else head.softcap / head.logit_scale,
-            rounded=self.compute.round_logits and self.dtype.itemsize == 2,
+            rounded=self.compute.round_logits,
             dtype=self.dtype,
             odds_dtype=self.odds_dtype,
             wanted=self.wanted,

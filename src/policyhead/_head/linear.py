@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from policyhead import _checks
 from policyhead._eager import eager
+from policyhead._first_order import first_order
 from policyhead._head import softmax, two_pass
 from policyhead._head.backend import working_on
 from policyhead._head.job import Call, Job, Operands
@@ -31,7 +31,7 @@ class Score(torch.autograd.Function):
             return softmax.scores(sums, job.entropy)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(
         ctx: Any, logp_grad: Tensor | None, entropy_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from policyhead import _checks
 from policyhead._eager import eager
+from policyhead._first_order import first_order
 from policyhead._head import backend as backends
 from policyhead._head import plan, request, softmax
 from policyhead._head.matrices import as_rows
@@ -52,7 +52,7 @@ class _Score(torch.autograd.Function):
             return softmax.scores(sums, job.entropy)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(
         ctx: Any, logp_grad: Tensor | None, entropy_grad: Tensor | None
     ) -> tuple[None, Tensor]:
@@ -110,6 +110,7 @@ def token_logprobs(
     if logits.shape[-1] == 0:
         raise ValueError(f"logits must have at least one column, got {tuple(logits.shape)}")
     compute = checked_compute(compute)
+    request.check_rounding(compute.round_logits, logits.dtype)
     plan.require_workspace(compute.workspace_bytes, 256)
     spare = plan.limits_for(logits.device).spare
     name = backends.choose(compute.backend, logits.device, logits.dtype)

@@ -53,7 +53,7 @@ class Compute:
             gradients not. None leaves room for the fastest schedule.
         overwrite_logits: lets the backward of `token_logprobs` write its gradient over the logits.
         round_logits: rounds the matmul's result, bias included, to its operands' dtype, as a
-            sampler with a 16-bit head does.
+            sampler with a 16-bit head does. That dtype must be bf16 or fp16.
     """
 
     backend: Literal["auto", "triton", "torch"] = "auto"

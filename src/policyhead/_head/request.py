@@ -17,6 +17,14 @@ def check_targets(targets: Tensor, name: str, source: Tensor) -> None:
         )
 
 
+def check_rounding(round_logits: bool, dtype: torch.dtype) -> None:
+    if round_logits and dtype.itemsize != 2:
+        raise ValueError(
+            f"round_logits rounds logits to their inputs' 16-bit dtype, but here that is {dtype}; "
+            "cast the inputs to the sampler's dtype"
+        )
+
+
 def check_values(census: Census, targets: Tensor, vocab: int, temperature: float | Tensor) -> None:
     """Add the rules for live targets and temperatures."""
     ids = targets.long()

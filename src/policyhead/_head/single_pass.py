@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from policyhead._first_order import first_order
 from policyhead._head import softmax, stored
 from policyhead._head.backend import working_on
 from policyhead._head.job import Job, Operands
@@ -135,7 +135,7 @@ class _Attach(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         with working_on(scale.device):
             return None, scale, *ctx.work.scaled(scale, *ctx.saved_tensors)

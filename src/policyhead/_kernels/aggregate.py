@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from policyhead._first_order import first_order
 from policyhead._kernels.elementwise import narrow
 
 _BLOCK = 4096
@@ -154,7 +154,7 @@ class Aggregate(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         ratio, advantages, mask, penalty, divisor = ctx.saved_tensors
         ratio_grad = ratio.new_empty(ratio.shape) if ctx.needs_input_grad[0] else None

@@ -83,6 +83,13 @@ class LiveBatch:
                 f"{name} has {len(values)} entries, one per sequence, but seq_ids reaches "
                 f"{self.sequences.count - 1}; seq_ids count from 0 in every micro-batch"
             )
+        # Spare entries are for sequences with no live token, but not as many as there are tokens.
+        like_tokens = abs(len(values) - self.live.shape.numel()) <= 1
+        if like_tokens and len(values) > 2 * self.sequences.count > 0 and not self.sequences.group:
+            raise ValueError(
+                f"{name} has {len(values)} entries for {self.sequences.count} sequences. If it is "
+                f"per token, give it the shape of targets, {tuple(self.live.shape)}"
+            )
         return values.reshape(-1)[self.sequences.ids]
 
     @cached_property
@@ -150,9 +157,19 @@ class LiveBatch:
         return Metrics._of(shared | own)
 
 
+def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
+    tensor, version = saved
+    if tensor._version != version:  # autograd skips this check for tensors that hooks have saved
+        raise RuntimeError(
+            "a tensor that the loss's backward needs has been modified by an inplace operation; "
+            "leave the Batch and the log-probabilities as they are until backward has run"
+        )
+    return tensor
+
+
 def private_graph() -> contextlib.AbstractContextManager[object]:
     """For a graph that is differentiated at once, so that checkpointing must not drop it."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unchanged)
 
 
 def differentiate(loss: Tensor, logp: Tensor, entropy: Tensor | None) -> Upstream:

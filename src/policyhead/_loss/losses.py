@@ -41,7 +41,8 @@ def _output(
     entropy: Tensor | None,
     active: Tensor | None,
 ) -> LossOutput:
-    logp, entropy = logp.detach(), None if entropy is None else entropy.detach()
+    # Copies, since these may be the caller's own tensors, or ones that the backward reads.
+    logp, entropy = logp.detach().clone(), None if entropy is None else entropy.detach().clone()
     metrics = tokens.metrics(result.metrics, logp, entropy, active)
     return LossOutput(result.loss, spread(tokens.live, logp, entropy), metrics)
 

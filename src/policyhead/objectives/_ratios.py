@@ -28,4 +28,5 @@ def largest_exponent(dtype: torch.dtype) -> int:
 
 
 def safe_exp(x: Tensor) -> Tensor:
-    return x.clamp(max=largest_exponent(x.dtype)).exp()
+    limit = largest_exponent(x.dtype)
+    return x.masked_fill(x > limit, limit).exp()  # clamp would give a NaN a gradient of 0

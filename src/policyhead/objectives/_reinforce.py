@@ -101,7 +101,7 @@ class Vespo:
             self.k_pos * y - self.lambda_pos * y.expm1(),
             self.k_neg * y - self.lambda_neg * y.expm1(),
         ).exp()
-        policy = phi.masked_fill(dropped, 0.0) * _reinforce(tokens)
+        policy = (phi * _reinforce(tokens)).masked_fill(dropped, 0.0)
         return Terms(policy, metrics={"vespo_weight": phi}, weighted=True)
 
 
@@ -111,7 +111,8 @@ def vespo(
     """VESPO: `-phi * A * logp`, where `phi = W**k * exp(lambda * (1 - W))` carries no gradient.
 
     W is the product over the sequence of each token's ratio and policy weight, so a correction
-    acts through W alone. A token whose policy weight is 0 is left out of both W and the loss.
+    acts through W alone, and a per-sequence weight enters once for every token.
+    A token whose policy weight is 0 is left out of both W and the loss.
     The `_pos` pair applies where A >= 0.
     """
     fn = Vespo(k_pos, lambda_pos, k_neg, lambda_neg)
