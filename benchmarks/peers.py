@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-DISTRIBUTIONS = ("trl", "liger-kernel", "fla-core", "verl")
+DISTRIBUTIONS = ("trl", "liger-kernel", "verl")
 
 # Modules that the kernels import for a helper or two, and that would pull in a whole trainer.
 _STAND_INS: dict[str, dict[str, Any]] = {
@@ -30,9 +30,6 @@ _HEAVY_PACKAGES = (
     "verl.utils",
     "verl.utils.kernel",
     "liger_kernel.transformers",
-    "fla",
-    "fla.modules",
-    "fla.ops",
 )
 
 
@@ -52,7 +49,7 @@ def load(module: str, name: str) -> Any:
     for package in _HEAVY_PACKAGES:
         first, *rest = package.split(".")
         if first == top:
-            _register(package, __path__=[str(root.joinpath(*rest))], __version__="0")
+            _register(package, __path__=[str(root.joinpath(*rest))])
     for stand_in, attributes in _STAND_INS.items():
         if stand_in.startswith(f"{top}."):
             _register(stand_in, **attributes)

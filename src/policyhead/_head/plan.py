@@ -106,7 +106,7 @@ class Plan:
 
     def outruns_host(self, rows: int) -> bool:
         """Whether a chunk's first matmul ends before the host can have launched the objective."""
-        return rows * self.costs.vocab * self.costs.width < 16 * self.limits.lead_work
+        return rows * self.costs.vocab * self.costs.width < 12 * self.limits.lead_work
 
     def scoring_rows(self, stored_rows: int = 0) -> int:
         """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
