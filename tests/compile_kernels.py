@@ -4,6 +4,7 @@ Run as `python -m tests.compile_kernels sm_90`, in a process without TRITON_INTE
 """
 
 import json
+import re
 import sys
 import types
 
@@ -86,7 +87,7 @@ def main(name):
         "shared_limit": GPUS[name][1].shared_bytes,
         "compiled_for_new_lengths": len({kernel.hash for kernel in kernels} - first),
         "tma": "cp.async.bulk.tensor" in assembly,
-        "atomics": any(word in assembly for word in ("atom.", "red.global", "_atomic_")),
+        "atomics": re.findall(r"\s(?:atom|red)\.\S+|\w+_atomic_\w+", assembly),
     }
     print(json.dumps(report))
 

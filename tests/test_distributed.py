@@ -2,10 +2,13 @@
 
 import datetime
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import policyhead as ph
 from policyhead import objectives
@@ -50,6 +53,26 @@ def check_the_worked_example(replica, replicas, shard, shards, context):
         assert_values(averaged(loss) * factor, 0.5)
 
 
+def check_the_collectives_of_a_step(context):
+    """Their number does not grow with the micro-batches, and BNPO's count spans the ranks."""
+    for count in (1, 7):
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers:
+            weights = ph.loss_weights(
+                [torch.ones(2, 3)] * count, "microbatch_mean", group=dist.group.WORLD,
+                context_group=context,
+            )  # fmt: skip
+        assert gathers.call_count == (4 if context else 2)
+        assert_values(averaged(sum(w.sum() for w in weights)), 1)
+        assert_values(weights[0], torch.full((2, 3), 1 / (6 * count)))
+
+
+def check_a_sharded_weight_is_refused():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    weight = DTensor.from_local(torch.ones(4, 2), mesh, [Shard(0)])
+    with pytest.raises(TypeError, match="head weight is a DTensor"):
+        ph.linear_logprobs(torch.ones(1, 2), weight, torch.tensor([0]))
+
+
 def rank_main(rank, replicas, shards, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
@@ -75,6 +98,8 @@ def rank_main(rank, replicas, shards, store):
     check_step(step, top_entropy, [mine(steps.padded(uneven), 5)], True, context)
     check_step(step, top_entropy, [mine(steps.packed(lopsided, 4), -2)], True, context)
     check_the_worked_example(replica, replicas, shard, shards, context)
+    check_the_collectives_of_a_step(context)
+    check_a_sharded_weight_is_refused()
 
     with pytest.raises(ValueError, match="group is required in a job of several ranks"):
         ph.loss_weights(torch.ones(1, 2), "token_mean")
