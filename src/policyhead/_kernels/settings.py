@@ -36,8 +36,9 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
-    if device.type != "cuda":  # the interpreter, which can run the TMA path too
-        return Gpu("cuda", 9, 3, 227 << 10)
+    if device.type != "cuda":
+        # The interpreter runs the TMA path too, but in 3.5 it refuses strides that TMA takes.
+        return Gpu("cuda", 8 if triton.__version__.startswith("3.5.") else 9, 3, 227 << 10)
     properties = torch.cuda.get_device_properties(device)
     limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
     vendor = "hip" if torch.version.hip else "cuda"
