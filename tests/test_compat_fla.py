@@ -1,0 +1,82 @@
+"""`compat.fla` against the installed FLA's PyTorch loss, run in float64."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+
+from policyhead.compat import fla
+from tests import reference
+from tests.helpers import assert_grad, assert_values
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OURS = {
+    "torch": fla.grpo_loss_torch,
+    "fused": fla.fused_grpo_loss,
+    "inplace": functools.partial(fla.fused_grpo_loss, inplace=True),
+}
+
+
+@pytest.fixture(scope="module")
+def original():
+    return pytest.importorskip("fla.modules.grpo.ops")
+
+
+def inputs(dtype=torch.float32):
+    with torch.device(DEVICE):
+        logits = torch.randn(2, 7, 90).to(dtype).requires_grad_()
+        with torch.inference_mode():
+            ref_logp = torch.randn(2, 6) - 4
+        mask = torch.tensor([[1, 0, 1, 1, 0, 0], [1] * 6], dtype=torch.int32)
+        return logits, ref_logp, torch.randint(90, (2, 70)), torch.randn(2), mask
+
+
+@pytest.mark.parametrize("name", ["fused_grpo_loss", "grpo_loss_torch"])
+def test_argument_order_and_defaults(original, name):
+    ours, theirs = (
+        inspect.signature(getattr(x, name)).parameters.values() for x in (fla, original)
+    )
+    assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("save_kl", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", OURS)
+def test_values_and_gradients(original, name, masked, save_kl, dtype):
+    logits, ref_logp, ids, advantages, mask = inputs(dtype)
+    twin, rest = reference.wide(logits), (ids, advantages, 0.04, mask if masked else None, save_kl)
+    ours, theirs = (
+        torch.stack(result) if save_kl else result
+        for result in (
+            OURS[name](logits, ref_logp, *rest),
+            original.grpo_loss_torch(twin, ref_logp.double(), *rest),
+        )
+    )
+    assert ours.dtype == torch.float32
+    assert_values(ours, theirs)
+    upstream = 10 * torch.randn_like(ours)
+    (grad,) = torch.autograd.grad(ours, logits, upstream)
+    assert (grad.data_ptr() == logits.data_ptr()) == (name == "inplace")
+    assert_grad(grad, torch.autograd.grad(theirs, twin, upstream.double())[0])
+
+
+def test_masked_positions_do_not_matter():
+    logits, ref_logp, ids, advantages, mask = inputs()
+    clean = fla.fused_grpo_loss(logits, ref_logp, ids, advantages, completion_mask=mask)
+    ids[:, -6:].masked_fill_(mask == 0, -100)
+    dirty_ref = ref_logp.masked_fill(mask == 0, torch.nan)
+    dirty = fla.fused_grpo_loss(logits, dirty_ref, ids, advantages, completion_mask=mask)
+    assert torch.equal(dirty, clean)
+    assert torch.equal(*(torch.autograd.grad(x.sum(), logits)[0] for x in (dirty, clean)))
+
+
+@pytest.mark.parametrize(
+    ("position", "name"), [(1, "ref_logp"), (2, "input_ids"), (3, "advantages")]
+)
+def test_a_wrong_shape_names_the_argument(position, name):
+    arguments = list(inputs()[:4])
+    arguments[position] = arguments[position][..., :1]
+    with pytest.raises(ValueError, match=name):
+        fla.fused_grpo_loss(*arguments)
