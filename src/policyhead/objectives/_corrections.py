@@ -9,7 +9,14 @@ from torch import Tensor
 
 from policyhead import _checks, _ranks
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
-from policyhead.objectives._modified import Modifier, entropy_of, inner_of, layers, modified
+from policyhead.objectives._modified import (
+    Modifier,
+    entropy_of,
+    inner_of,
+    layers,
+    modified,
+    reporting,
+)
 from policyhead.objectives._ratios import safe_exp
 from policyhead.objectives._reinforce import Vespo
 
@@ -18,7 +25,7 @@ from policyhead.objectives._reinforce import Vespo
 class _Reweighing(Modifier):
     def reweighed(self, tokens: Tokens, factor: Tensor, **metrics: Tensor) -> Terms:
         terms = terms_of(self.inner, replace(tokens, policy_weights=tokens.policy_weights * factor))
-        return replace(terms, metrics={**(terms.metrics or {}), **metrics})
+        return reporting(terms, **metrics)
 
 
 @dataclass(frozen=True)

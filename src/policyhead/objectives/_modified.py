@@ -1,12 +1,12 @@
 """How a modifier wraps an objective."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from policyhead import _checks
-from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope, Tokens
+from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope, Terms, Tokens
 
 
 @dataclass(frozen=True)
@@ -46,3 +46,7 @@ def entropy_of(tokens: Tokens) -> Tensor:
     if tokens.entropy is None:
         raise ValueError("this objective reads the entropy, so it must have needs_entropy=True")
     return tokens.entropy
+
+
+def reporting(terms: Terms, **metrics: Tensor) -> Terms:
+    return replace(terms, metrics={**(terms.metrics or {}), **metrics})

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
-from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified
+from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified, reporting
 from policyhead.objectives._ratios import largest_exponent, log_ratio, safe_exp
 
 
@@ -29,7 +29,7 @@ ESTIMATORS: Mapping[str, Callable[[Tensor], Tensor]] = {
 def _added(terms: Terms, penalty: Tensor | None, **metrics: Tensor) -> Terms:
     if terms.penalty is not None:
         penalty = terms.penalty if penalty is None else terms.penalty + penalty
-    return replace(terms, penalty=penalty, metrics={**(terms.metrics or {}), **metrics})
+    return reporting(replace(terms, penalty=penalty), **metrics)
 
 
 def _clamped(x: Tensor, bound: float | None) -> Tensor:
