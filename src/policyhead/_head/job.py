@@ -64,7 +64,7 @@ class Call:
         self.hidden = _checks.floats("hidden", hidden)
         self.head = head if isinstance(head, Head) else Head(head)
         self.targets = targets
-        self.compute = checked_compute(compute)
+        self.compute = checked_compute(self.head._compute if compute is None else compute)
         request.check_targets(targets, "hidden", hidden)
         self.vocab = _real_rows(self.head, hidden)
         self.inputs = (hidden, self.head.weight, self.head.bias)

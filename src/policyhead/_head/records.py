@@ -1,6 +1,6 @@
 """The head's public records."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class Head:
     logit_scale: float = 1.0
     softcap: float | None = None
     vocab_size: int | None = None
+    _compute: "Compute | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         _checks.number("logit_scale", self.logit_scale, above=0)
@@ -76,10 +77,13 @@ class LogProbs:
     Attributes:
         logp: the target's log-probability.
         entropy: of the whole distribution, in nats; None unless asked for.
+        aux_loss: from a patched mixture-of-experts model, its router loss, not yet weighted.
     """
 
     logp: Tensor
     entropy: Tensor | None = None
+    _: KW_ONLY
+    aux_loss: Tensor | None = None
 
 
 def spread(live: Live, logp: Tensor, entropy: Tensor | None) -> LogProbs:
@@ -91,3 +95,10 @@ def checked_compute(compute: Compute | None) -> Compute:
         return Compute()
     _checks.instance("compute", compute, Compute)
     return compute
+
+
+def with_default_compute(head: Head, compute: Compute | None) -> Head:
+    """A head whose calls use `compute` unless they are given their own."""
+    bound = replace(head)
+    object.__setattr__(bound, "_compute", compute)
+    return bound

@@ -27,11 +27,13 @@ class LossOutput:
             is, without dividing by the number of micro-batches.
         logprobs: detached.
         metrics: detached.
+        aux_loss: from a patched mixture-of-experts model, its router loss. It is not in `loss`.
     """
 
     loss: Tensor
     logprobs: LogProbs
     metrics: Metrics
+    aux_loss: Tensor | None = None
 
 
 def _output(
