@@ -10,6 +10,7 @@ from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead._loss.weights import loss_weights
+from policyhead.integrations._patch import patch, unpatch
 
 __all__ = [
     "Batch",
@@ -26,8 +27,10 @@ __all__ = [
     "linear_policy_loss",
     "loss_weights",
     "objectives",
+    "patch",
     "policy_loss",
     "ratio_clip_aggregate",
     "testing",
     "token_logprobs",
+    "unpatch",
 ]

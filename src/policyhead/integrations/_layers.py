@@ -1,0 +1,92 @@
+"""Finds the Hugging Face model inside its wrappers, and the linear layer inside its head."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from policyhead.integrations._finish import Unservable
+
+# A wrapper's module, its class, and the attribute that holds what it wraps.
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "module"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
+    ("peft.peft_model", "PeftModel", "base_model"),
+    ("peft.mixed_model", "PeftMixedModel", "base_model"),
+    ("peft.tuners.tuners_utils", "BaseTuner", "model"),
+)
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance` without the import: a class that was never imported has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(value: object) -> bool:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
+def unwrapped(value: object) -> Any:
+    """The `PreTrainedModel` that `value` is or wraps, or None."""
+    for module, name, attribute in _WRAPPERS:
+        if is_a(value, module, name):
+            return unwrapped(getattr(value, attribute))
+    return value if is_a(value, "transformers.modeling_utils", "PreTrainedModel") else None
+
+
+def head_of(model: Any) -> nn.Module:
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise Unservable("it is an encoder-decoder model, not a causal one")
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Module):
+        raise Unservable("it has no language-model head; load it with AutoModelForCausalLM")
+    return head
+
+
+def forward_slot(layer: nn.Module) -> str:
+    """Where the layer's own forward is looked up: Accelerate's device hooks move it."""
+    return "_old_forward" if "_hf_hook" in vars(layer) else "forward"
+
+
+def linear_layers(head: nn.Module) -> list[nn.Linear]:
+    """The layers of which the head runs exactly one: itself, or PEFT's copies of it."""
+    layers: list[Any] = [head]
+    if is_a(head, "peft.utils.other", "ModulesToSaveWrapper"):
+        copies: Any = head.modules_to_save
+        layers = [head.original_module, *copies.values()]
+    for layer in layers:
+        _check_plain(layer)
+    return layers
+
+
+def _check_plain(layer: nn.Module) -> None:
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if kind.startswith("peft."):
+        raise Unservable(
+            f"its head carries an adapter ({kind}), which the head's weight does not show. Take "
+            "the head out of target_modules; to train it, list it in modules_to_save"
+        )
+    if type(layer).forward is not nn.Linear.forward:
+        raise Unservable(
+            f"its head is a {kind}, not a plain torch.nn.Linear. If it is quantised, leave the "
+            "head out of the quantisation"
+        )
+    own = vars(layer).get(forward_slot(layer))
+    # TRL's replacement only casts to fp32, which a head with fp32 weights does here as well.
+    by_trl = getattr(own, "__name__", "") == "cast_forward_to_fp32"
+    if own is not None and getattr(own, "__func__", None) is not nn.Linear.forward and not by_trl:
+        raise Unservable(f"its head's forward was replaced by {own!r}; remove the replacement")
+    # Not `layer.weight`, which makes ZeRO-3 gather it.
+    for weight in dict.values(layer._parameters):
+        plain = type(weight) in (Tensor, nn.Parameter) or is_dtensor(weight)
+        if weight is not None and not (plain and _is_wide_float(weight)):
+            raise Unservable(
+                f"its head is quantised ({type(weight).__name__} of {weight.dtype}); leave the "
+                "head out of the quantisation"
+            )
+
+
+def _is_wide_float(weight: Tensor) -> bool:
+    return weight.is_floating_point() and weight.dtype.itemsize > 1
