@@ -57,6 +57,8 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         logits = LogitRows(out, ids, ids, vector)
         kernels.odds_to_grads(out, ids, slopes)
         kernels.copy_rows(out, out, factors=vector, source_rows=ids, out_rows=ids)
+        kernels.pick(rows.hidden, projection, ids.int()[:, None], vector, vector)
+        kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
         kernels.logit_sums(logits, True)
         kernels.logit_grads(logits, vector, slopes, ids, out, ids)
 

@@ -105,6 +105,21 @@ class Problem:
         assert [g.dtype for g in ours] == [t.dtype for t in self.leaves]
         assert_grads(ours, grads(logp, entropy, twins))
 
+    def lists(self, K=7, M=3):
+        """A support and extra ids, with padding, repeats, and the target at any column."""
+        vocab, device = self.options.get("vocab_size", len(self.weight)), self.targets.device
+        support, extra_ids = (
+            torch.randint(vocab, (*self.targets.shape, k)).to(device) for k in (K, M)
+        )
+        support[..., 1] = support[..., 0]
+        extra_ids[..., ::2, -1] = extra_ids[..., ::2, 0]
+        extra_ids[..., ::3, 1] = self.targets[..., ::3]
+        extra_ids[..., ::5, 0] = 0
+        for ids in (support, extra_ids):
+            ids[torch.rand(ids.shape) < 0.2] = -1
+        column = torch.randint(K, (*self.targets.shape, 1)).to(device)
+        return support.scatter(-1, column, self.targets[..., None]), extra_ids
+
     def batch(self, reduction="token_mean", drift=0.2, **fields):
         """Old log-probabilities that clip some tokens, and a reference near them."""
         logp = self.exact()[0].detach().float()
@@ -112,7 +127,7 @@ class Problem:
             "targets": self.targets,
             "mask": self.mask,
             "advantages": torch.randn(len(self.targets)).to(logp.device),
-            "weights": ph.loss_weights(self.mask, reduction),
+            "weights": ph.loss_weights(self.mask, reduction, group="local"),
             "old_logp": logp + drift * self.noise(),
             "ref_logp": logp + 0.3 * self.noise(),
         }

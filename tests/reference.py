@@ -28,6 +28,22 @@ def logprobs(z, targets, mask=None, temperature=1.0):
     return logp.where(mask, 0), entropy.where(mask, 0)
 
 
+def listed_logprobs(z, targets, mask, temperature=1.0, support=None, extra_ids=None):
+    """logp, entropy and, if asked for, extra logp. The first and last span `support` alone."""
+    entropy = logprobs(z, targets, mask, temperature)[1]
+    z = z / (temperature.double()[..., None] if torch.is_tensor(temperature) else temperature)
+    kept = z
+    if support is not None:
+        allowed = (support[..., None] == torch.arange(z.shape[-1], device=z.device)).any(-2)
+        kept = z.masked_fill(~allowed & mask[..., None], -torch.inf)
+    log_p = z - kept.logsumexp(-1, keepdim=True)
+    results = [log_p.gather(-1, (targets * mask)[..., None])[..., 0].where(mask, 0), entropy]
+    if extra_ids is not None:
+        real = mask[..., None] & (extra_ids >= 0)
+        results.append(log_p.gather(-1, extra_ids * real).where(real, 0))
+    return results
+
+
 def surrogate(ratio, advantages, low=0.2, high=0.2, dual=None):
     loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
     if dual is None:

@@ -69,7 +69,7 @@ def check_the_collectives_of_a_step(context):
 def check_a_sharded_weight_is_refused():
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     weight = DTensor.from_local(torch.ones(4, 2), mesh, [Shard(0)])
-    with pytest.raises(TypeError, match="head weight is a DTensor"):
+    with pytest.raises(TypeError, match=r"head weight is a DTensor.*FSDP2.*Head\(weight, group"):
         ph.linear_logprobs(torch.ones(1, 2), weight, torch.tensor([0]))
 
 

@@ -10,13 +10,18 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+def is_dtensor(value: object) -> bool:
+    return type(value).__name__ == "DTensor"  # by name: importing it costs a second
+
+
 def tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if type(value).__name__ == "DTensor":  # by name: importing it costs a second
+    if is_dtensor(value):
         raise TypeError(
-            f"{name} is a DTensor, which holds only this rank's shard. Pass the whole tensor: "
-            "under FSDP2, make this call inside the forward of the module that owns it"
+            f"{name} is a DTensor, which holds only this rank's shard. Under FSDP2, make this call "
+            "inside the forward of the module that owns the weight, as policyhead.patch does. "
+            "For a tensor-parallel head, pass Head(weight, group=...)"
         )
     if device is not None and value.device != device:
         raise ValueError(

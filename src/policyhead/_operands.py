@@ -48,9 +48,9 @@ class LogitRows(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """A row's softmax in four numbers. With ``x = z - shift``, the odds are ``exp(x)``."""
+    """A row's softmax in four numbers. With ``x = z - scale * shift``, the odds are ``exp(x)``."""
 
-    shift: Tensor  # the target's logit or the row's maximum, in units of the backend's choice
+    shift: Tensor  # the target's logit or the row's maximum, before the scale
     gap: Tensor  # x at the target, never above 0
     others: Tensor  # the sum of exp(x), target left out
     moment: Tensor  # the sum of x * exp(x), target left out; 0 unless entropy was asked for

@@ -34,6 +34,33 @@ class Backend(Protocol):
     def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
         """Turn odds stored without a soft cap into the raw logits' gradient, in place."""
 
+    def pick(
+        self,
+        hidden: Tensor,
+        projection: Projection,
+        ids: Tensor,
+        out: Tensor,
+        slopes: Tensor | None,
+    ) -> None:
+        """Write each row's logits at `ids` [n, K], before the scale, and 0 at an id of -1.
+
+        Under a soft cap, `slopes` gets the cap's derivative. All three are contiguous.
+        """
+
+    def sum_rows(
+        self,
+        source: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        starts: Tensor,
+        out: Tensor,
+        out_rows: Tensor | None = None,
+    ) -> None:
+        """Row `out_rows[s]` is the sum of `weights * source[index]` from `starts[s]` to the next.
+
+        Where a weight is 0, its index may be -1.
+        """
+
     def copy_rows(
         self,
         source: Tensor,

@@ -1,5 +1,6 @@
 """A checked call on hidden states, and its operands in the form that a backend takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,34 +9,34 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._head import backend as backends
-from policyhead._head import plan, request
+from policyhead._head import plan, request, shards
 from policyhead._head.matrices import Selection, as_rows, multiply, size, sums_in_fp32
 from policyhead._head.plan import Costs, Plan, Wanted
 from policyhead._head.records import Compute, Head, checked_compute
+from policyhead._head.request import Query, Request
 from policyhead._live import Census, Live
 from policyhead._operands import Projection, Rows
 
 
-def _real_rows(head: Head, hidden: Tensor) -> int:
-    """Check the head's shapes, which sharding can change between calls, and return V."""
-    weight = _checks.tensor("head weight", head.weight, hidden.device)
-    if weight.dim() != 2 or weight.numel() == 0:
+def _check_head(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Sharding can change these shapes between calls."""
+    _checks.floats("head weight", weight, hidden.device)
+    if weight.dim() != 2 or (weight.numel() == 0 and head.group is None):
         raise ValueError(
             f"head weight must be [V, H], got shape {tuple(weight.shape)}. If ZeRO-3 or FSDP has "
             "sharded it, make this call inside the forward of the module that owns it, where it "
-            "is gathered"
+            "is gathered, as policyhead.patch does"
         )
     if weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
             f"head weight must be [V, H] with H = {hidden.shape[-1]}, the last axis of hidden; "
             f"got {tuple(weight.shape)}"
         )
-    if head.bias is not None:
-        bias = _checks.tensor("bias", head.bias, hidden.device)
+    if bias is not None:
+        _checks.floats("bias", bias, hidden.device)
         _checks.shaped("bias", bias, weight.shape[:1], like="the weight's first axis")
-    if head.vocab_size is not None and head.vocab_size > len(weight):
+    if head.group is None and (head.vocab_size or 0) > len(weight):
         raise ValueError(f"vocab_size={head.vocab_size} exceeds the weight's {len(weight)} rows")
-    return head.vocab_size or len(weight)
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -50,86 +51,91 @@ def _usable(weight: Tensor, dtype: torch.dtype) -> bool:
 
 
 class Call:
-    """The checks and choices that come before the host reads anything from the device."""
+    """A call whose shapes and options are checked. Making one reads no tensor's values."""
 
     def __init__(
-        self, hidden: Tensor, head: Head | Tensor, targets: Tensor, compute: Compute | None
+        self, hidden: Tensor, head: Head | Tensor, query: Query, compute: Compute | None
     ) -> None:
-        if not isinstance(head, Head | Tensor):
+        if not isinstance(head, (Head, Tensor)):
             raise TypeError(
                 f"head must be a [V, H] tensor or a policyhead.Head, got {type(head).__name__}. "
                 "For a plain linear layer pass Head(layer.weight, bias=layer.bias); that leaves "
                 "out any adapter or quantisation on the layer"
             )
-        self.hidden = _checks.floats("hidden", hidden)
-        self.head = head if isinstance(head, Head) else Head(head)
-        self.targets = targets
-        self.compute = checked_compute(self.head._compute if compute is None else compute)
-        request.check_targets(targets, "hidden", hidden)
-        self.vocab = _real_rows(self.head, hidden)
-        self.inputs = (hidden, self.head.weight, self.head.bias)
+        self.head = head = head if isinstance(head, Head) else Head(head)
+        self.query = query
+        self.compute = checked_compute(head._compute if compute is None else compute)
+        weight, bias = head.weight, head.bias
+        if head.group is not None:
+            hidden = shards.local_part("hidden", hidden, head.group, cut=False)
+            weight = shards.local_part("head weight", weight, head.group)
+            bias = shards.local_part("bias", bias, head.group)
+        query.check_shapes("hidden", _checks.floats("hidden", hidden))
+        _check_head(head, hidden, weight, bias)
+        self.inputs = (hidden, weight, bias)
         recording = torch.is_grad_enabled()
         self.wanted = Wanted(
             *(recording and t is not None and t.requires_grad for t in self.inputs)
         )
-        self.dtype = _matmul_dtype(hidden, self.head.weight)
+        self.dtype = _matmul_dtype(hidden, weight)
         request.check_rounding(self.compute.round_logits, self.dtype)
-        self.sum_dtype = _checks.wide(self.dtype)
-        name = backends.choose(self.compute.backend, hidden.device, self.dtype)
-        narrow = name == "triton" or sums_in_fp32(hidden.device, self.dtype)
-        self.odds_dtype = self.dtype if narrow else self.sum_dtype
-        self.plan = Plan(
-            self._costs(), plan.limits_for(hidden.device), self.compute.workspace_bytes
-        )
-        self.backend = backends.create(name, self.plan.spare)
 
-    def _costs(self) -> Costs:
-        weight, bias, sum_size = self.head.weight, self.head.bias, self.sum_dtype.itemsize
+    def _costs(self, vocab: int, odds_dtype: torch.dtype) -> Costs:
+        (hidden, weight, bias), sum_dtype = self.inputs, _checks.wide(self.dtype)
+        sum_size = sum_dtype.itemsize
         copies = 0 if _usable(weight, self.dtype) else weight.numel() * self.dtype.itemsize
         if bias is not None:
             copies += len(bias) * sum_size * (self.wanted.bias + (not bias.is_contiguous()))
-        summed_apart = self.wanted.weight and weight.dtype != self.sum_dtype
+        if self.head.group is not None and self.wanted.hidden:
+            copies += hidden.numel() * sum_size
+        summed_apart = self.wanted.weight and weight.dtype != sum_dtype
         accumulators = weight.numel() * sum_size * summed_apart
-        width = weight.shape[1]
-        return Costs(self.vocab, width, self.odds_dtype.itemsize, sum_size, copies, accumulators)
+        return Costs(vocab, weight.shape[1], odds_dtype.itemsize, sum_size, copies, accumulators)
 
-    def check_values(self, census: Census, temperature: float | Tensor) -> None:
-        request.check_values(census, self.targets, self.vocab, temperature)
+    def _shard(self, census: Census) -> shards.Shard | None:
+        head, rows = self.head, len(self.inputs[1])
+        if head.group is None:
+            return None
+        start = None if _checks.is_dtensor(head.weight) else head.vocab_start
+        targets = self.query.targets.long().where(census.mask, -1)
+        return shards.locate(head.group, start, rows, head.vocab_size, targets)
 
-    def job(self, live: Live, temperature: float | Tensor, entropy: bool) -> "Job":
-        head = self.head
+    def job(self, census: Census, finish: Callable[[Census], Live] = Census.finish) -> "Job":
+        """Add the head's rules to `census`, and have `finish` read it from the device."""
+        head, compute, device = self.head, self.compute, self.inputs[0].device
+        shard, sum_dtype = self._shard(census), _checks.wide(self.dtype)
+        vocab = (head.vocab_size or len(self.inputs[1])) if shard is None else shard.rows
+        name = backends.choose(compute.backend, device, self.dtype)
+        narrow = name == "triton" or sums_in_fp32(device, self.dtype)
+        odds_dtype = self.dtype if narrow else sum_dtype
+        costs = self._costs(vocab, odds_dtype)
+        schedule = Plan(costs, plan.limits_for(device), compute.workspace_bytes)
+        backend = backends.create(name, schedule.spare)
+        self.query.check_values(census, vocab if shard is None else shard.vocab)
+        live = finish(census)
         return Job(
-            live=live,
-            targets=request.live_targets(live, self.targets),
-            scales=request.live_scales(live, head.logit_scale, temperature, self.sum_dtype),
-            entropy=entropy,
-            vocab=self.vocab,
+            **vars(self.query.request(live, backend, sum_dtype, head.logit_scale, shard)),
+            vocab=vocab,
             cap=None if head.softcap is None else head.softcap / head.logit_scale,
-            rounded=self.compute.round_logits,
+            rounded=compute.round_logits,
             dtype=self.dtype,
-            odds_dtype=self.odds_dtype,
+            odds_dtype=odds_dtype,
             wanted=self.wanted,
-            plan=self.plan,
-            backend=self.backend,
+            plan=schedule,
         )
 
 
 @dataclass(frozen=True)
-class Job:
-    """All of a call but its three large inputs, which autograd holds. Rows are live rows."""
+class Job(Request):
+    """All of a call but its three large inputs, which autograd holds."""
 
-    live: Live
-    targets: Tensor
-    scales: Tensor
-    entropy: bool
-    vocab: int
+    vocab: int  # on this rank
     cap: float | None
     rounded: bool
     dtype: torch.dtype  # of the matmul's operands
     odds_dtype: torch.dtype
     wanted: Wanted
     plan: Plan
-    backend: backends.Backend
 
     @property
     def stores_odds(self) -> bool:
@@ -153,14 +159,14 @@ class Operands:
         self._in_place = ready and job.live.dense
 
     @cached_property
-    def _hidden_rows(self) -> tuple[Tensor, Tensor]:
+    def hidden_rows(self) -> tuple[Tensor, Tensor]:
         return as_rows(self.hidden.detach(), self.job.live.index)
 
     def scaled_hidden(self, rows: Selection, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
         as_it_is = factors is None and dtype == self.job.dtype
         if as_it_is and self._in_place and isinstance(rows, slice):
             return self.hidden.detach().view(-1, self.width)[rows]
-        matrix, places = self._hidden_rows
+        matrix, places = self.hidden_rows
         out = torch.empty(size(rows), self.width, dtype=dtype, device=self.device)
         self.backend.copy_rows(matrix, out, factors=factors, source_rows=places[rows])
         return out

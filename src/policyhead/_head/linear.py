@@ -1,52 +1,21 @@
 """`linear_logprobs`: log-probabilities from hidden states, without the logits."""
 
-from typing import Any
+import functools
 
-import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._eager import eager
-from policyhead._first_order import first_order
-from policyhead._head import softmax, two_pass
-from policyhead._head.backend import working_on
-from policyhead._head.job import Call, Job, Operands
+from policyhead._head.from_hidden import HiddenSource
+from policyhead._head.job import Call, Job
 from policyhead._head.records import Compute, Head, LogProbs, spread
+from policyhead._head.request import Query
+from policyhead._head.scoring import Score
+from policyhead._head.softmax import Scores
 from policyhead._live import Census
-from policyhead._operands import Sums
 
 
-class Score(torch.autograd.Function):
-    """The live rows' logp and entropy."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, job: Job, hidden: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        with working_on(hidden.device):
-            sums, odds, jacobian = two_pass.forward(Operands(job, hidden, weight, bias))
-            ctx.job, ctx.spent = job, False
-            ctx.set_materialize_grads(False)
-            ctx.save_for_backward(hidden, weight, bias, odds, jacobian, *sums)
-            return softmax.scores(sums, job.entropy)
-
-    @staticmethod
-    @first_order
-    def backward(
-        ctx: Any, logp_grad: Tensor | None, entropy_grad: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, odds, jacobian, *vectors = ctx.saved_tensors
-        sums = Sums(*vectors)
-        with working_on(hidden.device):
-            operands = Operands(ctx.job, hidden, weight, bias)
-            if odds is not None:
-                odds = odds.data  # we restore what we overwrite, so autograd need not object
-                if ctx.spent:
-                    two_pass.refill(operands, odds)
-            ctx.spent = True
-            upstream = softmax.Upstream.of(logp_grad, entropy_grad, sums)
-            saved = two_pass.Saved(sums, odds, jacobian)
-            return None, *two_pass.backward(operands, saved, upstream)
+def scores_of(call: Call, job: Job) -> Scores:
+    return Scores(*Score.apply(functools.partial(HiddenSource, job), *call.inputs))
 
 
 @eager
@@ -58,6 +27,8 @@ def linear_logprobs(
     mask: Tensor | None = None,
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
+    support: Tensor | None = None,
+    extra_ids: Tensor | None = None,
     compute: Compute | None = None,
 ) -> LogProbs:
     """`log_softmax(hidden @ weight.T / temperature)` at `targets`, in bounded memory.
@@ -72,16 +43,20 @@ def linear_logprobs(
             masked position is never read.
         temperature: a number, or one per token.
         entropy: also return the entropy, which is differentiable too.
+        support: `[..., K]`, the ids that the sampler could draw under top-k or top-p, padded with
+            -1. `logp` is normalised over them; the entropy stays that of the whole vocabulary.
+            It must hold every live target. An id that repeats counts once.
+        extra_ids: `[..., M]`, more ids to score, padded with -1. They share `logp`'s normaliser,
+            even one that lies outside the support.
         compute: backend and memory settings.
 
     Example:
+        >>> import torch
         >>> hidden, weight = torch.tensor([[1.0, 0.0]]), torch.tensor([[1.0, 0.0], [0.0, 0.0]])
         >>> linear_logprobs(hidden, weight, torch.tensor([0])).logp
         tensor([-0.3133])
     """
-    _checks.flag("entropy", entropy)
-    call = Call(hidden, head, targets, compute)
-    census = Census.of(targets, mask)
-    call.check_values(census, temperature)
-    live = census.finish()
-    return spread(live, *Score.apply(call.job(live, temperature, entropy), *call.inputs))
+    query = Query(targets, mask, temperature, entropy, support, extra_ids)
+    call = Call(hidden, head, query, compute)
+    job = call.job(Census.of(targets, mask))
+    return spread(job.live, scores_of(call, job), job.restricted)

@@ -5,7 +5,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from policyhead import _checks
+from policyhead import _checks, _ranks
+from policyhead._head.softmax import Scores
 from policyhead._live import Live
 
 
@@ -21,7 +22,11 @@ class Head:
         logit_scale: multiplies the logits.
         softcap: turns a logit `z` into `softcap * tanh(z / softcap)`.
         vocab_size: the real rows of a padded weight. The rest are never read and get a zero
-            gradient.
+            gradient. With `group` it counts the rows of all ranks.
+        group: the tensor-parallel ranks that each hold some of the weight's rows. They pass the
+            same hidden states and tokens, compute the same loss, and all get the whole d hidden.
+            The weight and the bias may then be DTensors, sharded on their first axis.
+        vocab_start: with `group`, the id of this rank's first row. A DTensor knows its own.
     """
 
     weight: Tensor
@@ -30,6 +35,8 @@ class Head:
     logit_scale: float = 1.0
     softcap: float | None = None
     vocab_size: int | None = None
+    group: "_ranks.ProcessGroup | None" = None
+    vocab_start: int = 0
     _compute: "Compute | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -38,9 +45,15 @@ class Head:
             _checks.number("softcap", self.softcap, above=0)
         if self.vocab_size is not None:
             _checks.count("vocab_size", self.vocab_size)
-        _checks.floats("head weight", self.weight)
-        if self.bias is not None:
-            _checks.floats("bias", self.bias)
+        _ranks.check("group", self.group, local=False)
+        if _checks.count("vocab_start", self.vocab_start, at_least=0) and self.group is None:
+            raise ValueError("vocab_start needs group, the ranks that hold the other rows")
+        if self.vocab_start and _checks.is_dtensor(self.weight):
+            raise ValueError("a DTensor knows where its rows lie; leave out vocab_start")
+        for name, tensor in (("head weight", self.weight), ("bias", self.bias)):
+            declared = self.group is not None and _checks.is_dtensor(tensor)
+            if not declared and (tensor is not None or name != "bias"):
+                _checks.floats(name, tensor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,17 +90,20 @@ class LogProbs:
     Attributes:
         logp: the target's log-probability.
         entropy: of the whole distribution, in nats; None unless asked for.
+        extra_logp: `[..., M]`, at `extra_ids`, normalised as `logp` is; 0 at an id of -1.
         aux_loss: from a patched mixture-of-experts model, its router loss, not yet weighted.
     """
 
     logp: Tensor
     entropy: Tensor | None = None
+    extra_logp: Tensor | None = None
     _: KW_ONLY
     aux_loss: Tensor | None = None
+    _unrestricted: bool = field(default=False, repr=False)  # known to have had no support
 
 
-def spread(live: Live, logp: Tensor, entropy: Tensor | None) -> LogProbs:
-    return LogProbs(live.spread(logp), None if entropy is None else live.spread(entropy))
+def spread(live: Live, scores: Scores, restricted: bool) -> LogProbs:
+    return LogProbs(*scores.map(live.spread), _unrestricted=not restricted)
 
 
 def checked_compute(compute: Compute | None) -> Compute:

@@ -1,20 +1,110 @@
-"""Checks the arguments that `linear_logprobs` and `token_logprobs` share."""
+"""The tokens' side of a call, which `linear_logprobs` and `token_logprobs` share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from policyhead import _checks
+from policyhead._head import listed
+from policyhead._head.backend import Backend
+from policyhead._head.listed import Lists
+from policyhead._head.shards import Shard
 from policyhead._live import IGNORE_INDEX, Census, Live
 
 
-def check_targets(targets: Tensor, name: str, source: Tensor) -> None:
-    _checks.integers("targets", targets, source.device)
-    if source.dim() == 0 or targets.shape != source.shape[:-1]:
-        raise ValueError(
-            f"targets must have one id for each row of {name}, but has shape "
-            f"{tuple(targets.shape)} against {tuple(source.shape)}. Shift and slice both alike: "
-            f"row t of {name} scores targets[t]"
+class Query(NamedTuple):
+    """What the caller asks of each position, as it was passed."""
+
+    targets: Tensor
+    mask: Tensor | None
+    temperature: float | Tensor
+    entropy: bool
+    support: Tensor | None
+    extra_ids: Tensor | None
+
+    def check_shapes(self, name: str, source: Tensor) -> None:
+        targets = _checks.integers("targets", self.targets, source.device)
+        if source.dim() == 0 or targets.shape != source.shape[:-1]:
+            raise ValueError(
+                f"targets must have one id for each row of {name}, but has shape "
+                f"{tuple(targets.shape)} against {tuple(source.shape)}. Shift and slice both "
+                f"alike: row t of {name} scores targets[t]"
+            )
+        _checks.flag("entropy", self.entropy)
+        listed.check_shapes(targets, self.support, self.extra_ids)
+        temperature = self.temperature
+        if isinstance(temperature, Tensor):
+            _checks.floats("temperature", temperature, source.device if temperature.dim() else None)
+            if temperature.requires_grad and torch.is_grad_enabled():
+                raise ValueError("temperature gets no gradient; pass temperature.detach()")
+            if temperature.dim():
+                _checks.shaped("temperature", temperature, targets.shape)
+        else:
+            _checks.number("temperature", temperature, above=0)
+
+    def check_values(self, census: Census, vocab: int) -> None:
+        ids = self.targets.long()
+        census.forbid(
+            ids.clamp(0, vocab - 1) != ids,
+            ids,
+            f"targets must lie in [0, {vocab}) at live positions (mask the others, or with "
+            f"mask=None set them to {IGNORE_INDEX})",
         )
+        listed.check_values(census, ids, self.support, self.extra_ids, vocab)
+        if isinstance(self.temperature, Tensor):
+            each = self.temperature.to(ids.device).expand(ids.shape)
+            wrong = ~((each > 0) & each.isfinite())
+            census.forbid(wrong, each, "temperature must be finite and above 0")
+
+    def request(
+        self,
+        live: Live,
+        backend: Backend,
+        dtype: torch.dtype,
+        logit_scale: float = 1.0,
+        shard: Shard | None = None,
+    ) -> "Request":
+        # A copy, so that the caller may reuse its tensor before the backward.
+        targets = live.take(self.targets).to(
+            torch.int64, memory_format=torch.contiguous_format, copy=True
+        )
+        if isinstance(self.temperature, Tensor):
+            each = self.temperature.detach().to(live.device, dtype).expand(live.shape)
+            scales = (logit_scale / live.take(each)).contiguous()
+        else:
+            scales = targets.new_full(targets.shape, logit_scale / self.temperature, dtype=dtype)
+        lists = Lists.of(live, targets, self.support, self.extra_ids)
+        owned = None
+        if shard is not None:
+            # Any column will do for a row whose target is elsewhere: it only sets the shift.
+            targets = shard.local(targets)
+            targets, owned = targets.clamp(min=0), targets >= 0
+        return Request(live, targets, scales, self.entropy, backend, lists, shard, owned)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked query. Rows are live rows, and targets count from this rank's first column."""
+
+    live: Live
+    targets: Tensor
+    scales: Tensor
+    entropy: bool
+    backend: Backend
+    lists: Lists | None
+    shard: Shard | None
+    owned: Tensor | None  # which targets lie in this shard
+
+    @property
+    def plain(self) -> bool:
+        """Whether logp and entropy are all that is asked, of a whole vocabulary."""
+        return self.lists is None and self.shard is None
+
+    @property
+    def restricted(self) -> bool:
+        return self.lists is not None and self.lists.support_width > 0
 
 
 def check_rounding(round_logits: bool, dtype: torch.dtype) -> None:
@@ -23,39 +113,3 @@ def check_rounding(round_logits: bool, dtype: torch.dtype) -> None:
             f"round_logits rounds logits to their inputs' 16-bit dtype, but here that is {dtype}; "
             "cast the inputs to the sampler's dtype"
         )
-
-
-def check_values(census: Census, targets: Tensor, vocab: int, temperature: float | Tensor) -> None:
-    """Add the rules for live targets and temperatures."""
-    ids = targets.long()
-    census.forbid(
-        ids.clamp(0, vocab - 1) != ids,
-        ids,
-        f"targets must lie in [0, {vocab}) at live positions (mask the others, or with mask=None "
-        f"set them to {IGNORE_INDEX})",
-    )
-    if not isinstance(temperature, Tensor):
-        _checks.number("temperature", temperature, above=0)
-        return
-    _checks.floats("temperature", temperature, targets.device if temperature.dim() else None)
-    if temperature.requires_grad and torch.is_grad_enabled():
-        raise ValueError("temperature gets no gradient; pass temperature.detach()")
-    if temperature.dim():
-        _checks.shaped("temperature", temperature, targets.shape)
-    each = temperature.to(targets.device).expand(targets.shape)
-    census.forbid(~((each > 0) & each.isfinite()), each, "temperature must be finite and above 0")
-
-
-def live_targets(live: Live, targets: Tensor) -> Tensor:
-    """A copy, so that the caller may reuse its tensor before the backward."""
-    return live.take(targets).to(torch.int64, memory_format=torch.contiguous_format, copy=True)
-
-
-def live_scales(
-    live: Live, logit_scale: float, temperature: float | Tensor, dtype: torch.dtype
-) -> Tensor:
-    device = live.device
-    if isinstance(temperature, Tensor):
-        each = temperature.detach().to(device, dtype).expand(live.shape)
-        return (logit_scale / live.take(each)).contiguous()
-    return torch.full((len(live),), logit_scale / temperature, dtype=dtype, device=device)

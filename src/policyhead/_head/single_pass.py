@@ -21,20 +21,20 @@ Differentiate = Callable[[slice, Tensor, Tensor | None], Upstream]
 
 def can_run(job: Job, hidden: Tensor) -> bool:
     """An fp16 d hidden would underflow before the loss scale arrives."""
-    return any(job.wanted) and job.stores_odds and hidden.dtype != torch.float16
+    return job.plain and any(job.wanted) and job.stores_odds and hidden.dtype != torch.float16
 
 
 def _add_chunk(
-    operands: Operands, whole: Block, activity: Activity, grads: Grads, lead: int, add: bool
+    operands: Operands, whole: Block, activity: Activity, grads: Grads, lead: int, start: int
 ) -> None:
     """The first `lead` rows of d weight use every token, while the host learns which to skip."""
-    vocab, hidden = operands.job.vocab, None
+    vocab, hidden, add = operands.job.vocab, None, start > 0
     if grads.weight is not None and lead:
         hidden = stored.weight_operand(operands, whole)
         operands.multiply(whole.matrix[:, :lead].T, hidden, grads.weight[:lead], add)
     block: Block | None = whole
     if (active := activity.wait()) is not None:
-        block, hidden = stored.compact(operands, whole, active), None
+        block, hidden = stored.compact(operands, whole, start, active), None
     if block is None:
         if grads.weight is not None and not add:
             grads.weight[lead:].zero_()
@@ -72,7 +72,7 @@ def _sweep(
             stored.put_hidden_grad(operands, jacobian, block.factors, rows, left.hidden)
             left = left._replace(hidden=None)
         del jacobian
-        _add_chunk(operands, block, activity, left, job.plan.lead(height), add=rows.start > 0)
+        _add_chunk(operands, block, activity, left, job.plan.lead(height), rows.start)
     return grads()
 
 

@@ -33,11 +33,20 @@ def new_grads(operands: Operands, weight_dtype: torch.dtype) -> Grads:
     if weight:
         d_weight = operands.weight.new_empty(operands.weight.shape, dtype=weight_dtype)
         d_weight[job.vocab :].zero_()
+    # The ranks' parts of d hidden are added before they are rounded.
+    dtype = operands.hidden.dtype if job.shard is None else job.scales.dtype
     return Grads(
-        operands.hidden.new_zeros(operands.hidden.shape) if hidden else None,
+        operands.hidden.new_zeros(operands.hidden.shape, dtype=dtype) if hidden else None,
         d_weight,
         operands.accumulators(len(operands.weight)).zero_() if bias else None,
     )
+
+
+def zero_grads(operands: Operands) -> Grads:
+    grads = new_grads(operands, operands.weight.dtype)
+    if grads.weight is not None:
+        grads.weight.zero_()
+    return grads
 
 
 class Activity:
@@ -62,7 +71,7 @@ def to_block(
 ) -> Block:
     """Consume the odds of `rows`. `sums` and `upstream` cover those rows alone."""
     job = operands.job
-    if upstream.entropy is None:
+    if upstream.logp_only:
         return Block(odds, softmax.row_factors(sums, job.scales[rows], upstream.logp), rows)
     slopes = softmax.slopes(sums, job.scales[rows], upstream)
     if job.cap is None:
@@ -70,12 +79,14 @@ def to_block(
     else:  # the cap's derivative is mixed into what was stored, so the exponents are lost
         tokens = operands.rows(rows)
         operands.backend.raw_grads(tokens, operands.projection, sums.shift, slopes, odds)
+    if upstream.entries is not None:
+        upstream.entries.write(odds)
     return Block(odds, None, rows)
 
 
-def compact(operands: Operands, block: Block, active: Tensor) -> Block | None:
-    """Keep the active rows, by moving those near the bottom into the gaps near the top."""
-    matrix, factors, rows = block
+def compact(operands: Operands, block: Block, first: int, active: Tensor) -> Block | None:
+    """Of a block of rows from `first` on, keep the active ones: the last move into the gaps."""
+    matrix, factors, _ = block
     count = int(active.sum())
     if not count:
         return None
@@ -86,8 +97,7 @@ def compact(operands: Operands, block: Block, active: Tensor) -> Block | None:
     order, gaps, movers = sent.split([count, len(gaps), len(gaps)])
     if len(gaps):
         operands.backend.copy_rows(matrix, matrix, source_rows=movers, out_rows=gaps)
-    kept = order + rows.start if isinstance(rows, slice) else rows[order]
-    return Block(matrix[:count], None if factors is None else factors[order], kept)
+    return Block(matrix[:count], None if factors is None else factors[order], order + first)
 
 
 def put_hidden_grad(

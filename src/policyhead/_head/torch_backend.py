@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead import _checks
@@ -47,7 +48,7 @@ def _put(tile: Tensor, columns: Tensor, values: Tensor | float) -> None:
     tile.scatter_(1, nearest, entries[:, None])
 
 
-def _gradient(odds: Tensor, x: Tensor, targets: Tensor, slopes: Slopes) -> Tensor:
+def gradient(odds: Tensor, x: Tensor, targets: Tensor, slopes: Slopes) -> Tensor:
     """The formula of `Slopes`. Consumes `odds` and `x`."""
     if slopes.linear is None:
         odds *= slopes.constant[:, None]
@@ -116,17 +117,13 @@ class TorchBackend:
         self, source: _Source, rows: Selection, columns: slice, shift: Tensor, slopes: Slopes
     ) -> Tensor:
         x, slope = source.exponents(rows, columns, shift)
-        grad = _gradient(x.exp(), x, source.targets[rows] - columns.start, slopes.part(rows))
+        grad = gradient(x.exp(), x, source.targets[rows] - columns.start, slopes.part(rows))
         return grad if slope is None else grad.mul_(slope)
 
     def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
-        raw = torch.empty_like(rows.scales)
-        row_bytes = 4 * rows.hidden.shape[1] * raw.element_size()
-        for part in spans(len(raw), max(1, self.spare_bytes // row_bytes)):
-            picked = projection.weight[rows.targets[part]].to(raw.dtype)
-            raw[part] = picked.mul_(rows.hidden[part]).sum(1)
-        bias = None if projection.bias is None else projection.bias[rows.targets]
-        at_target, slope = _finish(raw, bias, projection)
+        at_target = torch.empty_like(rows.scales)
+        slope = None if projection.cap is None else torch.empty_like(at_target)
+        self.pick(rows.hidden, projection, rows.targets[:, None], at_target, slope)
         sums = self._sums(self._projected(rows, projection), at_target, entropy, out)
         if out is not None:
             entries = -sums.others if slope is None else -sums.others * slope
@@ -145,7 +142,51 @@ class TorchBackend:
             tile = odds[rows, columns].to(slopes.constant.dtype)
             x = tile.log().clamp_(min=_LOWEST)
             local = targets[rows] - columns.start
-            odds[rows, columns] = _gradient(tile, x, local, slopes.part(rows))
+            odds[rows, columns] = gradient(tile, x, local, slopes.part(rows))
+
+    def pick(
+        self,
+        hidden: Tensor,
+        projection: Projection,
+        ids: Tensor,
+        out: Tensor,
+        slopes: Tensor | None,
+    ) -> None:
+        real, raw = ids.clamp(min=0), out.view(ids.shape)
+        most = max(1, self.spare_bytes // (4 * hidden.shape[1] * out.element_size()))
+        for rows in spans(len(ids), max(1, most // ids.shape[1])):
+            for columns in spans(ids.shape[1], most):
+                picked = projection.weight[real[rows, columns]].to(out.dtype)
+                raw[rows, columns] = picked.mul_(hidden[rows, None]).sum(2)
+        bias = None if projection.bias is None else projection.bias[real]
+        slope = _finish(raw, bias, projection)[1]
+        raw.masked_fill_(ids < 0, 0.0)
+        if slopes is not None and slope is not None:
+            slopes.view(ids.shape).copy_(slope)
+
+    def sum_rows(
+        self,
+        source: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        starts: Tensor,
+        out: Tensor,
+        out_rows: Tensor | None = None,
+    ) -> None:
+        step = max(1, self.spare_bytes // (4 * source.shape[1] * weights.element_size()))
+        bounds = starts.tolist()  # a host sync on a GPU
+        for part in spans(len(bounds) - 1, step):
+            total = weights.new_zeros(size(part), source.shape[1])
+            for first in range(bounds[part.start], bounds[part.stop], step):
+                terms = slice(first, min(first + step, bounds[part.stop]))
+                total += F.embedding_bag(
+                    torch.arange(size(terms), device=out.device),
+                    source[index[terms].clamp(min=0)].to(weights.dtype).contiguous(),
+                    (starts[part] - first).clamp(0, size(terms)),
+                    mode="sum",
+                    per_sample_weights=weights[terms],
+                )
+            out[part if out_rows is None else out_rows[part]] = total.to(out.dtype)
 
     def copy_rows(
         self,

@@ -1,7 +1,5 @@
 """The schedules for a loss that is not known until the backward."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -15,17 +13,10 @@ from policyhead._head.matrices import (
     sums_in_fp32,
     within,
 )
-from policyhead._head.softmax import Upstream
+from policyhead._head.scoring import Swept
+from policyhead._head.softmax import Entries, Upstream
 from policyhead._head.stored import Block, Grads
 from policyhead._operands import Slopes, Sums
-
-
-class Saved(NamedTuple):
-    """What the forward leaves for the backward. At most one of the last two is set."""
-
-    sums: Sums
-    odds: Tensor | None = None  # of the first rows
-    jacobian: Tensor | None = None  # d logp / d hidden, each row short of its factor
 
 
 def _score(operands: Operands, rows: slice, out: Tensor | None) -> Sums:
@@ -37,7 +28,7 @@ def refill(operands: Operands, odds: Tensor) -> Sums:
     return _score(operands, slice(0, len(odds)), odds)
 
 
-def _forward_frozen(operands: Operands, step: int) -> Saved:
+def _forward_frozen(operands: Operands, step: int) -> Swept:
     job, n = operands.job, len(operands.job.live)
     jacobian = operands.accumulators(n, operands.width)
     odds = padded_empty(min(step, n), job.vocab, job.odds_dtype, operands.device)
@@ -45,16 +36,15 @@ def _forward_frozen(operands: Operands, step: int) -> Saved:
     for rows in spans(n, step):
         parts.append(_score(operands, rows, odds[: size(rows)]))
         operands.multiply(odds[: size(rows)], operands.projection.weight, jacobian[rows])
-    return Saved(Sums.joined(parts), jacobian=jacobian)
+    return Swept(Sums.joined(parts), jacobian=jacobian)
 
 
-def forward(operands: Operands) -> Saved:
+def forward(operands: Operands) -> Swept:
     job, n = operands.job, len(operands.job.live)
-    if not n:
-        return Saved(Sums(*operands.accumulators(4, 0)))
     kept = 0
-    if any(job.wanted) and job.stores_odds:
-        if not job.wanted.head and (step := job.plan.jacobian_rows(n)):
+    # With a support, the sweep is for the entropy, which is mostly only reported.
+    if any(job.wanted) and job.stores_odds and not job.restricted:
+        if job.plain and not job.wanted.head and (step := job.plan.jacobian_rows(n)):
             return _forward_frozen(operands, step)
         kept = job.plan.kept_rows(n)
     odds, parts = None, []
@@ -63,7 +53,7 @@ def forward(operands: Operands) -> Saved:
         parts.append(refill(operands, odds))
     for part in spans(n - kept, job.plan.scoring_rows(kept)):
         parts.append(_score(operands, slice(kept + part.start, kept + part.stop), None))
-    return Saved(Sums.joined(parts), odds)
+    return Swept(Sums.joined(parts), odds)
 
 
 class _Sweep:
@@ -89,6 +79,8 @@ class _Sweep:
         out = tile[: size(rows), : size(slab)]
         projection, shift = operands.projection.slab(slab), self.sums.shift[rows]
         operands.backend.raw_grads(tokens, projection, shift, self._slopes.part(rows), out)
+        if (entries := self.upstream.entries) is not None:
+            Entries(entries.ids[rows] - slab.start, entries.values[rows]).write(out)
         return Block(out, None, rows), tokens.hidden
 
     def _writes_directly(self, d_weight: Tensor, terms: int) -> bool:
@@ -139,11 +131,11 @@ class _Sweep:
             grads.bias.mul_(self.undo_gain)
 
 
-def backward(operands: Operands, saved: Saved, upstream: Upstream) -> Grads:
+def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
     """Consumes `saved.odds`; `refill` restores them."""
     job, n, sums = operands.job, len(operands.job.live), saved.sums
     grads = stored.new_grads(operands, operands.weight.dtype)
-    if saved.jacobian is not None and upstream.entropy is None and grads.hidden is not None:
+    if saved.jacobian is not None and upstream.logp_only and grads.hidden is not None:
         factors = softmax.row_factors(sums, job.scales, upstream.logp)
         stored.put_hidden_grad(operands, saved.jacobian, factors, slice(0, n), grads.hidden)
         return grads
@@ -155,7 +147,7 @@ def backward(operands: Operands, saved: Saved, upstream: Upstream) -> Grads:
         kept = stored.to_block(operands, saved.odds, first, sums.part(first), upstream.part(first))
     active = activity.wait()
     if kept is not None and active is not None:
-        kept = stored.compact(operands, kept, active[first])
+        kept = stored.compact(operands, kept, 0, active[first])
     rest: Selection = slice(first.stop, n)
     if active is not None:
         rest = (active[rest].nonzero()[:, 0] + first.stop).to(operands.device, non_blocking=True)

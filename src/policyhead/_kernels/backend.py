@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from policyhead._kernels import epilogue, settings, tiles
+from policyhead._kernels import epilogue, gathers, settings, tiles
 from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import rows as row_kernels
 from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
@@ -15,6 +15,8 @@ from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _ROWS, _ROW_BLOCK = 16, 256
 _STREAM_BLOCK = 4096
+_PICK = {"IDS": 8, "BLOCK": 512, "num_warps": 2}
+_SUM_ROWS = {"TERMS": 8, "BLOCK": 512, "num_warps": 2}
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -88,7 +90,7 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
     marks = weight.new_zeros(1 + matmul.row_tiles * (1 + matmul.column_tiles), dtype=torch.int32)
     flags, needs_mask = marks[: 1 + matmul.row_tiles], marks[1 + matmul.row_tiles :]
     row_kernels.target_kernel[(_cdiv(n, _ROWS),)](
-        rows.hidden, weight, bias, rows.targets, rows.scales, sums.shift, sums.gap, slopes,
+        rows.hidden, weight, bias, rows.targets, sums.shift, sums.gap, slopes,
         needs_mask, n, k, matmul.column_tiles, weight.stride(0), cap, ROUNDED=rounded,
         BM=matmul.tiling.rows, BN=matmul.tiling.columns, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
     )  # fmt: skip
@@ -98,7 +100,7 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
 
     def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
         row_kernels.fold_kernel[(_cdiv(n, _ROWS),)](
-            parts, flags, rows.targets, *sums, slopes, out,
+            parts, flags, rows.targets, rows.scales, *sums, slopes, out,
             n, matmul.column_tiles, 0 if out is None else out.stride(0),
             STAGE=stage.value, ENTROPY=entropy, BM=matmul.tiling.rows, ROWS=_ROWS, TILES=128,
         )  # fmt: skip
@@ -141,6 +143,35 @@ class TritonBackend:
         row_kernels.odds_to_grads_kernel[(n, _cdiv(v, _STREAM_BLOCK))](
             odds, targets, *slopes, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
         )
+
+    def pick(
+        self,
+        hidden: Tensor,
+        projection: Projection,
+        ids: Tensor,
+        out: Tensor,
+        slopes: Tensor | None,
+    ) -> None:
+        (weight, bias, cap, rounded), (n, width) = projection, ids.shape
+        gathers.pick_kernel[(n * _cdiv(width, _PICK["IDS"]),)](
+            hidden, weight, bias, ids, out, slopes, width, weight.shape[1], weight.stride(0), cap,
+            ROUNDED=rounded, **_PICK,
+        )  # fmt: skip
+
+    def sum_rows(
+        self,
+        source: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        starts: Tensor,
+        out: Tensor,
+        out_rows: Tensor | None = None,
+    ) -> None:
+        segments, width = len(starts) - 1, source.shape[1]
+        gathers.sum_rows_kernel[(segments * _cdiv(width, _SUM_ROWS["BLOCK"]),)](
+            source, index, weights, starts, out, out_rows, segments, width, *source.stride(),
+            out.stride(0), **_SUM_ROWS,
+        )  # fmt: skip
 
     def copy_rows(
         self,

@@ -86,10 +86,10 @@ def finish(
         for zero in range(masked):
             counts = (columns[None, :] != target + zero) & (columns[None, :] < v - zero)
             raw = tl.where(counts, raw, _LEFT_OUT)
-    x = tl.fma(raw, scale, -shift)  # explicit, so that every compiled variant rounds alike
+    x = tl.fma(raw, scale, -(shift * scale))  # explicit, so that every variant rounds alike
     result = tl.exp2(x)
     if EPILOGUE == MAXIMA:
-        first = tl.max(raw * scale, 1)
+        first = tl.max(raw, 1)
     else:
         first = tl.sum(result, 1)
     second = first

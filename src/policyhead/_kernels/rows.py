@@ -3,37 +3,24 @@
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import (
-    LN2,
-    LOG2E,
-    capped,
-    narrow,
-    unsafe,
-    with_entropy,
-)
+from policyhead._kernels.elementwise import LN2, narrow, unsafe, with_entropy
+from policyhead._kernels.gathers import picked
 
 FIRST_SUMS = tl.constexpr(0)
 NEW_SHIFTS = tl.constexpr(1)
 LAST_SUMS = tl.constexpr(2)
+_SUMS = ["shifts", "gaps", "others", "moments"]
 
 
 @triton.jit(
     do_not_specialize=["n"],
-    do_not_specialize_on_alignment=[
-        "targets",
-        "scales",
-        "shifts",
-        "gaps",
-        "slopes",
-        "needs_mask",
-    ],
+    do_not_specialize_on_alignment=["targets", "shifts", "gaps", "slopes", "needs_mask"],
 )
 def target_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     targets: tl.tensor,
-    scales: tl.tensor,
     shifts: tl.tensor,
     gaps: tl.tensor,
     slopes: tl.tensor,
@@ -55,22 +42,11 @@ def target_kernel(
     target = tl.load(targets + rows, real, 0)
     tl.store(needs_mask + rows // BM * tiles + target // BN, 1, real)
     tl.store(needs_mask + rows // BM * tiles + tiles - 1, 1, real)
-    products = tl.zeros((ROWS, BLOCK), tl.float32)
-    for start in range(0, k, BLOCK):
-        columns = (start + tl.arange(0, BLOCK))[None, :]
-        inside = real[:, None] & (columns < k)
-        left = tl.load(hidden + rows[:, None] * k + columns, inside, 0.0)
-        right = tl.load(weight + target[:, None] * weight_stride + columns, inside, 0.0)
-        products = tl.fma(left.to(tl.float32), right.to(tl.float32), products)
-    raw = tl.sum(products, 1)
-    if bias is not None:
-        raw += tl.load(bias + target).to(tl.float32)
-    if ROUNDED:
-        raw = narrow(raw, weight.dtype.element_ty).to(tl.float32)
+    states = hidden + tl.minimum(rows, n - 1)[:, None] * k
+    raw, slope = picked(states, weight, bias, target, real, k, weight_stride, cap, ROUNDED, BLOCK)
     if cap is not None:
-        raw, slope = capped(raw, cap)
         tl.store(slopes + rows, slope, real)
-    tl.store(shifts + rows, raw * (tl.load(scales + rows, real, 0.0) * LOG2E), real)
+    tl.store(shifts + rows, raw, real)
     tl.store(gaps + rows, 0.0, real)
 
 
@@ -104,12 +80,13 @@ def _fold(
 
 @triton.jit(
     do_not_specialize=["n", "tiles"],
-    do_not_specialize_on_alignment=["targets", "shifts", "gaps", "others", "moments", "slopes"],
+    do_not_specialize_on_alignment=[*_SUMS, "targets", "scales", "slopes"],
 )
 def fold_kernel(
     parts: tl.tensor,
     flags: tl.tensor,
     targets: tl.tensor,
+    scales: tl.tensor,
     shifts: tl.tensor,
     gaps: tl.tensor,
     others: tl.tensor,
@@ -141,7 +118,7 @@ def fold_kernel(
         top = _fold(parts, rows, wanted, n, tiles, True, ROWS, TILES)
         shift = tl.load(shifts + rows, real, 0.0)
         tl.debug_barrier()  # several threads hold each row, and one of them writes it
-        tl.store(gaps + rows, (shift - top) * LN2, wanted)
+        tl.store(gaps + rows, (shift - top) * tl.load(scales + rows, real, 0.0), wanted)
         tl.store(shifts + rows, top, wanted)
     else:
         total = _fold(parts, rows, wanted, n, tiles, False, ROWS, TILES)
@@ -181,7 +158,9 @@ def odds_to_grads_kernel(
     pointers = odds + row * stride + columns
     elsewhere = columns != tl.load(targets + row).to(tl.int32)
     value = tl.where(elsewhere, tl.load(pointers, columns < v, 1.0).to(tl.float32), 1.0)
-    factor = with_entropy(tl.load(constants + row), tl.load(linears + row), tl.log2(value))
+    factor = tl.load(constants + row)
+    if linears is not None:
+        factor = with_entropy(factor, tl.load(linears + row), tl.log2(value))
     grad = tl.where(elsewhere, value * factor, tl.load(at_targets + row))
     tl.store(pointers, narrow(grad, odds.dtype.element_ty), columns < v)
 

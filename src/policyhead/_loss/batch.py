@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from policyhead import _checks, _ranks
+from policyhead._head import listed
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,6 +28,8 @@ class Batch:
         sampler_logp: per token, as the sampler reported it; NaN where it did not.
         policy_weights: per token or per sequence. They scale the policy term, never a KL.
         seq_ids: per token: 0, 1, 2, ... within this micro-batch, or -1 for none.
+        support: `[..., K]`, the ids that the sampler could draw, as for `linear_logprobs`.
+        extra_ids: `[..., M]`, more ids to score. The objective gets `Tokens.extra_logp`.
         group: the ranks that batch-wide statistics span, such as an entropy quantile.
         context_group: the ranks that each hold a part of every sequence.
         extras: more tensors for a custom objective: per sequence, or with the shape of `targets`
@@ -42,6 +45,8 @@ class Batch:
     sampler_logp: Tensor | None = None
     policy_weights: Tensor | None = None
     seq_ids: Tensor | None = None
+    support: Tensor | None = None
+    extra_ids: Tensor | None = None
     group: _ranks.Group = None
     context_group: "_ranks.ProcessGroup | None" = None
     extras: Mapping[str, Tensor] | None = None
@@ -60,7 +65,8 @@ class Batch:
         ):
             if (value := getattr(self, name)) is not None:
                 _checks.shaped(name, check(name, value, device), self.targets.shape)
-        if not isinstance(self.extras, Mapping | None):
+        listed.check_shapes(self.targets, self.support, self.extra_ids)
+        if not (self.extras is None or isinstance(self.extras, Mapping)):
             raise TypeError(f"extras must map names to tensors, got {type(self.extras).__name__}")
         for name, value in flexible(self).items():
             if not is_per_token(self, name, _checks.tensor(name, value, device)):

@@ -8,7 +8,7 @@ from torch import Tensor
 from policyhead._head import single_pass
 from policyhead._head.job import Job
 from policyhead._head.matrices import spans
-from policyhead._head.softmax import Upstream
+from policyhead._head.softmax import Scores, Upstream
 from policyhead._loss import evaluate
 from policyhead._loss.evaluate import Evaluation, LiveBatch
 
@@ -55,24 +55,23 @@ class Chunks:
 
     def __init__(self, tokens: LiveBatch) -> None:
         self.tokens = tokens
-        self._parts: list[tuple[Evaluation, Tensor, Tensor | None, Upstream]] = []
+        self._parts: list[tuple[Evaluation, Scores, Upstream]] = []
 
     def __call__(self, rows: slice, logp: Tensor, entropy: Tensor | None) -> Upstream:
-        leaves = (
-            logp.detach().requires_grad_(),
-            None if entropy is None else entropy.detach().requires_grad_(),
-        )
+        scores = Scores(logp, entropy)
+        leaves = scores.map(lambda x: x.detach().requires_grad_())
         with torch.enable_grad(), evaluate.private_graph():
-            result = self.tokens.evaluate(rows, *leaves)
-            upstream = evaluate.differentiate(result.loss, *leaves)
+            result = self.tokens.evaluate(rows, leaves)
+            upstream = Upstream(*evaluate.differentiate(result.loss, leaves)[:2])
         if not _has_other_leaves(result.loss, leaves):
             result = result._replace(loss=result.loss.detach())
-        self._parts.append((result, logp, entropy, upstream))
+        self._parts.append((result, scores, upstream))
         return upstream
 
-    def joined(self) -> tuple[Evaluation, Tensor, Tensor | None, Tensor]:
-        """The whole batch's evaluation, logp and entropy, and which rows carried a gradient."""
-        results, logps, entropies, upstreams = zip(*self._parts, strict=True)
+    def joined(self) -> tuple[Evaluation, Scores, Tensor]:
+        """The whole batch's evaluation and scores, and which rows carried a gradient."""
+        results, scores, upstreams = zip(*self._parts, strict=True)
+        logps, entropies, _ = zip(*scores, strict=True)
         loss = torch.stack([result.loss for result in results]).sum()
         names = dict.fromkeys(name for result in results for name in result.metrics)
         metrics = {
@@ -81,4 +80,4 @@ class Chunks:
         }
         entropy = None if entropies[0] is None else torch.cat(entropies)
         active = torch.cat([upstream.active() for upstream in upstreams])
-        return Evaluation(loss, metrics), torch.cat(logps), entropy, active
+        return Evaluation(loss, metrics), Scores(torch.cat(logps), entropy), active

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._head.backend import without_autocast
-from policyhead._head.softmax import Upstream
-from policyhead._live import Census
+from policyhead._head.softmax import Scores
+from policyhead._live import Census, Live
 from policyhead._loss import batch as batches
 from policyhead._loss.batch import Batch
 from policyhead._loss.metrics import Metrics
@@ -38,6 +38,14 @@ def start(batch: Batch, objective: Objective) -> Census:
     return census
 
 
+def finish(batch: Batch, census: Census) -> Live:
+    """The live tokens, with each sequence's together."""
+    live = census.finish()
+    if batch.seq_ids is None or not census.answers.get("out of order"):
+        return live
+    return replace(live, chosen=live.index[live.take(batch.seq_ids).argsort(stable=True)])
+
+
 class _Columns(NamedTuple):
     weights: Tensor
     advantages: Tensor
@@ -55,14 +63,10 @@ class LiveBatch:
     """
 
     def __init__(
-        self, batch: Batch, objective: Objective, census: Census, dtype: torch.dtype
+        self, batch: Batch, objective: Objective, census: Census, live: Live, dtype: torch.dtype
     ) -> None:
-        self.batch, self.objective, self.dtype = batch, objective, dtype
-        self.live = live = census.finish()
+        self.batch, self.objective, self.live, self.dtype = batch, objective, live, dtype
         self._sequence_count = census.answers.get("sequences", 0)
-        if batch.seq_ids is not None and census.answers.get("out of order"):
-            order = live.take(batch.seq_ids).argsort(stable=True)
-            self.live = replace(live, chosen=live.index[order])
 
     @cached_property
     def sequences(self) -> Sequences | None:
@@ -111,11 +115,11 @@ class LiveBatch:
             return "this objective sums over sequences, so a batch that is not 2-D needs seq_ids"
         return self.sequences.part(rows)
 
-    def evaluate(self, rows: slice, logp: Tensor, entropy: Tensor | None) -> Evaluation:
+    def evaluate(self, rows: slice, scores: Scores) -> Evaluation:
         def part(values: Tensor | None) -> Tensor | None:
             return None if values is None else values[rows]
 
-        columns = self.columns
+        columns, logp = self.columns, scores.logp
         ones = None
         policy_weights = part(columns.policy_weights)
         if policy_weights is None:
@@ -126,7 +130,8 @@ class LiveBatch:
             ref_logp=part(columns.ref_logp),
             sampler_logp=part(columns.sampler_logp),
             advantages=columns.advantages[rows],
-            entropy=entropy,
+            entropy=scores.entropy,
+            extra_logp=scores.extra_logp,
             policy_weights=policy_weights,
             extras={key: values[rows] for key, values in columns.extras.items()},
             _sequences=self._sequences_of(rows),
@@ -139,10 +144,9 @@ class LiveBatch:
             loss = (columns.weights[rows] * per_token).sum()
         return Evaluation(loss, {name: x.detach() for name, x in (terms.metrics or {}).items()})
 
-    def metrics(
-        self, own: dict[str, Tensor], logp: Tensor, entropy: Tensor | None, active: Tensor | None
-    ) -> Metrics:
+    def metrics(self, own: dict[str, Tensor], scores: Scores, active: Tensor | None) -> Metrics:
         """The metrics that every objective has, and its `own`. All arguments are detached."""
+        logp, entropy, _ = scores
         old_logp, sampler_logp = self.columns.old_logp, self.columns.sampler_logp
         old_logp = logp if old_logp is None else old_logp
         shared = {"ratio": (logp - old_logp).exp()}
@@ -172,16 +176,14 @@ def private_graph() -> contextlib.AbstractContextManager[object]:
     return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unchanged)
 
 
-def differentiate(loss: Tensor, logp: Tensor, entropy: Tensor | None) -> Upstream:
+def differentiate(loss: Tensor, scores: Scores) -> Scores:
     """The loss's gradient for the head's outputs. Leaves the graph as it is."""
-    inputs = [x for x in (logp, entropy) if x is not None and x.requires_grad]
+    inputs = [x for x in scores if x is not None and x.requires_grad]
     grads: dict[int, Tensor | None] = {}
     if inputs and loss.requires_grad:
         # Waking autograd's worker thread takes longer than this small graph does.
         with torch.autograd.set_multithreading_enabled(False):
             found = torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
         grads = dict(zip(map(id, inputs), found, strict=True))
-    logp_grad = grads.get(id(logp))
-    if logp_grad is None:
-        logp_grad = torch.zeros_like(logp)
-    return Upstream(logp_grad, grads.get(id(entropy)))
+    logp, *rest = (grads.get(id(x)) for x in scores)
+    return Scores(torch.zeros_like(scores.logp) if logp is None else logp, *rest)

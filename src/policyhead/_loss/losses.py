@@ -1,5 +1,6 @@
 """`policy_loss` and `linear_policy_loss`."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 from policyhead import _checks
 from policyhead._eager import eager
 from policyhead._head.job import Call
-from policyhead._head.linear import Score
+from policyhead._head.linear import scores_of
 from policyhead._head.records import Compute, Head, LogProbs, spread
+from policyhead._head.request import Query
 from policyhead._head.single_pass import SinglePass
+from policyhead._head.softmax import Scores
 from policyhead._loss import chunked, evaluate
 from policyhead._loss.batch import Batch
 from policyhead._loss.evaluate import Evaluation, LiveBatch
@@ -37,31 +40,56 @@ class LossOutput:
 
 
 def _output(
-    tokens: LiveBatch,
-    result: Evaluation,
-    logp: Tensor,
-    entropy: Tensor | None,
-    active: Tensor | None,
+    tokens: LiveBatch, result: Evaluation, scores: Scores, active: Tensor | None
 ) -> LossOutput:
     # Copies, since these may be the caller's own tensors, or ones that the backward reads.
-    logp, entropy = logp.detach().clone(), None if entropy is None else entropy.detach().clone()
-    metrics = tokens.metrics(result.metrics, logp, entropy, active)
-    return LossOutput(result.loss, spread(tokens.live, logp, entropy), metrics)
+    scores = scores.map(lambda x: x.detach().clone())
+    logprobs = spread(tokens.live, scores, tokens.batch.support is not None)
+    return LossOutput(result.loss, logprobs, tokens.metrics(result.metrics, scores, active))
 
 
-def _whole(tokens: LiveBatch, logp: Tensor, entropy: Tensor | None) -> LossOutput:
-    """The loss of all live tokens at once, on the graph of `logp` and `entropy`."""
+def _whole(tokens: LiveBatch, scores: Scores) -> LossOutput:
+    """The loss of all live tokens at once, on the graph of `scores`."""
     # Fresh nodes, so that the early differentiation fires none of the caller's hooks.
-    logp, entropy = logp.view_as(logp), None if entropy is None else entropy.view_as(entropy)
-    rows = slice(0, len(logp))
-    if not (torch.is_grad_enabled() and logp.requires_grad):
-        return _output(tokens, tokens.evaluate(rows, logp, entropy), logp, entropy, None)
+    scores, rows = scores.map(lambda x: x.view_as(x)), slice(0, len(scores.logp))
+    if not (torch.is_grad_enabled() and scores.logp.requires_grad):
+        return _output(tokens, tokens.evaluate(rows, scores), scores, None)
     with evaluate.private_graph():
-        result = tokens.evaluate(rows, logp, entropy)
-    active = evaluate.differentiate(result.loss, logp, entropy).active()
+        result = tokens.evaluate(rows, scores)
+    active = evaluate.differentiate(result.loss, scores).active()
     if not result.loss.requires_grad:  # a constant: the backward must still reach the model
-        result = result._replace(loss=result.loss + logp[:0].sum())
-    return _output(tokens, result, logp, entropy, active)
+        result = result._replace(loss=result.loss + scores.logp[:0].sum())
+    return _output(tokens, result, scores, active)
+
+
+def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> Scores:
+    """Checked, and in the shape of the targets."""
+    given = logprobs if isinstance(logprobs, LogProbs) else LogProbs(logprobs)
+    device, shape = batch.targets.device, batch.targets.shape
+    _checks.shaped("logprobs", _checks.floats("logprobs", given.logp, device), shape)
+    if given.entropy is not None:
+        name = "logprobs.entropy"
+        _checks.shaped(name, _checks.floats(name, given.entropy, device), shape)
+    if given.extra_logp is not None:
+        name = "logprobs.extra_logp"
+        extra = _checks.floats(name, given.extra_logp, device)
+        wanted = shape + extra.shape[-1:] if batch.extra_ids is None else batch.extra_ids.shape
+        _checks.shaped(name, extra, torch.Size(wanted), like="extra_ids")
+    for lacking, what, option in (
+        (
+            objective.needs_entropy and given.entropy is None,
+            "objective needs the entropy",
+            "entropy=True",
+        ),
+        (batch.extra_ids is not None and given.extra_logp is None, "batch has extra_ids", "them"),
+        (batch.support is not None and given._unrestricted, "batch has a support", "it"),
+    ):
+        if lacking:
+            raise ValueError(
+                f"this {what}, but logprobs has none; pass {option} to linear_logprobs or "
+                "token_logprobs"
+            )
+    return Scores(given.logp, given.entropy, given.extra_logp)
 
 
 @eager
@@ -75,19 +103,10 @@ def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective)
         objective: from `policyhead.objectives`, or your own.
     """
     census = evaluate.start(batch, objective)
-    given = logprobs if isinstance(logprobs, LogProbs) else LogProbs(logprobs)
-    for name, values in (("logprobs", given.logp), ("logprobs.entropy", given.entropy)):
-        if values is not None or name == "logprobs":
-            values = _checks.floats(name, values, batch.targets.device)
-            _checks.shaped(name, values, batch.targets.shape)
-    if objective.needs_entropy and given.entropy is None:
-        raise ValueError(
-            "this objective needs the entropy, but logprobs has none; pass entropy=True to "
-            "linear_logprobs or token_logprobs"
-        )
-    tokens = LiveBatch(batch, objective, census, _checks.wide(given.logp.dtype))
-    entropy = None if given.entropy is None else tokens.live.take(given.entropy).to(tokens.dtype)
-    return _whole(tokens, tokens.live.take(given.logp).to(tokens.dtype), entropy)
+    given = _given(logprobs, batch, objective)
+    live, dtype = evaluate.finish(batch, census), _checks.wide(given.logp.dtype)
+    tokens = LiveBatch(batch, objective, census, live, dtype)
+    return _whole(tokens, given.map(lambda x: live.take(x).to(dtype)))
 
 
 @eager
@@ -117,15 +136,16 @@ def linear_policy_loss(
     """
     _checks.flag("entropy", entropy)
     census = evaluate.start(batch, objective)
-    call = Call(hidden, head, batch.targets, compute)
-    call.check_values(census, temperature)
-    tokens = LiveBatch(batch, objective, census, call.sum_dtype)
-    job = call.job(tokens.live, temperature, entropy or objective.needs_entropy)
+    entropy = entropy or objective.needs_entropy
+    query = Query(batch.targets, batch.mask, temperature, entropy, batch.support, batch.extra_ids)
+    call = Call(hidden, head, query, compute)
+    job = call.job(census, functools.partial(evaluate.finish, batch))
+    tokens = LiveBatch(batch, objective, census, job.live, job.scales.dtype)
     cuts = chunked.cut(job, hidden, tokens)
     if cuts is None:
-        return _whole(tokens, *Score.apply(job, *call.inputs))
+        return _whole(tokens, scores_of(call, job))
     work, chunks = SinglePass(job, cuts, not objective.needs_entropy), chunked.Chunks(tokens)
     work.run(*call.inputs, chunks)
-    result, logp, entropies, active = chunks.joined()
+    result, scores, active = chunks.joined()
     result = result._replace(loss=work.attach(result.loss, *call.inputs))
-    return _output(tokens, result, logp, entropies, active)
+    return _output(tokens, result, scores, active)

@@ -28,7 +28,8 @@ REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 class Tokens:
     """An objective's argument: the live tokens, flat, with each sequence's tokens together.
 
-    Every tensor is `[n]`, and n may be 0. Only `logp`, `entropy` and `extras` carry gradients.
+    Tensors are `[n]`, and n may be 0. Only `logp`, `entropy`, `extra_logp` and `extras` carry
+    gradients.
 
     Attributes:
         logp: under the policy being trained.
@@ -37,6 +38,7 @@ class Tokens:
         sampler_logp: None if the batch has none. NaN where the sampler gave no value.
         advantages: per token.
         entropy: None unless it was computed.
+        extra_logp: `[n, M]`, at the batch's `extra_ids` and 0 at -1; None without them.
         policy_weights: the batch's own (1 by default) times every correction and mask.
         extras: the batch's extras, `[n, ...]`.
     """
@@ -47,6 +49,7 @@ class Tokens:
     sampler_logp: Tensor | None
     advantages: Tensor
     entropy: Tensor | None
+    extra_logp: Tensor | None
     policy_weights: Tensor
     extras: Mapping[str, Tensor]
     _sequences: Sequences | str = field(repr=False)  # or why there are none

@@ -1,0 +1,68 @@
+"""Hidden states and a head as a `scoring.Source`."""
+
+import torch
+from torch import Tensor
+
+from policyhead._head import stored, two_pass
+from policyhead._head.job import Job, Operands
+from policyhead._head.matrices import spans
+from policyhead._head.scoring import Gradients, Swept
+from policyhead._head.softmax import Entries, Upstream
+
+
+class HiddenSource:
+    def __init__(self, job: Job, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.request = self.job = job
+        self.operands = Operands(job, hidden, weight, bias)
+
+    def sweep(self) -> Swept:
+        return two_pass.forward(self.operands)
+
+    def pick(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        operands, job = self.operands, self.job
+        logits = operands.accumulators(*ids.shape)
+        slopes = None if job.cap is None else torch.empty_like(logits)
+        for rows in spans(len(ids), job.plan.scoring_rows()):
+            job.backend.pick(
+                operands.rows(rows).hidden, operands.projection, ids[rows], logits[rows],
+                None if slopes is None else slopes[rows],
+            )  # fmt: skip
+        return logits, slopes
+
+    def dense(self, swept: Swept, upstream: Upstream, again: bool) -> Gradients:
+        if swept.odds is not None:
+            # We restore what we overwrite, so autograd need not object.
+            swept = swept._replace(odds=(odds := swept.odds.data))
+            if again:
+                two_pass.refill(self.operands, odds)
+        return two_pass.backward(self.operands, swept, upstream)
+
+    def sparse(self, entries: Entries) -> Gradients:
+        """Each gradient is a weighted sum of gathered rows, so no other row is read."""
+        operands, job = self.operands, self.job
+        grads, sum_rows = stored.new_grads(operands, operands.weight.dtype), job.backend.sum_rows
+        (n, width), device = entries.ids.shape, operands.device
+        ids, values = entries.ids.flatten(), entries.values.flatten()
+        if grads.hidden is not None:
+            starts = torch.arange(0, (n + 1) * width, width, device=device)
+            flat = grads.hidden.view(-1, operands.width)
+            sum_rows(operands.projection.weight, ids, values, starts, flat, job.live.index)
+        if job.wanted.head:
+            ids, order = ids.sort(stable=True)
+            every_id = torch.arange(job.vocab + 1, dtype=ids.dtype, device=device)
+            starts, values, rows = torch.searchsorted(ids, every_id), values[order], order // width
+            if grads.weight is not None:
+                matrix, places = operands.hidden_rows
+                sum_rows(matrix, places[rows], values, starts, grads.weight)
+            if grads.bias is not None:
+                sum_rows(values.new_ones(n, 1), rows, values, starts, grads.bias[:, None])
+        return grads
+
+    def zeros(self) -> Gradients:
+        return stored.zero_grads(self.operands)
+
+    def finish(self, gradients: Gradients) -> Gradients:
+        hidden, *head = gradients
+        if hidden is not None and self.job.shard is not None:
+            hidden = self.job.shard.summed(hidden).to(self.operands.hidden.dtype)
+        return hidden, *head
