@@ -118,7 +118,8 @@ def measure(model: nn.Module, head: nn.Module, layer: nn.Linear) -> Finish:
         ) from error
     if not probe.head_calls or final.shape[:-1] != ids.shape:
         raise Unservable("its forward does not get one row of logits per token from its head")
-    scale, limit = float(final[0, 1, 0]) / _TINY, float(final[0, 2, 0])
+    # The slope at 0, less float64's rounding; and the value far out.
+    scale, limit = float(f"{final[0, 1, 0] / _TINY:.12g}"), float(final[0, 2, 0])
     capped = limit < scale * _HUGE / 2
     finish = Finish(scale, limit if capped else None, final.shape[-1])
     finish.check(final[:, :1], 1e-5)

@@ -1,6 +1,6 @@
-"""The `policyhead=` keyword of a patched Hugging Face model."""
+"""A patched Hugging Face model's `forward`, and how it is put on and taken off."""
 
-import contextlib
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,78 +9,64 @@ from typing import Any
 from torch import Tensor, nn
 
 from policyhead._eager import eager
-from policyhead._head.records import Compute, Head, LogProbs, with_default_compute
-from policyhead._loss.losses import LossOutput
-from policyhead.integrations import _detour, _finish, _layers
+from policyhead._head.records import Compute
+from policyhead.integrations import _finish, _layers
 from policyhead.integrations._finish import Finish, Unservable
+from policyhead.integrations._head_call import Fn, HeadCall
 
-Fn = Callable[[Tensor, Head], Any]
-
-
-class _HeadCall:
-    """Runs `fn` in place of a linear layer's forward, where every wrapper has gathered it."""
-
-    def __init__(self, fn: Fn, finish: Finish, compute: Compute | None) -> None:
-        self.fn, self.finish, self.compute = fn, finish, compute
-        self.results: list[Any] = []
-
-    @eager
-    def __call__(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
-        scale, softcap, vocab = self.finish
-        head = Head(
-            layer.weight,
-            bias=layer.bias,
-            logit_scale=scale,
-            softcap=softcap,
-            vocab_size=vocab if vocab < layer.out_features else None,
-        )
-        result = self.fn(hidden, with_default_compute(head, self.compute))
-        if not isinstance(result, LogProbs | LossOutput):
-            raise TypeError(
-                "the function passed as policyhead= must return a LogProbs or a LossOutput, got "
-                f"{type(result).__name__}; return what linear_logprobs or linear_policy_loss gives"
-            )
-        self.results.append(result)
-        return _detour.fork(_finish.ramp(layer.out_features, hidden.device), result)
-
-    @contextlib.contextmanager
-    def installed(self, layers: list[nn.Linear]) -> Iterator[None]:
-        slots = [(vars(layer), _layers.forward_slot(layer)) for layer in layers]
-        before = [attributes.get(slot) for attributes, slot in slots]
-        for layer, (attributes, slot) in zip(layers, slots, strict=True):
-            attributes[slot] = types.MethodType(self, layer)
-        try:
-            yield
-        finally:
-            for own, (attributes, slot) in zip(before, slots, strict=True):
-                if own is None:
-                    del attributes[slot]
-                else:
-                    attributes[slot] = own
+# The model's attribute that lists its `Forward`s. There are several only if another library hid
+# one inside its own forward and the model was patched again.
+_FORWARDS = "_policyhead_forwards"
 
 
 class Forward:
-    """A patched model's `forward`. An object and no closure, so that it copies and pickles."""
+    """Looks like a bound method, but is an object, so that a model still copies and pickles."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.inner = vars(model).get("forward")
-        self.compute: Compute | None = None
+    def __init__(self, model: Any, index: int) -> None:
+        self.model, self.policyhead_index = model, index
+        self.previous = vars(model).get("forward")
+        self.without_autocast = vars(model).get("_original_forward")  # Accelerate's
         self.active = True
+        self.compute: Compute | None = None
+        self.fused: Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any] | None = None
         self._measured: tuple[object, Finish] | None = None
         self._confirmed = False
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """`generate` and `Trainer` read the signature through this."""
-        return self.inner or types.MethodType(type(self.model).forward, self.model)
+    def inner(self) -> Callable[..., Any]:
+        if self.without_autocast is not None and "_original_forward" not in vars(self.model):
+            return self.without_autocast  # Accelerate has been asked to take its wrapper off
+        return self.previous or types.MethodType(type(self.model).forward, self.model)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` and `Trainer` choose their arguments by it."""
+        return inspect.signature(self.inner)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it anew. It holds no model, or a copy would run ours."""
+        index, bound = self.policyhead_index, self.__signature__
+
+        def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(model)[_FORWARDS][index](*args, **kwargs)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        signature = bound.replace(parameters=[first, *bound.parameters.values()])
+        vars(forward).update(__signature__=signature, policyhead_index=index)
+        return forward
+
+    __wrapped__ = __func__  # where Accelerate's unwrapping ends, so that it leaves the patch on
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self.active and "policyhead" in kwargs):
-            return self.__wrapped__(*args, **kwargs)
-        fn = kwargs.pop("policyhead")
-        if fn is None:
-            return self.__wrapped__(*args, **kwargs)
+        fn = kwargs.pop("policyhead", None) if self.active else None
+        if fn is not None:
+            return self._answer(fn, args, kwargs)
+        if self.fused is not None and kwargs.get("fused_lm_head"):
+            return self.fused(self, args, kwargs)
+        return self.inner(*args, **kwargs)
+
+    def _answer(self, fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not callable(fn):
             raise TypeError(f"policyhead must be a function of (hidden, head), got {fn!r}")
         if kwargs.get("labels") is not None:
@@ -103,7 +89,7 @@ class Forward:
         state = (id(head), layers[0].out_features, *head._forward_hooks)
         if self._measured is None or self._measured[0] != state:
             self._measured = state, _finish.measure(self.model, head, layers[0])
-            self._confirmed = False
+            self._confirmed = False  # hooks and replaced forwards show only in a real call
         return layers, self._measured[1]
 
     def run(self, fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -112,21 +98,12 @@ class Forward:
         kwargs = kwargs | {"return_dict": True}
         if kwargs.get("use_cache") is None:
             kwargs["use_cache"] = False  # nobody could get at the cache
-        call = _HeadCall(fn, finish, self.compute)
+        call = HeadCall(fn, finish, self.compute)
         with call.installed(layers):
-            outputs = self.__wrapped__(*args, **kwargs)
-        return self._collect(call, outputs.logits), outputs
-
-    @eager
-    def _collect(self, call: _HeadCall, stand_in: Tensor) -> Any:
-        if len(call.results) != 1:
-            raise Unservable(f"its forward called its head {len(call.results)} times, not once")
-        if not self._confirmed:
-            # One host sync, once: hooks and replaced forwards show only in a real call. They may
-            # round to bf16 at every step.
-            call.finish.check(stand_in, 2e-2)
-            self._confirmed = True
-        return _detour.join(stand_in, call.results.pop())
+            outputs = self.inner(*args, **kwargs)
+        result = call.collect(outputs.logits, not self._confirmed)
+        self._confirmed = True
+        return result, outputs
 
 
 def refusal(model: Any, reason: Unservable) -> ValueError:
@@ -136,20 +113,28 @@ def refusal(model: Any, reason: Unservable) -> ValueError:
     )
 
 
-def installed(model: Any) -> Forward | None:
-    """Our forward, however deep under other libraries' decorators it lies."""
-    forward = vars(model).get("forward")
-    while forward is not None and not isinstance(forward, Forward):
+def decorators(forward: object) -> Iterator[Any]:
+    """`forward`, and then whatever it declares that it wraps."""
+    while forward is not None:
+        yield forward
         forward = getattr(forward, "__wrapped__", None)
-    return forward
+
+
+def installed(model: Any) -> Forward | None:
+    for forward in decorators(vars(model).get("forward")):
+        if (index := getattr(forward, "policyhead_index", None)) is not None:
+            return vars(model)[_FORWARDS][index]
+    return None
 
 
 def patch(model: Any, compute: Compute | None) -> Forward:
+    forwards: list[Forward] = vars(model).get(_FORWARDS, [])
     known = installed(model)
-    forward = known or Forward(model)
+    forward = known or Forward(model, len(forwards))
     forward.examine()
     if known is None:
-        model.forward = forward
+        forward.compute = forwards[-1].compute if forwards else None
+        vars(model).update({"forward": forward, _FORWARDS: [*forwards, forward]})
     forward.active = True
     if compute is not None:
         forward.compute = compute
@@ -157,12 +142,13 @@ def patch(model: Any, compute: Compute | None) -> Forward:
 
 
 def unpatch(model: Any) -> None:
-    forward = installed(model)
-    if forward is None:
-        return
-    # Under another library's decorator it cannot be taken out, and only passes calls on.
-    forward.active, forward.compute = False, None
-    if vars(model)["forward"] is forward:
+    forwards: list[Forward] = vars(model).get(_FORWARDS, [])
+    # One that lies under another library's decorator has to stay, and only passes calls on.
+    for forward in forwards:
+        forward.active, forward.compute, forward.fused = False, None, None
+    while forwards and vars(model).get("forward") is forwards[-1]:
         del model.forward
-        if forward.inner is not None:
-            model.forward = forward.inner
+        if (previous := forwards.pop().previous) is not None:
+            model.forward = previous
+    if not forwards:
+        vars(model).pop(_FORWARDS, None)
