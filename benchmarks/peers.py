@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-DISTRIBUTIONS = ("trl", "liger-kernel", "verl")
+DISTRIBUTIONS = ("trl", "liger-kernel", "verl", "fla-core")
 
 # Modules that the kernels import for a helper or two, and that would pull in a whole trainer.
 _STAND_INS: dict[str, dict[str, Any]] = {
@@ -30,6 +30,8 @@ _HEAVY_PACKAGES = (
     "verl.utils",
     "verl.utils.kernel",
     "liger_kernel.transformers",
+    "fla.modules",
+    "fla.ops",
 )
 
 

@@ -1,4 +1,4 @@
-"""`compat.fla` against the installed FLA's PyTorch loss, run in float64."""
+"""`compat.fla` against the installed FLA: its PyTorch loss in float64, and its kernels."""
 
 import functools
 import inspect
@@ -6,8 +6,9 @@ import inspect
 import pytest
 import torch
 
+from policyhead._head import backend
 from policyhead.compat import fla
-from tests import reference
+from tests import compat_originals, reference
 from tests.helpers import assert_grad, assert_values
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,7 +21,14 @@ OURS = {
 
 @pytest.fixture(scope="module")
 def original():
-    return pytest.importorskip("fla.modules.grpo.ops")
+    return compat_originals.fla()
+
+
+@pytest.fixture(autouse=True)
+def _auto_is_triton(monkeypatch):
+    """As on a GPU; here Triton may run in its interpreter."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(backend, "choose", lambda name, *_: name.replace("auto", "triton"))
 
 
 def inputs(dtype=torch.float32):
@@ -62,12 +70,41 @@ def test_values_and_gradients(original, name, masked, save_kl, dtype):
     assert_grad(grad, torch.autograd.grad(theirs, twin, upstream.double())[0])
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("save_kl", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_against_flas_kernels(original, masked, save_kl, inplace):
+    logits, ref_logp, ids, advantages, mask = inputs()
+    rest = (ref_logp, ids, advantages, 0.04, mask if masked else None, save_kl, inplace)
+    upstream, results = 10 * torch.randn(2 + 2 * save_kl, 6, device=DEVICE), []
+    for module in (fla, original):
+        own = logits.detach().clone().requires_grad_()
+        out = module.fused_grpo_loss(own, *rest)
+        out = torch.cat(out) if save_kl else out
+        results.append((out, *torch.autograd.grad(out, own, upstream)))
+    (ours, our_grad), (theirs, their_grad) = results
+    assert_values(ours, theirs)
+    assert_grad(our_grad, their_grad)
+
+
+@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("shape", [(0, 7), (2, 1)])
+def test_an_empty_batch_stays_on_the_graph(name, shape):
+    with torch.device(DEVICE):
+        logits, ids = torch.ones(*shape, 9, requires_grad=True), torch.zeros(shape).long()
+        loss = OURS[name](logits, torch.zeros(shape)[:, 1:], ids, torch.ones(shape[0]))
+    assert loss.shape == (shape[0], shape[1] - 1)
+    assert not torch.autograd.grad(loss.sum(), logits)[0].any()
+
+
 def test_masked_positions_do_not_matter():
     logits, ref_logp, ids, advantages, mask = inputs()
     clean = fla.fused_grpo_loss(logits, ref_logp, ids, advantages, completion_mask=mask)
     ids[:, -6:].masked_fill_(mask == 0, -100)
     dirty_ref = ref_logp.masked_fill(mask == 0, torch.nan)
-    dirty = fla.fused_grpo_loss(logits, dirty_ref, ids, advantages, completion_mask=mask)
+    unused = torch.nn.functional.pad(mask, (0, 1))[..., None] == 0
+    dirty_logits = logits + torch.where(unused, torch.nan, 0.0)
+    dirty = fla.fused_grpo_loss(dirty_logits, dirty_ref, ids, advantages, completion_mask=mask)
     assert torch.equal(dirty, clean)
     assert torch.equal(*(torch.autograd.grad(x.sum(), logits)[0] for x in (dirty, clean)))
 

@@ -41,11 +41,15 @@ class Clipped:
         d, advantages = log_ratio(tokens, self.level), tokens.advantages
         low = math.log1p(-self.clip_low) if self.clip_low < 1 else -math.inf
         high = math.log1p(self.clip_high)
-        dual = largest_exponent(d.dtype) if self.dual_clip is None else math.log(self.dual_clip)
+        cap, dual = self.caps(high, d.dtype)
         metrics = clipped_sides(d, advantages, low, high)
         if self.dual_clip is not None:
             metrics["clip_dual"] = (advantages < 0) & (d > dual)
-        return Terms(-advantages * clip(d, advantages, low, high, dual).exp(), metrics=metrics)
+        return Terms(-advantages * clip(d, advantages, low, cap, dual).exp(), metrics=metrics)
+
+    def caps(self, high: float, dtype: torch.dtype) -> tuple[float, float]:
+        """The largest log-ratio where A >= 0, and where A < 0."""
+        return high, largest_exponent(dtype) if self.dual_clip is None else math.log(self.dual_clip)
 
     def reduced_by(self, reduction: Reduction) -> Objective:
         scope: Scope = "token" if self.level == "token" else "sequence"

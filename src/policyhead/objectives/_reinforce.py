@@ -23,9 +23,13 @@ def reinforce() -> Objective:
     return Objective(_reinforce, reduction="token_mean", scope="token")
 
 
+def cispo_term(logp: Tensor, ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return ratio.detach().clamp(low, high) * (-advantages * logp)
+
+
 def _cispo(tokens: Tokens, *, low: float, high: float) -> Terms:
     ratio = log_ratio(tokens).detach().exp()
-    policy = ratio.clamp(low, high) * _reinforce(tokens)
+    policy = cispo_term(tokens.logp, ratio, tokens.advantages, low, high)
     return Terms(policy, metrics=clip_metrics(ratio < low, ratio > high))
 
 
