@@ -25,10 +25,9 @@ def original():
 
 
 @pytest.fixture(autouse=True)
-def _auto_is_triton(monkeypatch):
-    """As on a GPU; here Triton may run in its interpreter."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr(backend, "choose", lambda name, *_: name.replace("auto", "triton"))
+def _chosen(place, monkeypatch):
+    """The drop-ins have no argument for the backend."""
+    monkeypatch.setattr(backend, "choose", lambda *_: place.backend)
 
 
 def inputs(dtype=torch.float32):

@@ -70,19 +70,20 @@ class Completions:
         census.forbid((ids < 0) | (ids.long() >= self.vocab), ids, rule)
         census.finish()
 
-    def logp(self, logits: Tensor, temperature: float, compute: Compute) -> Tensor:
-        """`[B, T]`, 0 where masked."""
+    def logp(self, logits: Tensor, temperature: float, overwrite: bool = False) -> Tensor:
+        """`[B, T]`, 0 where masked. With `overwrite`, the backward may reuse the logits."""
         scale = 1 / _checks.number("temperature", temperature, above=0)
-        fused = backends.choose(compute.backend, self.device, logits.dtype) == "triton"
+        fused = backends.choose("auto", self.device, logits.dtype) == "triton"
         if fused and logits.is_contiguous() and self.shape.numel():
             if torch.is_grad_enabled() and logits.requires_grad:
-                return _Score.apply(self, scale, compute.overwrite_logits, logits)
+                return _Score.apply(self, scale, overwrite, logits)
             logp, _, floats = _forward(self, logits, scale)
             _raise_faults(self, Sums(*floats[1:]))
             return logp
         self.check_values()
         # Masking the last position, instead of slicing it off, spares autograd a copy.
         ids, mask = F.pad(self.ids, (0, 1)), F.pad(self.live, (0, 1))
+        compute = Compute(overwrite_logits=overwrite)
         scores = token_logprobs(logits, ids, mask=mask, temperature=temperature, compute=compute)
         return scores.logp[:, :-1].contiguous()
 

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._eager import eager
-from policyhead._head.records import Compute
 from policyhead.compat._completions import Completions, last_columns
 from policyhead.objectives._penalties import ESTIMATORS
 
@@ -12,25 +11,6 @@ __all__ = ["fused_grpo_loss", "grpo_loss_torch"]
 
 
 @eager
-def _loss(
-    logits: Tensor,
-    ref_logp: Tensor,
-    input_ids: Tensor,
-    advantages: Tensor,
-    beta: float,
-    completion_mask: Tensor | None,
-    save_kl: bool,
-    compute: Compute,
-) -> Tensor | tuple[Tensor, Tensor]:
-    beta, ids = _checks.number("beta", beta), last_columns("input_ids", input_ids, logits)
-    given = Completions(logits, ids, completion_mask, ("input_ids", "completion_mask"))
-    logp = given.logp(logits, 1.0, compute)
-    kl = ESTIMATORS["k3"](logp - given.per_token("ref_logp", ref_logp))
-    each = given.per_row("advantages", advantages)
-    loss = beta * kl - each * (logp - logp.detach()).exp()
-    return (loss, kl) if save_kl else loss
-
-
 def fused_grpo_loss(
     logits: Tensor,
     ref_logp: Tensor,
@@ -53,8 +33,13 @@ def fused_grpo_loss(
         save_kl: return `(loss, kl)`. Both are differentiable in `logits`.
         inplace: the backward may write its gradient over the logits.
     """
-    compute = Compute(overwrite_logits=bool(inplace))
-    return _loss(logits, ref_logp, input_ids, advantages, beta, completion_mask, save_kl, compute)
+    beta, ids = _checks.number("beta", beta), last_columns("input_ids", input_ids, logits)
+    given = Completions(logits, ids, completion_mask, ("input_ids", "completion_mask"))
+    logp = given.logp(logits, 1.0, bool(inplace))
+    kl = ESTIMATORS["k3"](logp - given.per_token("ref_logp", ref_logp))
+    each = given.per_row("advantages", advantages)
+    loss = beta * kl - each * (logp - logp.detach()).exp()
+    return (loss, kl) if save_kl else loss
 
 
 def grpo_loss_torch(
@@ -66,6 +51,5 @@ def grpo_loss_torch(
     completion_mask: Tensor | None = None,
     save_kl: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`fused_grpo_loss` without Triton. Unlike FLA's, it works in fp32 for 16-bit logits."""
-    compute = Compute(backend="torch")
-    return _loss(logits, ref_logp, input_ids, advantages, beta, completion_mask, save_kl, compute)
+    """`fused_grpo_loss` without `inplace`. Unlike FLA's, it works in fp32 for 16-bit logits."""
+    return fused_grpo_loss(logits, ref_logp, input_ids, advantages, beta, completion_mask, save_kl)

@@ -8,7 +8,7 @@ from torch import Tensor
 from policyhead import _checks
 from policyhead._eager import eager
 from policyhead._head.linear import linear_logprobs
-from policyhead._head.records import Compute, Head
+from policyhead._head.records import Head
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import linear_policy_loss
 from policyhead._loss.objective import Objective
@@ -256,7 +256,7 @@ def triton_grpo_loss(
         logits, completion_ids, completion_mask, ("completion_ids", "completion_mask")
     )
     # First, so that the device is busy while the host does the rest.
-    logp = given.logp(logits, temperature, Compute(overwrite_logits=bool(inplace)))
+    logp = given.logp(logits, temperature, bool(inplace))
     objective = losses.objective_for(
         loss_type,
         importance_sampling_level,
@@ -313,4 +313,4 @@ def fused_selective_log_softmax(
     ids = last_columns("input_ids", input_ids, logits)
     mask = None if mask is None else last_columns("mask", mask, logits)
     given = Completions(logits, ids, mask, ("input_ids", "mask"))
-    return given.logp(logits, temperature, Compute())
+    return given.logp(logits, temperature)
