@@ -50,6 +50,7 @@ def padded_terms(
         sampler_logp=None,
         advantages=advantages.reshape(-1),
         entropy=None,
+        extra_logp=None,
         policy_weights=weights,
         extras={},
         _sequences=_Rows(live),
