@@ -3,8 +3,10 @@
 import inspect
 import itertools
 import os
+import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -408,6 +410,41 @@ def test_a_wrong_call_is_named():
     for entry in ("hidden", "logits"):
         with pytest.raises(ValueError, match="advantages must have the shape"):
             data.ours(entry)
+
+
+@pytest.mark.parametrize("entry", ["hidden", "logits"])
+def test_under_torch_compile(entry):
+    data, name = Data.random(), {"hidden": "LigerFusedLinearGRPOLoss", "logits": "triton_grpo_loss"}
+    function = getattr(liger, name[entry])
+    if entry == "hidden":
+        ours = data.from_hidden(
+            lambda **options: torch.compile(function(**options), backend="eager"), epsilon_high=0.4
+        )
+    else:
+        ours = data.from_logits(torch.compile(function, backend="eager"), reduce=True)
+    assert_same(ours, data.ours(entry))
+
+
+COMPILE = """
+import torch
+from policyhead.compat._kernel import score_rows
+from tests.compile_kernels import compile_instead_of_launching
+
+kernels = compile_instead_of_launching("sm_90")
+for rows, length in (2, 16), (1, 1), (3, 49):
+    ids = torch.zeros(rows, length + 1, dtype=torch.int64)[:, 1:]
+    score_rows(torch.empty(rows, length + 1, 1024, dtype=torch.bfloat16), ids, ids == 0, 1.0)
+print(len({kernel.hash for kernel in kernels}), "ld.global.v4" in kernels[0].asm["ptx"])
+"""
+
+
+def test_the_kernel_compiles_once_for_all_lengths_with_wide_loads():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILE],
+        cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True, check=False,
+    )  # fmt: skip
+    assert done.stdout.split() == ["1", "True"], done.stderr[-3000:]
 
 
 def rank_main(rank, store):
