@@ -59,6 +59,8 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.copy_rows(out, out, factors=vector, source_rows=ids, out_rows=ids)
         kernels.pick(rows.hidden, projection, ids.int()[:, None], vector, vector)
         kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
+        kernels.column_mass(out, vector)
+        kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32))
         kernels.logit_sums(logits, True)
         kernels.logit_grads(logits, vector, slopes, ids, out, ids)
 

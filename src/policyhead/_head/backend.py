@@ -69,12 +69,19 @@ class Backend(Protocol):
         factors: Tensor | None = None,
         source_rows: Tensor | None = None,
         out_rows: Tensor | None = None,
+        add: bool = False,
     ) -> None:
-        """`out[out_rows] = source[source_rows] * factors`, rounded once.
+        """`out[out_rows] = source[source_rows] * factors`, or `+=`, rounded once.
 
         `factors` is one number or one per row. `source` may be `out`, if no row is written that
         another is read from.
         """
+
+    def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
+        """Each column's sum of absolute values, with each row times its factor."""
+
+    def keep_columns(self, matrix: Tensor, places: Tensor) -> Tensor:
+        """Move each column left to its place. Returns the rows' sums over those placed at -1."""
 
     def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
         """The sums of logits that exist already."""

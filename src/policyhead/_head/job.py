@@ -80,7 +80,7 @@ class Call:
         self.dtype = _matmul_dtype(hidden, weight)
         request.check_rounding(self.compute.round_logits, self.dtype)
 
-    def _costs(self, vocab: int, odds_dtype: torch.dtype) -> Costs:
+    def _costs(self, vocab: int, odds_dtype: torch.dtype, fused: bool) -> Costs:
         (hidden, weight, bias), sum_dtype = self.inputs, _checks.wide(self.dtype)
         sum_size = sum_dtype.itemsize
         copies = 0 if _usable(weight, self.dtype) else weight.numel() * self.dtype.itemsize
@@ -90,7 +90,9 @@ class Call:
             copies += hidden.numel() * sum_size
         summed_apart = self.wanted.weight and weight.dtype != sum_dtype
         accumulators = weight.numel() * sum_size * summed_apart
-        return Costs(vocab, weight.shape[1], odds_dtype.itemsize, sum_size, copies, accumulators)
+        return Costs(
+            vocab, weight.shape[1], odds_dtype.itemsize, sum_size, copies, accumulators, fused
+        )
 
     def _shard(self, census: Census) -> shards.Shard | None:
         head, rows = self.head, len(self.inputs[1])
@@ -108,8 +110,10 @@ class Call:
         name = backends.choose(compute.backend, device, self.dtype)
         narrow = name == "triton" or sums_in_fp32(device, self.dtype)
         odds_dtype = self.dtype if narrow else sum_dtype
-        costs = self._costs(vocab, odds_dtype)
-        schedule = Plan(costs, plan.limits_for(device), compute.workspace_bytes)
+        costs = self._costs(vocab, odds_dtype, fused=name == "triton")
+        schedule = Plan(
+            costs, plan.limits_for(device), compute.workspace_bytes, bool(compute.tolerance)
+        )
         backend = backends.create(name, schedule.spare)
         self.query.check_values(census, vocab if shard is None else shard.vocab)
         live = finish(census)
@@ -122,6 +126,8 @@ class Call:
             odds_dtype=odds_dtype,
             wanted=self.wanted,
             plan=schedule,
+            tolerance=compute.tolerance,
+            dropped=torch.zeros((), dtype=sum_dtype, device=device) if compute.tolerance else None,
         )
 
 
@@ -136,6 +142,8 @@ class Job(Request):
     odds_dtype: torch.dtype
     wanted: Wanted
     plan: Plan
+    tolerance: float
+    dropped: Tensor | None  # the largest share dropped so far, if there is a tolerance
 
     @property
     def stores_odds(self) -> bool:
@@ -156,7 +164,7 @@ class Operands:
         self.projection = Projection(real, real_bias, job.cap, job.rounded)
         # Triton picks its loads, and with them its order of summation, by a pointer's alignment.
         ready = hidden.dtype == job.dtype and hidden.is_contiguous() and hidden.data_ptr() % 16 == 0
-        self._in_place = ready and job.live.dense
+        self.in_place = ready and job.live.dense
 
     @cached_property
     def hidden_rows(self) -> tuple[Tensor, Tensor]:
@@ -164,7 +172,7 @@ class Operands:
 
     def scaled_hidden(self, rows: Selection, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
         as_it_is = factors is None and dtype == self.job.dtype
-        if as_it_is and self._in_place and isinstance(rows, slice):
+        if as_it_is and self.in_place and isinstance(rows, slice):
             return self.hidden.detach().view(-1, self.width)[rows]
         matrix, places = self.hidden_rows
         out = torch.empty(size(rows), self.width, dtype=dtype, device=self.device)

@@ -59,4 +59,4 @@ def linear_logprobs(
     query = Query(targets, mask, temperature, entropy, support, extra_ids)
     call = Call(hidden, head, query, compute)
     job = call.job(Census.of(targets, mask))
-    return spread(job.live, scores_of(call, job), job.restricted)
+    return spread(job.live, scores_of(call, job), job.restricted, job.dropped)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from policyhead import _checks
 from policyhead._eager import eager
 from policyhead._head import from_logits
 from policyhead._head.records import Compute, LogProbs, checked_compute, spread
@@ -44,4 +45,5 @@ def token_logprobs(
     compute = checked_compute(compute)
     from_logits.check_shapes(logits, query, compute)
     live, bind = from_logits.prepare(logits, query, compute)
-    return spread(live, Scores(*Score.apply(bind, logits)), support is not None)
+    dropped = logits.new_zeros((), dtype=_checks.wide(logits.dtype)) if compute.tolerance else None
+    return spread(live, Scores(*Score.apply(bind, logits)), support is not None, dropped)

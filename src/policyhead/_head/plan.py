@@ -1,5 +1,6 @@
 """Chooses chunk and tile sizes from a call's shape and its workspace. Pure arithmetic."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +55,15 @@ class Tiles(NamedTuple):
     joint: bool  # one recomputation serves both d hidden and d weight
 
 
+class Backlog(NamedTuple):
+    """What the backward of two passes has before it."""
+
+    rows: int  # to recompute
+    held: int  # bytes that the forward saved
+    gathered: bool  # their hidden states must be copied
+    direct: bool  # one chunk's matmul could write d weight itself
+
+
 @dataclass(frozen=True)
 class Costs:
     """A call's sizes, in elements and in bytes."""
@@ -64,6 +74,7 @@ class Costs:
     sum_size: int  # bytes of one accumulator
     copies: int  # a cast or contiguous copy of the weight, and the bias's accumulators
     accumulators: int  # fp32 d weight, unless that is the gradient returned
+    fused: bool  # the backend recomputes a tile with no temporaries of its own
 
     @property
     def stored_row(self) -> int:
@@ -85,28 +96,42 @@ class Costs:
 
 
 class Plan:
-    def __init__(self, costs: Costs, limits: Limits, workspace: int | None) -> None:
+    def __init__(self, costs: Costs, limits: Limits, workspace: int | None, thins: bool) -> None:
         self.costs, self.limits = costs, limits
         # The spare quarter must hold one row's partial sums, and the rest a one-element tile.
         smallest = costs.copies + 16 * costs.sum_size * max(costs.width, 16) + costs.vocab
         require_workspace(workspace, smallest)
+        spares = 1 + thins  # thinning gathers rows of the weight into the second
         if workspace is None:
-            single_pass = limits.spare + costs.accumulators + limits.chunk * costs.working_row
-            workspace = costs.copies + max(limits.workspace, single_pass)
+            single_pass = costs.accumulators + limits.chunk * costs.working_row
+            workspace = costs.copies + max(limits.workspace, spares * limits.spare + single_pass)
         self.spare = min(limits.spare, (workspace - costs.copies) // 4)
-        self.room = workspace - costs.copies - self.spare
+        self.thins = thins and self.spare >= 64 * costs.vocab + 8 * costs.summed_row
+        self.room = workspace - costs.copies - (1 + self.thins) * self.spare
 
     def skipping_pays(self, rows: int) -> bool:
         return rows * self.costs.vocab * self.costs.width >= self.limits.skip_work
 
+    def thinning_pays(self, rows: int) -> bool:
+        return self.thins and self.skipping_pays(rows)
+
+    def thin_enough(self, columns: int) -> bool:
+        """Whether this many columns, which must be moved first, take less time than all."""
+        return columns <= self.costs.vocab * 2 // 3
+
+    def thin_columns(self, element_size: int) -> int:
+        """How many kept rows of the weight, or of its gradient, to gather at a time."""
+        return _aligned((self.spare - 32 * self.costs.vocab) // (self.costs.width * element_size))
+
     def lead(self, rows: int) -> int:
         """The columns of d weight to compute while waiting to learn which rows to skip."""
         columns = min(self.limits.lead_work // (rows * self.costs.width), self.costs.vocab // 4)
-        return _aligned(columns) if self.skipping_pays(rows) else 0
+        return _aligned(columns) if self.skipping_pays(rows) and not self.thins else 0
 
     def outruns_host(self, rows: int) -> bool:
         """Whether a chunk's first matmul ends before the host can have launched the objective."""
-        return rows * self.costs.vocab * self.costs.width < 12 * self.limits.lead_work
+        work = rows * self.costs.vocab * self.costs.width
+        return work < 12 * self.limits.lead_work and not self.thins
 
     def scoring_rows(self, stored_rows: int = 0) -> int:
         """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
@@ -150,20 +175,30 @@ class Plan:
         free = self.room - tile - max(n * costs.summed_row * 4 // 3, least)
         return _aligned(max(0, free // costs.stored_row))
 
-    def tiles(self, n: int, held: int, recomputed: int, wanted: Wanted) -> Tiles:
-        """The backward's tiles, beside the `held` bytes that the forward saved."""
-        costs = self.costs
-        room = self.room - held
-        left = room - recomputed * costs.summed_row
+    def hidden_rows(self, held: int) -> int:
+        """Rows of d hidden to sum at a time from kept odds."""
+        return _aligned(max(1, (self.room - held) // self.costs.summed_row))
+
+    def tiles(self, backlog: Backlog, wanted: Wanted) -> Tiles:
+        """Of the tiles that fit, the one that passes over accumulators least often."""
+        costs, n = self.costs, max(backlog.rows, 1)
+        room = self.room - backlog.held + self.spare * costs.fused
+        left = room - backlog.rows * costs.summed_row
         joint = wanted.hidden and wanted.head and left >= max(room // 4, costs.tile(1, 1))
         room = left if joint else room
-        rows, columns = min(n, self.limits.tile), min(costs.vocab, self.limits.tile)
-        while costs.tile(rows, columns) > room and rows * columns > 1:
-            if rows >= columns:
-                rows = _halved(rows)
-            else:
-                columns = _halved(columns)
-        return Tiles(rows, columns, joint)
+        per_row = costs.width * costs.odds_size * backlog.gathered
+        per_row += costs.summed_row * (wanted.hidden and not joint)
+        options = [(math.inf, 1, 1)]
+        for halvings in range(n.bit_length() + 1):
+            rows = -(-n // (1 << halvings))
+            rows = min(n, -(-rows // 128) * 128) if rows > 128 else rows
+            summed = wanted.weight and not (backlog.direct and rows == n)
+            fit = (room - rows * per_row) // (rows * costs.odds_size + summed * costs.summed_row)
+            columns = min(fit, 2 * self.limits.tile**2 // max(rows, self.limits.tile // 2))
+            columns = costs.vocab if columns >= padded_width(costs.vocab) else _slab(columns)
+            if columns:
+                options.append(((1 + summed) / rows + 2 / columns, rows, columns))
+        return Tiles(*min(options)[1:], joint)
 
 
 def _aligned(length: int) -> int:
@@ -171,6 +206,6 @@ def _aligned(length: int) -> int:
     return length // 128 * 128 or length
 
 
-def _halved(length: int) -> int:
-    """The largest power of two below `length`, so that slabs start on aligned addresses."""
-    return 1 << (length - 1).bit_length() - 1
+def _slab(columns: int) -> int:
+    """Rounded down so that slabs start on aligned addresses, and a tile's rows need no padding."""
+    return max(0, columns // 256 * 256 or columns // 8 * 8)

@@ -58,7 +58,7 @@ class Head:
 
 @dataclass(frozen=True, kw_only=True)
 class Compute:
-    """How to compute. Only `round_logits` changes a result by more than rounding.
+    """How to compute. Only `round_logits` and `tolerance` change a result by more than rounding.
 
     Args:
         backend: `"auto"` takes Triton where it can run and PyTorch elsewhere. `"triton"` raises
@@ -68,12 +68,16 @@ class Compute:
         overwrite_logits: lets the backward of `token_logprobs` write its gradient over the logits.
         round_logits: rounds the matmul's result, bias included, to its operands' dtype, as a
             sampler with a 16-bit head does. That dtype must be bf16 or fp16.
+        tolerance: lets the backward matmuls leave out the lightest part of the vocabulary, up to
+            this share of each chunk's gradient (its absolute sum over the logits). Those rows of
+            the weight get no gradient from that chunk. Log-probabilities and the loss stay exact.
     """
 
     backend: Literal["auto", "triton", "torch"] = "auto"
     workspace_bytes: int | None = None
     overwrite_logits: bool = False
     round_logits: bool = False
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
         _checks.choice("backend", self.backend, ("auto", "triton", "torch"))
@@ -81,6 +85,7 @@ class Compute:
             _checks.count("workspace_bytes", self.workspace_bytes)
         _checks.flag("overwrite_logits", self.overwrite_logits)
         _checks.flag("round_logits", self.round_logits)
+        _checks.number("tolerance", self.tolerance, at_least=0, at_most=0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +96,8 @@ class LogProbs:
         logp: the target's log-probability.
         entropy: of the whole distribution, in nats; None unless asked for.
         extra_logp: `[..., M]`, at `extra_ids`, normalised as `logp` is; 0 at an id of -1.
+        dropped_share: with `Compute(tolerance=...)`, a scalar: the largest share of a chunk's
+            gradient that was left out. Read it after the backward, which may raise it.
         aux_loss: from a patched mixture-of-experts model, its router loss, not yet weighted.
     """
 
@@ -98,12 +105,13 @@ class LogProbs:
     entropy: Tensor | None = None
     extra_logp: Tensor | None = None
     _: KW_ONLY
+    dropped_share: Tensor | None = None
     aux_loss: Tensor | None = None
     _unrestricted: bool = field(default=False, repr=False)  # known to have had no support
 
 
-def spread(live: Live, scores: Scores, restricted: bool) -> LogProbs:
-    return LogProbs(*scores.map(live.spread), _unrestricted=not restricted)
+def spread(live: Live, scores: Scores, restricted: bool, dropped: Tensor | None) -> LogProbs:
+    return LogProbs(*scores.map(live.spread), dropped_share=dropped, _unrestricted=not restricted)
 
 
 def checked_compute(compute: Compute | None) -> Compute:

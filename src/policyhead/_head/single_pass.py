@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from policyhead._first_order import first_order
-from policyhead._head import softmax, stored
+from policyhead._head import softmax, stored, thin
 from policyhead._head.backend import working_on
 from policyhead._head.job import Job, Operands
 from policyhead._head.matrices import padded_empty, size
@@ -35,9 +35,12 @@ def _add_chunk(
     block: Block | None = whole
     if (active := activity.wait()) is not None:
         block, hidden = stored.compact(operands, whole, start, active), None
-    if block is None:
+    columns = None if block is None else thin.choose(operands, block)
+    if block is None or columns is not None:
         if grads.weight is not None and not add:
             grads.weight[lead:].zero_()
+        if block is not None and columns is not None:
+            thin.add_grads(operands, block, columns, grads, len(block.matrix))
         return
     if grads.weight is not None:
         hidden = stored.weight_operand(operands, block) if hidden is None else hidden

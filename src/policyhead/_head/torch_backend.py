@@ -196,6 +196,7 @@ class TorchBackend:
         factors: Tensor | None = None,
         source_rows: Tensor | None = None,
         out_rows: Tensor | None = None,
+        add: bool = False,
     ) -> None:
         n = len(source if source_rows is None else source_rows)
         like = source.new_empty(0, dtype=_checks.wide(source.dtype, out.dtype))
@@ -203,7 +204,27 @@ class TorchBackend:
             values = source[:, columns][part if source_rows is None else source_rows[part]]
             if factors is not None:
                 values = values * factors.expand(n)[part, None]
-            out[:, columns][part if out_rows is None else out_rows[part]] = values.to(out.dtype)
+            written = part if out_rows is None else out_rows[part]
+            if add:
+                values = values.to(like.dtype) + out[:, columns][written]
+            out[:, columns][written] = values.to(out.dtype)
+
+    def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
+        mass = matrix.new_zeros(matrix.shape[1], dtype=_checks.wide(matrix.dtype))
+        for rows, columns in self._tiles(slice(0, len(matrix)), len(mass), mass):
+            tile = matrix[rows, columns].abs().to(mass.dtype)
+            mass[columns] += (
+                tile if factors is None else tile.mul_(factors[rows, None].abs())
+            ).sum(0)
+        return mass
+
+    def keep_columns(self, matrix: Tensor, places: Tensor) -> Tensor:
+        rest = matrix.new_zeros(len(matrix), dtype=_checks.wide(matrix.dtype))
+        for rows, columns in self._tiles(slice(0, len(matrix)), len(places), rest):
+            tile, kept = matrix[rows, columns], places[columns] >= 0
+            rest[rows] += tile.masked_fill(kept, 0.0).sum(1, dtype=rest.dtype)
+            matrix[rows, places[columns][kept]] = tile[:, kept]
+        return rest
 
     def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
         at_target = rows.logits[rows.places, rows.targets].to(rows.scales.dtype)

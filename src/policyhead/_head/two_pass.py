@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from policyhead._head import softmax, stored
-from policyhead._head.job import Operands
+from policyhead._head import softmax, stored, thin
+from policyhead._head.job import Job, Operands
 from policyhead._head.matrices import (
     Selection,
     padded_empty,
@@ -13,6 +13,7 @@ from policyhead._head.matrices import (
     sums_in_fp32,
     within,
 )
+from policyhead._head.plan import Backlog
 from policyhead._head.scoring import Swept
 from policyhead._head.softmax import Entries, Upstream
 from policyhead._head.stored import Block, Grads
@@ -56,11 +57,19 @@ def forward(operands: Operands) -> Swept:
     return Swept(Sums.joined(parts), odds)
 
 
+def _writes_directly(job: Job, d_weight: Tensor | None, terms: int) -> bool:
+    """Whether this many matmuls can write d weight itself, with no second rounding."""
+    if d_weight is None or d_weight.dtype == job.scales.dtype:
+        return True
+    rounds_once = d_weight.dtype == job.odds_dtype and sums_in_fp32(d_weight.device, job.dtype)
+    return rounds_once and terms == 1 and job.stores_odds
+
+
 class _Sweep:
     """Walks the vocabulary slab by slab, so that d weight needs accumulators for one slab only."""
 
-    def __init__(self, operands: Operands, sums: Sums, upstream: Upstream, columns: int) -> None:
-        self.operands, self.sums, self.upstream, self.columns = operands, sums, upstream, columns
+    def __init__(self, operands: Operands, sums: Sums, upstream: Upstream) -> None:
+        self.operands, self.sums, self.upstream = operands, sums, upstream
         self.undo_gain: Tensor | None = None
         if operands.job.odds_dtype == torch.float16:
             # A power of two lifts the largest gradient to 2**14, whatever the loss scale.
@@ -83,20 +92,12 @@ class _Sweep:
             Entries(entries.ids[rows] - slab.start, entries.values[rows]).write(out)
         return Block(out, None, rows), tokens.hidden
 
-    def _writes_directly(self, d_weight: Tensor, terms: int) -> bool:
-        """Whether the matmuls can write d weight itself with no second rounding."""
-        job = self.operands.job
-        if d_weight.dtype == job.scales.dtype:
-            return True
-        rounds_once = d_weight.dtype == job.odds_dtype and sums_in_fp32(d_weight.device, job.dtype)
-        return rounds_once and terms == 1 and self.undo_gain is None
-
-    def run(self, chunks: list[Selection], kept: Block | None, grads: Grads) -> None:
+    def run(self, chunks: list[Selection], columns: int, kept: Block | None, grads: Grads) -> None:
         """Recompute `chunks` for each of `grads`; `kept` adds to the head's gradients alone."""
         operands, job = self.operands, self.operands.job
         terms = len(chunks) + (kept is not None)
-        direct = grads.weight is None or self._writes_directly(grads.weight, terms)
-        columns = job.vocab if direct and not chunks else self.columns
+        direct = _writes_directly(job, grads.weight, terms)
+        columns = job.vocab if direct and not chunks else columns
         height = max(map(size, chunks), default=0)
         tile = padded_empty(height, columns, job.odds_dtype, operands.device)
         d_hidden = []
@@ -131,6 +132,24 @@ class _Sweep:
             grads.bias.mul_(self.undo_gain)
 
 
+def _sweep_rest(
+    operands: Operands, sweep: _Sweep, rest: Selection, kept: Block | None, held: int, grads: Grads
+) -> None:
+    """All but d hidden of the `kept` rows."""
+    job = operands.job
+    gathered = not (operands.in_place and isinstance(rest, slice) and job.odds_dtype == job.dtype)
+    direct = _writes_directly(job, grads.weight, (size(rest) > 0) + (kept is not None))
+    tiles = job.plan.tiles(Backlog(size(rest), held, gathered, direct), job.wanted)
+    chunks = [within(rest, part) for part in spans(size(rest), tiles.rows)]
+    if grads.hidden is not None and not tiles.joint:
+        for rows in chunks:
+            sweep.run([rows], tiles.columns, None, Grads(grads.hidden, None, None))
+    if job.wanted.head:
+        sweep.run(
+            chunks, tiles.columns, kept, grads if tiles.joint else grads._replace(hidden=None)
+        )
+
+
 def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
     """Consumes `saved.odds`; `refill` restores them."""
     job, n, sums = operands.job, len(operands.job.live), saved.sums
@@ -151,22 +170,18 @@ def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
     rest: Selection = slice(first.stop, n)
     if active is not None:
         rest = (active[rest].nonzero()[:, 0] + first.stop).to(operands.device, non_blocking=True)
-    if kept is None and not size(rest):
-        if grads.weight is not None:
-            grads.weight.zero_()
-        return grads
-
     held = first.stop * job.plan.costs.stored_row
     if saved.jacobian is not None:
         held = saved.jacobian.nbytes
-    tiles = job.plan.tiles(n, held, size(rest), job.wanted)
-    if kept is not None and grads.hidden is not None:
-        stored.hidden_grad(operands, kept, grads.hidden, tiles.rows)
-    chunks = [within(rest, part) for part in spans(size(rest), tiles.rows)]
-    sweep = _Sweep(operands, sums, upstream, tiles.columns)
-    if grads.hidden is not None and not tiles.joint:
-        for rows in chunks:
-            sweep.run([rows], None, Grads(grads.hidden, None, None))
-    if job.wanted.head:
-        sweep.run(chunks, kept, grads if tiles.joint else grads._replace(hidden=None))
+    step = job.plan.hidden_rows(held)
+    columns = None if kept is None else thin.choose(operands, kept)
+    whole = kept if columns is None else None
+    if whole is not None and grads.hidden is not None:
+        stored.hidden_grad(operands, whole, grads.hidden, step)
+    if whole is not None or size(rest):
+        _sweep_rest(operands, _Sweep(operands, sums, upstream), rest, whole, held, grads)
+    elif grads.weight is not None:
+        grads.weight.zero_()
+    if kept is not None and columns is not None:
+        thin.add_grads(operands, kept, columns, grads, step)
     return grads

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from policyhead._kernels import epilogue, gathers, settings, tiles
+from policyhead._kernels import columns, epilogue, gathers, settings, tiles
 from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import rows as row_kernels
 from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
@@ -15,6 +15,8 @@ from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _ROWS, _ROW_BLOCK = 16, 256
 _STREAM_BLOCK = 4096
+_MASS = {"ROWS": 64, "BLOCK": 128, "num_warps": 4}
+_KEEP = {"ROWS": 4, "BLOCK": 1024, "num_warps": 4}
 _PICK = {"IDS": 8, "BLOCK": 512, "num_warps": 2}
 _SUM_ROWS = {"TERMS": 8, "BLOCK": 512, "num_warps": 2}
 
@@ -181,13 +183,30 @@ class TritonBackend:
         factors: Tensor | None = None,
         source_rows: Tensor | None = None,
         out_rows: Tensor | None = None,
+        add: bool = False,
     ) -> None:
         n, width = len(source if source_rows is None else source_rows), source.shape[1]
         row_kernels.copy_rows_kernel[(_cdiv(n, _ROWS) * _cdiv(width, _ROW_BLOCK),)](
             source, out, factors, source_rows, out_rows, n, width, *source.stride(), out.stride(0),
             0 if factors is None else factors.expand(n).stride(0),
-            ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
+            ADD=add, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
         )  # fmt: skip
+
+    def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
+        n, v = matrix.shape
+        out = matrix.new_empty(v, dtype=torch.float32)
+        columns.mass_kernel[(_cdiv(v, _MASS["BLOCK"]),)](
+            matrix, factors, out, n, v, matrix.stride(0), **_MASS
+        )
+        return out
+
+    def keep_columns(self, matrix: Tensor, places: Tensor) -> Tensor:
+        n, v = matrix.shape
+        rest = matrix.new_empty(n, dtype=torch.float32)
+        columns.keep_kernel[(_cdiv(n, _KEEP["ROWS"]),)](
+            matrix, places, rest, n, v, matrix.stride(0), **_KEEP
+        )
+        return rest
 
     def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
         sums = Sums(*rows.scales.new_empty(4, len(rows.places)))

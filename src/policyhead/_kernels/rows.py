@@ -181,6 +181,7 @@ def copy_rows_kernel(
     source_step: tl.tensor,
     out_stride: tl.tensor,
     factor_stride: tl.tensor,
+    ADD: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -199,5 +200,7 @@ def copy_rows_kernel(
     value = tl.load(source + offsets, inside, 0.0).to(tl.float32)
     if factors is not None:
         value *= tl.load(factors + rows * factor_stride, real, 0.0)[:, None]
-    value = narrow(value, out.dtype.element_ty)
-    tl.store(out + written[:, None] * out_stride + columns, value, inside)
+    pointers = out + written[:, None] * out_stride + columns
+    if ADD:
+        value += tl.load(pointers, inside, 0.0).to(tl.float32)
+    tl.store(pointers, narrow(value, out.dtype.element_ty), inside)

@@ -63,9 +63,16 @@ class LiveBatch:
     """
 
     def __init__(
-        self, batch: Batch, objective: Objective, census: Census, live: Live, dtype: torch.dtype
+        self,
+        batch: Batch,
+        objective: Objective,
+        census: Census,
+        live: Live,
+        dtype: torch.dtype,
+        dropped: Tensor | None,
     ) -> None:
         self.batch, self.objective, self.live, self.dtype = batch, objective, live, dtype
+        self.dropped = dropped  # the head's report, passed on to the result
         self._sequence_count = census.answers.get("sequences", 0)
 
     @cached_property

@@ -44,7 +44,7 @@ def _output(
 ) -> LossOutput:
     # Copies, since these may be the caller's own tensors, or ones that the backward reads.
     scores = scores.map(lambda x: x.detach().clone())
-    logprobs = spread(tokens.live, scores, tokens.batch.support is not None)
+    logprobs = spread(tokens.live, scores, tokens.batch.support is not None, tokens.dropped)
     return LossOutput(result.loss, logprobs, tokens.metrics(result.metrics, scores, active))
 
 
@@ -105,7 +105,9 @@ def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective)
     census = evaluate.start(batch, objective)
     given = _given(logprobs, batch, objective)
     live, dtype = evaluate.finish(batch, census), _checks.wide(given.logp.dtype)
-    tokens = LiveBatch(batch, objective, census, live, dtype)
+    tokens = LiveBatch(
+        batch, objective, census, live, dtype, getattr(logprobs, "dropped_share", None)
+    )
     return _whole(tokens, given.map(lambda x: live.take(x).to(dtype)))
 
 
@@ -140,7 +142,7 @@ def linear_policy_loss(
     query = Query(batch.targets, batch.mask, temperature, entropy, batch.support, batch.extra_ids)
     call = Call(hidden, head, query, compute)
     job = call.job(census, functools.partial(evaluate.finish, batch))
-    tokens = LiveBatch(batch, objective, census, job.live, job.scales.dtype)
+    tokens = LiveBatch(batch, objective, census, job.live, job.scales.dtype, job.dropped)
     cuts = chunked.cut(job, hidden, tokens)
     if cuts is None:
         return _whole(tokens, scores_of(call, job))
