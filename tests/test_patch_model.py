@@ -1,8 +1,12 @@
 """A patched Hugging Face model gives what its own logits give."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
+import subprocess
+import sys
+import types
 
 import pytest
 import torch
@@ -127,3 +131,225 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="labels and policyhead"):
         model(**data.inputs, labels=data.ids, policyhead=data.logprobs)
     check(model)  # a failed call leaves nothing behind
+
+
+def test_a_vision_language_model():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    vision = transformers.CLIPVisionConfig(
+        **sizes, num_attention_heads=2, image_size=8, patch_size=8
+    )
+    text = models.build(device="cpu").config
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=text,
+        image_token_index=models.VOCAB - 1,
+        vision_feature_layer=-1,
+    )
+    model = ph.patch(transformers.LlavaForConditionalGeneration(config).to(models.DEVICE))
+    ids = Rollouts().ids.clone()
+    ids[:, 0] = config.image_token_index
+    check(model, input_ids=ids, pixel_values=torch.randn(4, 3, 8, 8).to(models.DEVICE))
+    assert model.model.vision_tower.get_input_embeddings().weight.grad.any()
+
+
+def finishing(finish):
+    """A Llama whose forward goes on to apply `finish` to its logits. No config says so."""
+
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, **options):
+            out = super().forward(input_ids, **options)
+            out.logits = finish(out.logits)
+            return out
+
+    model = models.build()
+    model.__class__ = Model
+    return model
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda z: z[..., :-3],
+        lambda z: 3 * torch.tanh(z.float() / 5) * 0.7,
+        lambda z: z.div_(3),
+    ],
+    ids=["padded vocabulary", "scale after the cap", "in place"],
+)
+def test_the_head_is_read_off_the_forward(finish):
+    check(ph.patch(finishing(finish)))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda z: z.clamp(-20, 20),
+        lambda z: z.index_fill(-1, torch.tensor([40], device=z.device), -1e9),
+        lambda z: z.log_softmax(-1),
+        lambda z: z.flip(-1),
+        lambda z: -z,
+        lambda z: z[:, -1:],
+    ],
+    ids=["clamp", "banned token", "normalised", "permuted", "negated", "last position"],
+)
+def test_other_logits_are_refused(finish):
+    model = finishing(finish)
+    with pytest.raises(ValueError, match=r"cannot serve this Model.*token_logprobs"):
+        ph.patch(model)
+    assert "forward" not in vars(model)
+
+
+def test_a_changed_head_is_refused():
+    model = models.build()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.to(torch.int8), False)
+    with pytest.raises(ValueError, match="quantised"):
+        ph.patch(model)
+    model = models.build()
+    model.lm_head.forward = lambda hidden: hidden @ model.lm_head.weight.T + 1
+    with pytest.raises(ValueError, match="forward was replaced"):
+        ph.patch(model)
+    model = ph.patch(models.build())
+    check(model)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    with pytest.raises(ValueError, match="a hook on the head"):
+        check(model)
+
+
+def test_what_comes_before_the_head_is_kept():
+    model = ph.patch(models.build())
+    model.lm_head.register_forward_pre_hook(lambda module, inputs: inputs[0].sin())
+    torch.nn.utils.parametrizations.weight_norm(model.lm_head)
+    check(model)
+
+
+def test_resizing_after_patching():
+    model = ph.patch(models.build())
+    check(model)
+    model.resize_token_embeddings(models.VOCAB + 5, mean_resizing=False)
+    check(model)
+
+
+def test_patching_before_the_weights_exist():
+    with torch.device("meta"):
+        model = ph.patch(models.build("gemma2", "meta"))
+    real = models.build("gemma2")
+    model.model, model.lm_head = real.model, real.lm_head
+    check(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    model = ph.patch(models.build("qwen2"))
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    check(model)
+
+
+def test_the_models_own_arguments_still_apply():
+    model, data = ph.patch(models.build()), Rollouts()
+    expected = model(**data.inputs, policyhead=None).logits[:, -3:].log_softmax(-1)[..., 5]
+    targets = torch.full_like(data.ids[:, -3:], 5)
+    with torch.inference_mode():
+        out = model(
+            *data.inputs.values(),
+            logits_to_keep=3,
+            return_dict=False,
+            policyhead=lambda hidden, head: ph.linear_logprobs(hidden, head, targets),
+        )
+    assert_values(out.logp, expected)
+
+
+def test_an_unused_entropy_gets_no_gradient():
+    """Even one of zeros would cost another pass over the vocabulary."""
+    model, data, seen = ph.patch(models.build()), Rollouts(), []
+
+    def logprobs(hidden, head):
+        out = data.logprobs(hidden, head)
+        out.entropy.register_hook(seen.append)
+        return out
+
+    out = model(**data.inputs, policyhead=logprobs)
+    out.logp.mul_(2).sum().backward()
+    assert model.lm_head.weight.grad.any()
+    assert all(grad is None for grad in seen)
+
+
+def test_an_offloaded_head():
+    accelerate = pytest.importorskip("accelerate")
+    model, data = ph.patch(models.build("phi")), Rollouts()
+    expected = data.from_logits(model(**data.inputs).logits)[0]
+    accelerate.cpu_offload(model, models.DEVICE)
+    assert model.lm_head.weight.is_meta
+    with torch.no_grad():
+        assert_values(model(**data.inputs, policyhead=data.logprobs).logp, expected)
+
+
+@pytest.fixture
+def accelerator():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)
+    yield accelerate.Accelerator(mixed_precision="bf16")
+    accelerate.state.AcceleratorState._reset_state(True)
+
+
+@pytest.mark.parametrize("first", ["patch", "prepare"])
+def test_accelerates_autocast(accelerator, first):
+    model, data = models.build(), Rollouts()
+    signature = inspect.signature(model.forward)
+    model = accelerator.prepare(ph.patch(model) if first == "patch" else model)
+    forward = model.forward
+    assert (ph.patch(model).forward is forward) == (first == "patch")
+    assert inspect.signature(model.forward).parameters == signature.parameters
+
+    def inspecting(hidden, head):
+        seen.append((torch.is_autocast_enabled(hidden.device.type), head.weight))
+        return data.policy_loss(hidden, head)
+
+    seen, twin = [], copy.deepcopy(model)
+    for each in (model, twin):
+        out = each(**data.inputs, policyhead=inspecting)
+        assert isinstance(out, ph.LossOutput)
+        assert out.loss.dtype == torch.float32
+        assert out.metrics["entropy"] > 0
+        assert seen[-1][0]
+        assert seen[-1][1] is each.lm_head.weight
+    check(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+
+
+@pytest.mark.parametrize("way", ["logprobs", "policy_loss"])
+def test_results_are_the_same_records_once_deepspeed_is_imported(monkeypatch, way):
+    model, data = ph.patch(models.build()), Rollouts()
+    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", types.SimpleNamespace())
+    check(model)
+    out = model(**data.inputs, policyhead=getattr(data, way))
+    record = ph.LogProbs if way == "logprobs" else ph.LossOutput
+    first = dataclasses.fields(record)[0].name
+    for twin in (type(out)(iter(out)), dataclasses.replace(out), copy.copy(out)):
+        assert isinstance(twin, record)
+        assert getattr(twin, first) is getattr(out, first)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        out.aux_loss = None
+
+
+def test_a_compiled_model_is_not_compiled_again_for_each_function():
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    model = models.build("gemma2")
+    expected = gradients(model, Rollouts().loss(model, "logits"))
+    compiled, counts = ph.patch(torch.compile(model, backend=backend)), []
+    for way in WAYS * 2:
+        assert_same(gradients(model, Rollouts().loss(compiled, way)), expected)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+    whole = torch.compile(model, backend="eager", fullgraph=True)  # as generation compiles it
+    assert_same(gradients(model, Rollouts().loss(whole, "logits")), expected)
+
+
+def test_importing_policyhead_imports_no_peer():
+    code = "import sys, policyhead; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "policyhead.integrations._trl" in loaded
+    assert {"triton", "transformers", "trl", "peft", "verl", "deepspeed"}.isdisjoint(loaded)

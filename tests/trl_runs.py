@@ -1,10 +1,13 @@
 """Real TRL trainers on tiny models, with a tokenizer made on the spot."""
 
+import itertools
 from unittest import mock
 
 import torch
 
 from tests import models
+
+_RUNS = itertools.count()
 
 
 def tokenizer():
@@ -23,14 +26,17 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def trainer(folder, kind="GRPO", family="llama", lora=False, model_options=None, **options):
+def trainer(folder, kind="GRPO", family="llama", lora=False, **options):
     """Two steps of SGD, whose update is in proportion to the gradient."""
     import datasets
     import transformers
     import trl
 
-    # TRL loads its reference from the policy's folder.
-    models.build(family, "cpu", **model_options or {}).save_pretrained(folder / "model")
+    # TRL loads its reference from the policy's folder, which only the first rank writes.
+    folder = folder / str(next(_RUNS))
+    models.build(family, "cpu").save_pretrained(folder / "model")
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     defaults = {
         "output_dir": str(folder / "run"),

@@ -5,31 +5,12 @@ FSDP2 may round that output to 16 bits. So the head returns one row of stand-in 
 results go around it. Two autograd nodes make the stand-in's backward run before the results'.
 """
 
-import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from policyhead._head.records import LogProbs
-from policyhead._loss.losses import LossOutput
-
-Result = TypeVar("Result", LogProbs, LossOutput)
-
-
-def _show_to_wrappers(record: type[Any]) -> None:
-    """FSDP2 and DDP find the tensors in a model's output by flattening it."""
-    names = [field.name for field in dataclasses.fields(record)]
-    pytree.register_pytree_node(
-        record,
-        lambda value: ([getattr(value, name) for name in names], None),
-        lambda values, _: record(**dict(zip(names, values, strict=True))),
-    )
-
-
-_show_to_wrappers(LogProbs)
-_show_to_wrappers(LossOutput)
+from policyhead.integrations import _outputs
 
 
 class _Fork(torch.autograd.Function):
@@ -38,7 +19,8 @@ class _Fork(torch.autograd.Function):
         return stand_in.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        grad.clone()  # under tensor parallelism, a gather stays pending until its result is read
         return (None,) * len(ctx.needs_input_grad)
 
 
@@ -54,19 +36,12 @@ class _Join(torch.autograd.Function):
         return ctx.zeros, *grads
 
 
-def _is_on_graph(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
 def fork(stand_in: Tensor, result: object) -> Tensor:
     """`stand_in`, downstream of the result's tensors."""
-    return _Fork.apply(stand_in, *filter(_is_on_graph, pytree.tree_leaves(result)))
+    return _Fork.apply(stand_in, *_outputs.tensors(result))
 
 
-def join(stand_in: Tensor, result: Result) -> Result:
+def join(stand_in: Tensor, result: Any) -> Any:
     """`result`, downstream of what has become of the stand-in."""
-    leaves, layout = pytree.tree_flatten(result)
-    if not any(map(_is_on_graph, leaves)):
-        return result
-    joined = iter(_Join.apply(stand_in, *filter(_is_on_graph, leaves)))
-    return pytree.tree_unflatten([next(joined) if _is_on_graph(x) else x for x in leaves], layout)
+    tensors = _outputs.tensors(result)
+    return _outputs.with_tensors(result, _Join.apply(stand_in, *tensors)) if tensors else result

@@ -34,7 +34,8 @@ class Finish(NamedTuple):
         if self.softcap is not None:
             expected = self.softcap * torch.tanh(expected / self.softcap)
         actual = logits.detach().cpu().double()
-        if actual.shape != expected.shape or not torch.allclose(actual, expected, tolerance, 0):
+        same = actual.shape == expected.shape and torch.allclose(actual, expected, tolerance, 0)
+        if not (same and self.logit_scale > 0):
             raise Unservable(
                 "its logits are not its head's output under a scale and a soft cap: its forward, "
                 "or a hook on the head, changes them in another way"

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from policyhead import _checks
 from policyhead._eager import eager
 from policyhead._head.records import Compute, Head, LogProbs, with_default_compute
 from policyhead._loss.losses import LossOutput
@@ -17,31 +18,16 @@ Fn = Callable[[Tensor, Head], Any]
 
 
 class HeadCall:
+    """One forward's worth of state."""
+
     def __init__(self, fn: Fn, finish: Finish, compute: Compute | None) -> None:
         self.fn, self.finish, self.compute = fn, finish, compute
         self.results: list[Any] = []
-
-    @eager
-    def __call__(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
-        scale, softcap, vocab = self.finish
-        head = Head(
-            layer.weight,
-            bias=layer.bias,
-            logit_scale=scale,
-            softcap=softcap,
-            vocab_size=vocab if vocab < layer.out_features else None,
-        )
-        result = self.fn(hidden, with_default_compute(head, self.compute))
-        if not isinstance(result, LogProbs | LossOutput):
-            raise TypeError(
-                "the function passed as policyhead= must return a LogProbs or a LossOutput, got "
-                f"{type(result).__name__}; return what linear_logprobs or linear_policy_loss gives"
-            )
-        self.results.append(result)
-        return _detour.fork(_finish.ramp(layer.out_features, hidden.device), result)
+        self.tensor_parallel = False
 
     @contextlib.contextmanager
     def installed(self, layers: list[nn.Linear]) -> Iterator[None]:
+        self.tensor_parallel = any(map(_layers.is_cut_by_transformers, layers))
         slots = [(vars(layer), _layers.forward_slot(layer)) for layer in layers]
         before = [attributes.get(slot) for attributes, slot in slots]
         for layer, (attributes, slot) in zip(layers, slots, strict=True):
@@ -56,11 +42,61 @@ class HeadCall:
                     attributes[slot] = own
 
     @eager
-    def collect(self, stand_in: Tensor, confirm: bool) -> Any:
+    def __call__(self, layer: nn.Linear, hidden: Any) -> Tensor:
+        # FSDP's storage is a DTensor too, but only tensor parallelism makes the input one.
+        mesh = hidden.device_mesh if _checks.is_dtensor(hidden) else None
+        if mesh is not None:
+            from torch.distributed.tensor import DTensor, Replicate
+
+            self.tensor_parallel, everywhere = True, [Replicate()] * mesh.ndim
+            hidden = hidden.redistribute(placements=everywhere).to_local()
+        result = self.fn(hidden, self._head(layer))
+        if not isinstance(result, LogProbs | LossOutput):
+            raise TypeError(
+                "the function passed as policyhead= must return a LogProbs or a LossOutput, got "
+                f"{type(result).__name__}; return what linear_logprobs or linear_policy_loss gives"
+            )
+        self.results.append(result)
+        stand_in = _detour.fork(_finish.ramp(layer.out_features, hidden.device), result)
+        return stand_in if mesh is None else DTensor.from_local(stand_in, mesh, everywhere)
+
+    def _head(self, layer: nn.Linear) -> Head:
+        weight: Any = layer.weight
+        if len(weight) != layer.out_features:
+            raise Unservable(
+                f"its head's weight has {len(weight)} of {layer.out_features} rows inside the "
+                "head's own call. Call a sharded model through its outermost wrapper"
+            )
+        group = None
+        if self.tensor_parallel and _checks.is_dtensor(weight):
+            if weight.device_mesh.ndim != 1 or not weight.placements[0].is_shard(0):
+                raise Unservable(
+                    f"its head is placed as {tuple(weight.placements)}; make it column-wise "
+                    "parallel, over a mesh of one dimension"
+                )
+            group = weight.device_mesh.get_group()
+        scale, softcap, vocab = self.finish
+        head = Head(
+            weight,
+            bias=layer.bias,
+            logit_scale=scale,
+            softcap=softcap,
+            vocab_size=vocab if vocab < layer.out_features else None,
+            group=group,
+        )
+        return with_default_compute(head, self.compute)
+
+    @eager
+    def collect(self, stand_in: Any, confirm: bool) -> Any:
         """`fn`'s result, given what the model returned as its logits."""
         if len(self.results) != 1:
             raise Unservable(f"its forward called its head {len(self.results)} times, not once")
-        if confirm:
+        if _checks.is_dtensor(stand_in):
+            stand_in = stand_in.full_tensor()
+        if self.tensor_parallel:
+            stand_in = stand_in.clone()  # a gather stays pending until its result is read
+        left_in_shards = self.tensor_parallel and stand_in.shape[-1] < self.finish.vocab_size
+        if confirm and not left_in_shards:
             # A host sync. The tolerance lets the model round to bf16 at every step.
             self.finish.check(stand_in, 2e-2)
         return _detour.join(stand_in, self.results.pop())

@@ -1,10 +1,12 @@
 """Finds the Hugging Face model inside its wrappers, and the linear layer inside its head."""
 
+import inspect
 import sys
 from typing import Any
 
 from torch import Tensor, nn
 
+from policyhead import _checks
 from policyhead.integrations._finish import Unservable
 
 # A wrapper's module, its class, and the attribute that holds what it wraps.
@@ -22,10 +24,6 @@ _WRAPPERS = (
 def is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` without the import: a class that was never imported has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(value: object) -> bool:
-    return is_a(value, "torch.distributed.tensor", "DTensor")
 
 
 def unwrapped(value: object) -> Any:
@@ -61,6 +59,23 @@ def linear_layers(head: nn.Module) -> list[nn.Linear]:
     return layers
 
 
+def is_cut_by_transformers(layer: nn.Module) -> bool:
+    """Whether a `tp_plan` has cut the vocabulary, and left every rank all the tokens."""
+    forward = vars(layer).get("forward")
+    if not (inspect.isfunction(forward) and forward.__name__ == "tp_forward"):
+        return False
+    names = inspect.getclosurevars(forward).nonlocals
+    style: Any = names.get("self")
+    by_columns = type(style).__name__ == "ColwiseParallel" and style.input_layouts.is_replicate()
+    return by_columns and _is_linear(names.get("original_forward"))
+
+
+def _is_linear(forward: object) -> bool:
+    # TRL's replacement only casts to fp32, which a head with fp32 weights does here as well.
+    by_trl = getattr(forward, "__name__", "") == "cast_forward_to_fp32"
+    return by_trl or getattr(forward, "__func__", None) is nn.Linear.forward
+
+
 def _check_plain(layer: nn.Module) -> None:
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
     if kind.startswith("peft."):
@@ -74,13 +89,11 @@ def _check_plain(layer: nn.Module) -> None:
             "head out of the quantisation"
         )
     own = vars(layer).get(forward_slot(layer))
-    # TRL's replacement only casts to fp32, which a head with fp32 weights does here as well.
-    by_trl = getattr(own, "__name__", "") == "cast_forward_to_fp32"
-    if own is not None and getattr(own, "__func__", None) is not nn.Linear.forward and not by_trl:
+    if not (own is None or _is_linear(own) or is_cut_by_transformers(layer)):
         raise Unservable(f"its head's forward was replaced by {own!r}; remove the replacement")
     # Not `layer.weight`, which makes ZeRO-3 gather it.
     for weight in dict.values(layer._parameters):
-        plain = type(weight) in (Tensor, nn.Parameter) or is_dtensor(weight)
+        plain = type(weight) in (Tensor, nn.Parameter) or _checks.is_dtensor(weight)
         if weight is not None and not (plain and _is_wide_float(weight)):
             raise Unservable(
                 f"its head is quantised ({type(weight).__name__} of {weight.dtype}); leave the "

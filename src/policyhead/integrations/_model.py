@@ -1,7 +1,7 @@
 """A patched Hugging Face model's `forward`, and how it is put on and taken off."""
 
+import functools
 import inspect
-import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from policyhead._eager import eager
 from policyhead._head.records import Compute
-from policyhead.integrations import _finish, _layers
+from policyhead.integrations import _finish, _layers, _outputs
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._head_call import Fn, HeadCall
 
@@ -34,9 +34,9 @@ class Forward:
 
     @property
     def inner(self) -> Callable[..., Any]:
-        if self.without_autocast is not None and "_original_forward" not in vars(self.model):
+        if self.without_autocast is not None and not hasattr(self.model, "_original_forward"):
             return self.without_autocast  # Accelerate has been asked to take its wrapper off
-        return self.previous or types.MethodType(type(self.model).forward, self.model)
+        return self.previous or functools.partial(type(self.model).forward, self.model)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -78,8 +78,9 @@ class Forward:
             result, outputs = self.run(fn, args, kwargs)
         except Unservable as reason:
             raise refusal(self.model, reason) from reason.__cause__
-        aux_loss = getattr(outputs, "aux_loss", None)
-        return replace(result, aux_loss=aux_loss) if isinstance(aux_loss, Tensor) else result
+        if isinstance(aux_loss := getattr(outputs, "aux_loss", None), Tensor):
+            result = replace(result, aux_loss=aux_loss)
+        return _outputs.visible(result)
 
     @eager
     def examine(self) -> tuple[list[nn.Linear], Finish]:

@@ -1,0 +1,78 @@
+"""Lets wrappers find the tensors in a patched model's result, to put their backward hooks on."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from policyhead._head.records import LogProbs
+from policyhead._loss.losses import LossOutput
+
+
+def _is_on_graph(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def tensors(result: object) -> list[Tensor]:
+    """Those that a backward can start from."""
+    return list(filter(_is_on_graph, pytree.tree_leaves(result)))
+
+
+def with_tensors(result: Any, replacements: Iterable[Tensor]) -> Any:
+    leaves, layout = pytree.tree_flatten(result)
+    rest = iter(replacements)
+    return pytree.tree_unflatten([next(rest) if _is_on_graph(x) else x for x in leaves], layout)
+
+
+class _AlsoATuple(tuple[Any, ...]):
+    """A record that is also the tuple `(plain record, *tensors)`, and can be rebuilt from one."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __new__(cls, items: Iterable[Any] = (), /, **fields: Any) -> Any:
+        if fields:  # from dataclasses.replace
+            return cls.__bases__[-1](**fields)
+        plain, *replacements = items
+        plain = with_tensors(plain, replacements)
+        self = super().__new__(cls, (plain, *replacements))
+        vars(self).update(vars(plain))
+        return self
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        pass
+
+
+class _LogProbs(_AlsoATuple, LogProbs):
+    pass
+
+
+class _LossOutput(_AlsoATuple, LossOutput):
+    pass
+
+
+def visible(result: LogProbs | LossOutput) -> Any:
+    """DeepSpeed looks only into tuples, lists and dicts. Finding nothing, it gives no gradients."""
+    if "deepspeed.runtime.engine" not in sys.modules:
+        return result
+    return (_LogProbs if isinstance(result, LogProbs) else _LossOutput)([result, *tensors(result)])
+
+
+def _register(record: type[Any], twin: type[Any]) -> None:
+    """FSDP2 and DDP flatten a model's output as a pytree."""
+    names = [field.name for field in dataclasses.fields(record)]
+
+    def flatten(value: object) -> tuple[list[Any], None]:
+        return [getattr(value, name) for name in names], None
+
+    def rebuild(values: Iterable[Any], _: None) -> Any:
+        return record(**dict(zip(names, values, strict=True)))
+
+    pytree.register_pytree_node(record, flatten, rebuild)
+    pytree.register_pytree_node(twin, flatten, lambda *parts: visible(rebuild(*parts)))
+
+
+_register(LogProbs, _LogProbs)
+_register(LossOutput, _LossOutput)

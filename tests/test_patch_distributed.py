@@ -1,0 +1,311 @@
+"""Under every wrapper, two gloo processes on loopback give the one-process gradient.
+
+Starting the pair costs more than the cases do, so one test runs them all.
+"""
+
+import datetime
+import functools
+import importlib.util
+import os
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import policyhead as ph
+from tests import models, trl_runs
+from tests.helpers import assert_values
+from tests.models import WAYS, Rollouts, assert_same
+
+pytest.importorskip("transformers")
+CASES = {}
+
+
+def case(name, *needs, **options):
+    def add(function):
+        CASES[name] = needs, functools.partial(function, **options)
+        return function
+
+    return add
+
+
+def build(family, lora=False):
+    model = models.build(family, "cpu")
+    return models.with_lora(model) if lora else model
+
+
+def trained(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def truth(family, lora=False):
+    model = build(family, lora)
+    return models.gradients(model, Rollouts("cpu").loss(model, "logits"))
+
+
+def mine():
+    """This rank's two sequences, one in each micro-batch."""
+    parts = [Rollouts("cpu", slice(row, row + 1)) for row in range(dist.get_rank(), 4, 2)]
+    for part in parts:
+        part.weights = part.weights / 2
+    return parts
+
+
+def check(wrapped, expected, losses=None, tolerance=2e-5):
+    """Several steps, since wrappers behave differently once they have seen one."""
+    for loss in losses or [functools.partial(Rollouts.loss, way=way) for way in WAYS * 2]:
+        wrapped.zero_grad()
+        for data in mine():
+            with torch.no_grad():
+                loss(data, wrapped)
+            loss(data, wrapped).backward()
+        assert_same([whole(p.grad) for p in trained(wrapped)], expected, tolerance)
+
+
+@case("DDP")
+@case("DDP, tied", family="qwen2")
+@case("DDP, finding unused parameters", find_unused_parameters=True)
+@case("DDP, static graph", static_graph=True)
+@case("DDP, LoRA", "peft", lora=True)
+def ddp(family="phi", lora=False, **options):
+    wrapped = ph.patch(DistributedDataParallel(build(family, lora), **options))
+    check(wrapped, truth(family, lora))
+
+
+def sharded(model, grouping, **options):
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    backbone, head = inner.model, inner.lm_head
+    norm = backbone.norm if hasattr(backbone, "norm") else backbone.final_layernorm
+    units = {
+        "in the root": [],
+        "alone": [backbone.embed_tokens, head],
+        "with the norm": [backbone.embed_tokens, [norm, head]],
+        "with the embedding": [[backbone.embed_tokens, head]],
+        "with the embedding and the norm": [[backbone.embed_tokens, norm, head]],
+    }
+    options.setdefault("mesh", init_device_mesh("cpu", (2,)))
+    for unit in [*backbone.layers, *units[grouping], model]:
+        fully_shard(unit, **{"reshard_after_forward": True} | options)
+    return model
+
+
+@case("FSDP2, head in the root", grouping="in the root")
+@case("FSDP2, head alone", grouping="alone")
+@case("FSDP2, head alone and kept gathered", grouping="alone", reshard_after_forward=False)
+@case("FSDP2, head with the norm", grouping="with the norm")
+@case("FSDP2, tied head in the root", family="gemma2", grouping="in the root")
+@case("FSDP2, tied head with the embedding", family="gemma2", grouping="with the embedding")
+@case("FSDP2, tied head with both", family="gemma2", grouping="with the embedding and the norm")
+@case("FSDP2, frozen head alone under LoRA", "peft", grouping="alone", lora=True)
+def fsdp(grouping, family="phi", lora=False, **options):
+    expected = truth(family, lora)
+    check(sharded(ph.patch(build(family, lora)), grouping, **options), expected)
+    check(ph.patch(sharded(build(family, lora), grouping, **options)), expected)
+
+
+@case("FSDP2, a head whose output is rounded")
+def fsdp_output_dtype():
+    """The head's unit would round its logits to bf16. Our results are not its output."""
+    model, mesh = build("phi"), init_device_mesh("cpu", (2,))
+    policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=policy)
+    check(ph.patch(fully_shard(model, mesh=mesh)), truth("phi"))
+
+
+@case("FSDP2, bf16 parameters")
+def fsdp_bf16():
+    """No further from the truth than the model's own logits are under the same policy."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model, errors = ph.patch(sharded(build("llama"), "alone", mp_policy=policy)), {}
+    expected = torch.cat([x.flatten() for x in truth("llama")])
+    for way in ["logits", *WAYS]:
+        model.zero_grad()
+        for data in mine():
+            data.loss(model, way).backward()
+        actual = torch.cat([whole(p.grad).flatten() for p in model.parameters()])
+        errors[way] = (actual - expected).norm() / expected.norm()
+    assert max(errors.values()) <= 1.25 * errors["logits"], errors
+    assert model(**data.inputs, policyhead=data.logprobs).logp.dtype == torch.float32
+
+
+@case("DDP, a rank with nothing live", wrap=DistributedDataParallel)
+@case("FSDP2, a rank with nothing live", wrap=functools.partial(sharded, grouping="alone"))
+def an_idle_rank(wrap):
+    data, model = Rollouts("cpu"), ph.patch(wrap(build("phi")))
+    data.weights = 2 * data.weights * dist.get_rank()
+    data.mask = data.mask & bool(dist.get_rank())
+    for way in WAYS:
+        model.zero_grad()
+        data.loss(model, way).backward()
+        assert_same([whole(p.grad) for p in model.parameters()], truth("phi"))
+
+
+def zero3(model, steps=2, stage=3):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles C++
+    # Nothing stays gathered: every weight is released between its forward and its backward.
+    limits = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters")
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": steps,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 16}
+        | {f"stage3_{name}": 0 for name in (*limits, "prefetch_bucket_size")},
+    }
+    optimizer = torch.optim.SGD(trained(model), lr=0.0)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def check_zero3(engine, expected, losses, directly=False):
+    from deepspeed.utils import safe_get_full_grad
+
+    for loss in losses:
+        for last, data in enumerate(mine()):
+            value = loss(data, engine)
+            released = engine.module.get_output_embeddings().weight.numel() == 0
+            assert released == (engine.zero_optimization_stage() == 3)
+            # Either way, DeepSpeed divides by the accumulation steps.
+            (torch.Tensor.backward if directly else engine.backward)(2 * value)
+            if last:
+                assert_same([safe_get_full_grad(p) for p in trained(engine)], expected)
+            engine.step()
+
+
+@case("ZeRO-3", "deepspeed")
+@case("ZeRO-3, tied", "deepspeed", family="gemma2")
+@case("ZeRO-3, LoRA", "deepspeed", "peft", lora=True)
+def zero(family="phi", lora=False):
+    losses = [functools.partial(Rollouts.loss, way=way) for way in WAYS * 2]
+    check_zero3(zero3(ph.patch(build(family, lora))), truth(family, lora), losses)
+    check_zero3(ph.patch(zero3(build(family, lora))), truth(family, lora), losses)
+
+
+@case("ZeRO-2, the loss's own backward", "deepspeed", stage=2)
+@case("ZeRO-3, the loss's own backward", "deepspeed", stage=3)
+def zero_without_engine_backward(stage):
+    """This rests on hooks that the engine puts on the tensors that it finds in the output."""
+    losses = [functools.partial(Rollouts.loss, way=way) for way in WAYS]
+    check_zero3(zero3(ph.patch(build("phi")), stage=stage), truth("phi"), losses, directly=True)
+
+
+@case("ZeRO-3, the worked example", "deepspeed")
+def zero_worked_example():
+    from deepspeed.utils import safe_get_full_grad
+
+    model = models.build("llama", "cpu", vocab_size=3, hidden_size=2, num_attention_heads=2)
+    model.lm_head = torch.nn.Linear(2, 2, bias=False)
+    model.lm_head.weight.data = torch.tensor([[1.0, 0.0], [0.0, 0.0]])
+    h = torch.tensor([[[1.0, 0.0]]], requires_grad=True)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: h + 0 * output)
+    engine, ids = ph.patch(zero3(model, steps=1)), torch.tensor([[0]])
+    with pytest.raises(ValueError, match="inside the forward of the module that owns it"):
+        ph.linear_logprobs(h, model.lm_head.weight, ids)
+    out = engine(ids, policyhead=lambda hidden, head: ph.linear_logprobs(hidden, head, ids))
+    assert model.lm_head.weight.shape == (0,)
+    engine.backward(out.logp.sum())
+    assert_values(out.logp, [[-0.313262]])
+    assert_values(h.grad, [[[0.268941, 0]]])
+    assert_values(safe_get_full_grad(model.lm_head.weight), [[0.268941, 0], [-0.268941, 0]])
+
+
+def check_tensor_parallel(model):
+    """Both ranks hold all the tokens, and 34 or 33 of the vocabulary's 67 rows."""
+    assert len(model.lm_head.weight.to_local()) == 34 - dist.get_rank()
+    for way in WAYS:
+        grads = models.gradients(model, Rollouts("cpu").loss(ph.patch(model), way))
+        assert_same([whole(grad) for grad in grads], truth("phi"))
+
+
+@case("ColwiseParallel, logits gathered", output_layouts=Replicate())
+@case("ColwiseParallel, logits left in shards", output_layouts=Shard(-1))
+@case("ColwiseParallel, logits a DTensor", output_layouts=Shard(-1), use_local_output=False)
+def torch_tensor_parallel(**options):
+    plan = {"lm_head": ColwiseParallel(**options)}
+    check_tensor_parallel(parallelize_module(build("phi"), init_device_mesh("cpu", (2,)), plan))
+
+
+@case("a tp_plan's head", "transformers.distributed.tensor_parallel")
+def transformers_tensor_parallel():
+    from transformers.distributed import tensor_parallel
+
+    model, mesh = build("phi"), init_device_mesh("cpu", (2,))
+    style = tensor_parallel.ColwiseParallel(output_layouts=Replicate())
+    for name in ("weight", "bias"):
+        style.shard_param(model.lm_head, name, mesh)
+    style.install_forward(model.lm_head, mesh)
+    check_tensor_parallel(model)
+
+
+@case("TRL's call under FSDP2", "trl", "datasets", wrapper="FSDP2")
+@case("TRL's call under ZeRO-3", "trl", "datasets", "deepspeed", wrapper="ZeRO-3")
+def trl_sharded(wrapper):
+    """Accelerate shards only on accelerators, so the trainer's model is wrapped by hand."""
+    trainer = ph.patch(trl_runs.trainer(FOLDER, family="phi", beta=0.0, use_cpu=True))
+
+    def loss(data, model):
+        return data.loss_of(*trl_runs.scores(trainer, model, data))
+
+    with trl_runs.without_trls_head():
+        if wrapper == "FSDP2":
+            check(sharded(trainer.model, "alone"), truth("phi"), [loss] * 2)
+        else:
+            check_zero3(zero3(trainer.model), truth("phi"), [loss] * 2)
+
+
+@case("TRL's trainer under DDP", "trl", "datasets")
+def trl_ddp():
+    options = {"gradient_accumulation_steps": 2, "use_cpu": True}
+    theirs = trl_runs.trainer(FOLDER, **options)
+    expected = trl_runs.update(theirs)
+    ours = ph.patch(trl_runs.trainer(FOLDER, **options))
+    with trl_runs.without_trls_head():
+        assert_same(trl_runs.update(ours), expected, 1e-4)
+    assert isinstance(ours.model_wrapped, DistributedDataParallel)
+    trl_runs.assert_same_logs(ours, theirs)
+
+
+def missing(needs):
+    def found(name):
+        parent = name.rpartition(".")[0]
+        return (not parent or found(parent)) and importlib.util.find_spec(name) is not None
+
+    return [name for name in needs if not found(name)]
+
+
+def rank_main(rank, folder, names):
+    global FOLDER
+    FOLDER = folder
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in ranks.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder / 'store'}", timeout, 2, rank)
+    warnings.simplefilter("ignore", FutureWarning)
+    for name in names:
+        try:
+            CASES[name][1]()
+        except Exception as error:
+            raise AssertionError(f"the case {name!r} failed") from error
+    dist.destroy_process_group()
+
+
+def test_every_wrapper_gives_the_one_process_gradient(tmp_path):
+    absent = {need for needs, _ in CASES.values() for need in missing(needs)}
+    names = [name for name, (needs, _) in CASES.items() if absent.isdisjoint(needs)]
+    torch.multiprocessing.spawn(rank_main, (tmp_path, names), nprocs=2)
+    if absent:
+        pytest.skip(f"{len(names)} of {len(CASES)} cases passed; the rest need {sorted(absent)}")
