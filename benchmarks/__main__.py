@@ -9,10 +9,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import aggregate, head, peers, report, timing
+from benchmarks import aggregate, compat, head, logits, peers, report, timing
 from benchmarks.inputs import Shape
 
 _head = functools.partial(functools.partial, head.contest)
+
+
+def _thinned(title: str, shape: Shape) -> functools.partial[timing.Contest]:
+    return _head(f"Tolerance of 0.004, {title}", shape, tolerance=0.004)
+
+
 GPU_CASES = {
     "dense-896": _head("Dense", Shape(896)),
     "dense-2048": _head("Dense", Shape(2048)),
@@ -23,7 +29,22 @@ GPU_CASES = {
     "score-896": _head("No gradient", Shape(896), mode="score"),
     "score-4096": _head("No gradient", Shape(4096), mode="score"),
     "small-workspace": _head("Workspace of 512 MiB", Shape(4096), workspace_bytes=512 << 20),
+    "trl-memory-2048": _head("Workspace of 1.5 GiB", Shape(2048), workspace_bytes=1536 << 20),
+    "trl-memory-4096": _head("Workspace of 2.75 GiB", Shape(4096), workspace_bytes=2816 << 20),
+    "frozen-2048": _head("Frozen head", Shape(2048), mode="frozen"),
+    "gspo": _head("GSPO, KL and entropy bonus", Shape(4096, gspo=True)),
+    "short": _head("Dense", Shape(4096, length=128)),
+    "vocab-50k": _head("Dense", Shape(4096, vocab=50_257)),
+    "vocab-262k": _head("Dense", Shape(4096, vocab=262_144)),
+    "softcap": _head("Soft cap", Shape(4096, softcap=30.0)),
+    "support": _head("Support of 64", Shape(4096, top_k=64), entropy=False),
+    "support-entropy": _head("Support of 64, with entropy", Shape(4096, top_k=64)),
+    "tolerance": _thinned("real skew", Shape(4096, logits="skewed")),
+    "tolerance-real": _thinned("SmolLM2", Shape(2048, vocab=49_152, logits="real")),
+    "tolerance-flat": _thinned("no skew", Shape(4096)),
+    "logits": functools.partial(logits.contest, Shape(4096)),
     "aggregate": aggregate.contest,
+    **compat.CASES,
 }
 CPU_CASES = {
     "small": _head("Dense", Shape(576, length=128, vocab=49_152, dtype=torch.float32)),

@@ -1,4 +1,4 @@
-"""From hidden states: log-probabilities alone, or a DAPO loss and its gradients."""
+"""From hidden states: log-probabilities alone, or a loss and its gradients."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -9,30 +9,39 @@ from torch import Tensor
 
 import policyhead as ph
 from benchmarks import peers
-from benchmarks.inputs import CLIP_HIGH, CLIP_LOW, Inputs, Shape
+from benchmarks.inputs import CLIP_HIGH, CLIP_LOW, ENTROPY_COEF, KL_COEF, Inputs, Shape
 from benchmarks.timing import Contest, Run
 
 Mode = Literal["train", "frozen", "score"]
-Head = Callable[[Tensor, Tensor, Tensor], Tensor]  # flat hidden states, weight, targets -> logp
-
-
-def _plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return -F.cross_entropy((hidden @ weight.T).float(), targets, reduction="none")
+# From flat hidden states, the weight and flat targets, to logp and perhaps the entropy.
+Head = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
 class _Contenders:
-    def __init__(self, data: Inputs, mode: Mode, compute: ph.Compute) -> None:
-        self.data, self.mode, self.compute = data, mode, compute
+    def __init__(self, data: Inputs, mode: Mode, compute: ph.Compute, entropy: bool = True) -> None:
+        self.data, self.mode, self.compute, self.entropy = data, mode, compute, entropy
         data.hidden.requires_grad_(mode != "score")
         data.weight.requires_grad_(mode == "train")
+        self.head = ph.Head(data.weight, softcap=data.shape.softcap)
+
+    def plain(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        logits = self.data.capped((hidden @ weight.T).float())
+        if not self.data.shape.gspo:
+            return -F.cross_entropy(logits, targets, reduction="none"), None
+        log_p = logits.log_softmax(-1)
+        return log_p.gather(1, targets[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
     def grads(self, loss: Tensor) -> dict[str, Tensor]:
         inputs = {"d hidden": self.data.hidden, "d weight": self.data.weight}
         inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
         return dict(zip(inputs, torch.autograd.grad(loss, list(inputs.values())), strict=True))
 
-    def finish(self, logp: Tensor) -> dict[str, Tensor]:
-        return {"logp": logp} | ({} if self.mode == "score" else self.grads(self.data.loss(logp)))
+    def finish(self, logp: Tensor, entropy: Tensor | None) -> dict[str, Tensor]:
+        if self.mode == "score":
+            return {"logp": logp}
+        return {"logp": logp} | self.grads(self.data.loss(logp, entropy))
 
     def through(self, head: Head) -> Run:
         """The caller drops masked rows first, as TRL and verl do."""
@@ -40,10 +49,11 @@ class _Contenders:
 
         def run() -> dict[str, Tensor]:
             if data.dense:
-                logp = head(data.hidden.flatten(0, 1), data.weight, data.targets.flatten())
-                return self.finish(logp.view_as(data.targets))
-            logp = head(data.hidden[data.mask], data.weight, data.targets[data.mask])
-            return self.finish(torch.zeros_like(data.old_logp).masked_scatter(data.mask, logp))
+                scores = head(data.hidden.flatten(0, 1), data.weight, data.targets.flatten())
+                return self.finish(*(x if x is None else x.view_as(data.mask) for x in scores))
+            logp = head(data.hidden[data.mask], data.weight, data.targets[data.mask])[0]
+            spread = torch.zeros_like(data.old_logp).masked_scatter(data.mask, logp)
+            return self.finish(spread, None)
 
         return run
 
@@ -65,13 +75,18 @@ class _Contenders:
         return run
 
     def one_call(self) -> Run:
-        data, objective = self.data, ph.objectives.dapo(clip_low=CLIP_LOW, clip_high=CLIP_HIGH)
-        fields = ("targets", "mask", "advantages", "weights", "old_logp")
+        data, level = self.data, "sequence" if self.data.shape.gspo else "token"
+        objective = ph.objectives.dapo(clip_low=CLIP_LOW, clip_high=CLIP_HIGH, level=level)
+        fields = ["targets", "mask", "advantages", "weights", "old_logp", "support"]
+        if data.shape.gspo:
+            objective = ph.objectives.with_kl(objective, KL_COEF)
+            objective = ph.objectives.with_entropy(objective, ENTROPY_COEF)
+            fields.append("ref_logp")
         batch = ph.Batch(**{name: getattr(data, name) for name in fields})
 
         def run() -> dict[str, Tensor]:
             out = ph.linear_policy_loss(
-                data.hidden, data.weight, batch, objective, entropy=True, compute=self.compute
+                data.hidden, self.head, batch, objective, entropy=self.entropy, compute=self.compute
             )
             return {"logp": out.logprobs.logp} | self.grads(out.loss)
 
@@ -79,24 +94,29 @@ class _Contenders:
 
     def logprobs(self) -> Run:
         data = self.data
-        options = {"mask": data.mask, "entropy": True, "compute": self.compute}
-        return lambda: self.finish(
-            ph.linear_logprobs(data.hidden, data.weight, data.targets, **options).logp
-        )
+
+        def run() -> dict[str, Tensor]:
+            out = ph.linear_logprobs(
+                data.hidden, self.head, data.targets, mask=data.mask, entropy=self.entropy,
+                support=data.support, compute=self.compute,
+            )  # fmt: skip
+            return self.finish(out.logp, out.entropy)
+
+        return run
 
     def compiled(self) -> Run:
         torch.compiler.reset()
-        return self.through(torch.compile(_plain, dynamic=False))
+        return self.through(torch.compile(self.plain, dynamic=False))
 
     def trl(self) -> Run:
-        op = peers.load("trl.kernels.chunked_logprob", "ChunkedLogProbFunction")
-        return self.through(
-            lambda h, w, t: op.apply(h, w, None, t, 1.0, 32768, None, 1.0, ("entropy",))[0]
-        )
+        op, data = peers.load("trl.kernels.chunked_logprob", "ChunkedLogProbFunction"), self.data
+        support = None if data.support is None else data.support.flatten(0, 1)
+        options = (1.0, 32768, data.shape.softcap, 1.0, ("entropy",) * self.entropy, support)
+        return self.through(lambda h, w, t: op.apply(h, w, None, t, *options)[:2])
 
     def verl(self) -> Run:
         op = peers.load("verl.utils.kernel.linear_cross_entropy", "linear_cross_entropy")
-        return self.through(lambda h, w, t: op(h, w, t, 1.0, "none")[0])
+        return self.through(lambda h, w, t: op(h, w, t, 1.0, "none"))
 
     def liger(self) -> Run:
         op, data = peers.load("liger_kernel.transformers.grpo_loss", "triton_grpo_loss"), self.data
@@ -117,21 +137,22 @@ def contest(
     shape: Shape,
     device: torch.device,
     mode: Mode = "train",
-    workspace_bytes: int | None = None,
+    entropy: bool = True,
+    **compute: float,
 ) -> Contest:
+    """Peers that lack one of the shape's options are left out."""
     data = Inputs(shape, device)
-    them = _Contenders(data, mode, ph.Compute(workspace_bytes=workspace_bytes))
+    them = _Contenders(data, mode, ph.Compute(**compute), entropy)
     contenders = {"floor": them.floor}
     if mode != "score":
         contenders["policyhead"] = them.one_call
-    contenders |= {
-        "policyhead, linear_logprobs": them.logprobs,
-        "eager": lambda: them.through(_plain),
-        "torch.compile": them.compiled,
-        "TRL": them.trl,
-    }
-    if device.type == "cuda":
-        if mode != "score":
+    contenders |= {"policyhead, linear_logprobs": them.logprobs, "TRL": them.trl}
+    if "tolerance" in compute:
+        contenders["policyhead, exact"] = _Contenders(data, mode, ph.Compute()).one_call
+    if not shape.top_k:
+        contenders |= {"eager": lambda: them.through(them.plain), "torch.compile": them.compiled}
+    if device.type == "cuda" and not (shape.top_k or shape.softcap):
+        if mode != "score" and not shape.gspo:
             contenders["matmul + Liger"] = them.liger
         contenders["verl"] = them.verl
     return Contest(f"{title} ({shape})", contenders, data.truth)

@@ -15,8 +15,9 @@ from tests.helpers import Problem, assert_values
 @pytest.fixture(scope="module")
 def sampled():
     """A machine with no network can be given a `torch.save` of these three tensors."""
-    if path := os.environ.get("POLICYHEAD_TEST_ROLLOUTS"):
-        return torch.load(path)
+    if path := os.environ.get("POLICYHEAD_ROLLOUTS"):
+        hidden, weight, targets = torch.load(path)
+        return hidden[:2000].view(4, 500, -1), weight, targets[:2000].view(4, 500)
     transformers = pytest.importorskip("transformers")
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(rollouts.DEFAULT_MODEL)
