@@ -37,7 +37,8 @@ def case(name, *needs, **options):
 
 def build(family, lora=False):
     model = models.build(family, "cpu")
-    return models.with_lora(model) if lora else model
+    saved = ["lm_head"] if lora == "and head" else None
+    return models.with_lora(model, modules_to_save=saved) if lora else model
 
 
 def trained(model):
@@ -107,6 +108,7 @@ def sharded(model, grouping, **options):
 @case("FSDP2, tied head with the embedding", family="gemma2", grouping="with the embedding")
 @case("FSDP2, tied head with both", family="gemma2", grouping="with the embedding and the norm")
 @case("FSDP2, frozen head alone under LoRA", "peft", grouping="alone", lora=True)
+@case("FSDP2, PEFT's copy of the head", "peft", grouping="alone", lora="and head")
 def fsdp(grouping, family="phi", lora=False, **options):
     expected = truth(family, lora)
     check(sharded(ph.patch(build(family, lora)), grouping, **options), expected)
@@ -186,6 +188,7 @@ def check_zero3(engine, expected, losses, directly=False):
 @case("ZeRO-3", "deepspeed")
 @case("ZeRO-3, tied", "deepspeed", family="gemma2")
 @case("ZeRO-3, LoRA", "deepspeed", "peft", lora=True)
+@case("ZeRO-3, PEFT's copy of the head", "deepspeed", "peft", lora="and head")
 def zero(family="phi", lora=False):
     losses = [functools.partial(Rollouts.loss, way=way) for way in WAYS * 2]
     check_zero3(zero3(ph.patch(build(family, lora))), truth(family, lora), losses)
@@ -289,7 +292,7 @@ def rank_main(rank, folder, names):
     FOLDER = folder
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     os.environ.update({name: str(value) for name, value in ranks.items()})
-    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)

@@ -15,6 +15,15 @@ pytest.importorskip("datasets")
 utils = pytest.importorskip("trl.trainer.utils")
 
 
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Its state is process-wide, and would bind whichever test comes next."""
+    from accelerate.state import AcceleratorState
+
+    yield
+    AcceleratorState._reset_state(True)
+
+
 def compare(folder, tolerance=1e-4, **options):
     theirs = trl_runs.trainer(folder, **options)
     expected = trl_runs.update(theirs)

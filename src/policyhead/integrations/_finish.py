@@ -71,7 +71,8 @@ class _Probe:
             return _Stub(self, module)
         twin = object.__new__(type(module))
         nn.Module.__init__(twin)  # no hooks
-        own = {name: x for name, x in vars(module).items() if name != "forward"}
+        bound = ("forward", "_compiled_call_impl")  # to the real module
+        own = {name: x for name, x in vars(module).items() if name not in bound}
         vars(twin).update(own | vars(twin), _buffers=dict(module._buffers), training=False)
         twin._modules.update({name: self.twin(part) for name, part in module._modules.items()})
         return twin
