@@ -16,7 +16,7 @@ _head = functools.partial(functools.partial, head.contest)
 
 
 def _thinned(title: str, shape: Shape) -> functools.partial[timing.Contest]:
-    return _head(f"Tolerance of 0.004, {title}", shape, tolerance=0.004)
+    return _head(f"Tolerance of 0.003, {title}", shape, tolerance=0.003)
 
 
 GPU_CASES = {

@@ -60,7 +60,8 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.pick(rows.hidden, projection, ids.int()[:, None], vector, vector)
         kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
         kernels.column_mass(out, vector)
-        kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32))
+        kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32), ids[0])
+        kernels.partition(ids > 0, ids, V)
         kernels.logit_sums(logits, True)
         kernels.logit_grads(logits, vector, slopes, ids, out, ids)
 

@@ -184,3 +184,27 @@ def test_a_forward_from_logits_does_not_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(loss, expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"reduce": True, "num_items_in_batch": 40},
+        {"reduce": True, "loss_type": "vespo"},
+        {"reduce": True, "loss_type": "grpo", "importance_sampling_level": "sequence"},
+    ],
+)
+def test_a_replayed_graph_keeps_nothing_of_earlier_calls(options):
+    """Several forwards of other lengths come before any backward. Float64 takes no graph."""
+    outputs = []
+    for length in (30, 9, 40, 12):
+        logits, ids, mask, advantages, old, ref = from_logits(2, length)
+        arguments = (old, ref, ids, advantages, mask, 1.0)
+        with torch.inference_mode():
+            liger.triton_grpo_loss(logits, *arguments, **options)
+        leaves = [logits.to(dtype).requires_grad_() for dtype in (torch.float32, torch.float64)]
+        outputs.append([(x, liger.triton_grpo_loss(x, *arguments, **options)[0]) for x in leaves])
+    for (ours, loss), (twin, exact) in outputs:
+        assert_values(loss, exact, 1e-4)
+        assert_grads(torch.autograd.grad(loss.sum(), ours), torch.autograd.grad(exact.sum(), twin))

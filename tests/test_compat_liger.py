@@ -427,7 +427,7 @@ def test_under_torch_compile(entry):
 
 COMPILE = """
 import torch
-from policyhead.compat._kernel import score_rows
+from policyhead._kernels.completions import score_rows
 from tests.compile_kernels import compile_instead_of_launching
 
 kernels = compile_instead_of_launching("sm_90")

@@ -64,7 +64,7 @@ def number(
     at_most: float | None = None,
 ) -> float:
     """`value` as a float, which must be finite and within the bounds."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     result = float(value)
     if not math.isfinite(result):
@@ -79,7 +79,7 @@ def number(
 
 
 def count(name: str, value: object, *, at_least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if int(value) < at_least:
         raise ValueError(f"{name} must be at least {at_least}, got {value}")

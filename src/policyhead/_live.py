@@ -1,5 +1,6 @@
 """Finds a call's live tokens and checks their values, in one read from the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from policyhead import _checks
+from policyhead._operands import Partition
 
 IGNORE_INDEX = -100
 
@@ -18,6 +20,7 @@ class Live:
     shape: torch.Size  # of the batch's token tensors
     device: torch.device
     chosen: Tensor | None  # their flat positions; None if all are live and in their own place
+    ids: Tensor | None = None  # their token ids, if the census has gathered them
 
     def __len__(self) -> int:
         return self.shape.numel() if self.chosen is None else self.chosen.shape[0]
@@ -50,12 +53,16 @@ class Census:
     """Collects what the host must know of a batch, so that it waits for the device only once."""
 
     def __init__(self, mask: Tensor, name: str = "mask") -> None:
-        self.mask = mask.bool()
+        self._given, self._name = mask, name
         self._rules: list[tuple[Tensor, Tensor, str]] = []
         self._questions: dict[str, Tensor] = {}
+        self._ids: tuple[Tensor, int, str] | None = None
+        self._partition: Callable[[Tensor, Tensor, int], Partition] | None = None
         self.answers: dict[str, int] = {}
-        if mask.dtype != torch.bool:
-            self.forbid(mask != 1, mask, f"{name} must hold only 0 and 1")
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return self._given.bool()
 
     @classmethod
     def of(cls, targets: Tensor, mask: Tensor | None) -> "Census":
@@ -73,22 +80,58 @@ class Census:
         """Have `finish` put this scalar in `answers`."""
         self._questions[name] = integer
 
-    def finish(self) -> Live:
-        sets = torch.stack([self.mask, *(wrong for wrong, _, _ in self._rules)])
-        numbers = sets.reshape(len(sets), self.mask.numel()).sum(1)
+    def bound(
+        self,
+        ids: Tensor,
+        vocab: int,
+        rule: str,
+        partition: Callable[[Tensor, Tensor, int], Partition] | None = None,
+    ) -> None:
+        """Live `ids` must lie in `[0, vocab)`. A backend's `partition` checks that faster."""
+        self._ids, self._partition = (ids, vocab, rule), partition
+
+    def _add_own_rules(self) -> None:
+        others, self._rules = self._rules, []
+        if self._given.dtype != torch.bool:
+            self.forbid(self._given != 1, self._given, f"{self._name} must hold only 0 and 1")
+        if self._ids is not None:
+            ids, vocab, rule = self._ids
+            self.forbid(ids.long().clamp(0, vocab - 1) != ids, ids, rule)
+        self._rules += others
+
+    def _read(self, first: Tensor) -> list[int]:
+        """The count in `first`, and any faults after it, which take precedence over the rules."""
+        numbers = [first]
+        if self._rules:
+            sets = torch.stack([wrong for wrong, _, _ in self._rules])
+            numbers.append(sets.reshape(len(sets), self._given.numel()).sum(1))
         if self._questions:
-            numbers = torch.cat([numbers, torch.stack(list(self._questions.values()))])
+            numbers.append(torch.stack(list(self._questions.values())))
         # The call's one host sync: the count sizes the work, and a wrong id must raise.
-        count, *rest = numbers.tolist()
-        for (wrong, values, rule), faults in zip(self._rules, rest, strict=False):
-            if faults:
+        values = (torch.cat(numbers) if len(numbers) > 1 else first).tolist()
+        own, rest = values[: first.shape[0]], values[first.shape[0] :]
+        for (wrong, found, rule), faults in zip(self._rules, rest, strict=False):
+            if faults and not any(own[1:]):
                 where = tuple(wrong.nonzero()[0].tolist())
-                raise ValueError(f"{rule}; found {values[where].tolist()} at position {where}")
+                raise ValueError(f"{rule}; found {found[where].tolist()} at position {where}")
         self.answers = dict(zip(self._questions, rest[len(self._rules) :], strict=True))
-        if count == self.mask.numel():
+        return own
+
+    def finish(self) -> Live:
+        shape, device, total = self._given.shape, self._given.device, self._given.numel()
+        if self._partition is not None and self._ids is not None and total:
+            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1])
+            count, faults = self._read(found.numbers)
+            if not faults:  # otherwise, the rules below say what is wrong
+                if count == total:
+                    return Live(shape, device, None, found.ids)
+                return Live(shape, device, found.order[:count], found.ids[:count])
+        self._add_own_rules()
+        (count,) = self._read(self.mask.sum().view(1))
+        if count == total:
             chosen = None
         elif self.mask.is_cuda:
             chosen = torch.nonzero_static(self.mask.reshape(-1), size=count)[:, 0]
         else:
             chosen = self.mask.reshape(-1).nonzero()[:, 0]
-        return Live(self.mask.shape, self.mask.device, chosen)
+        return Live(shape, device, chosen)

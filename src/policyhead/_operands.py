@@ -76,3 +76,11 @@ class Slopes(NamedTuple):
     def part(self, rows: slice | Tensor) -> "Slopes":
         linear = None if self.linear is None else self.linear[rows]
         return Slopes(self.constant[rows], linear, self.target[rows])
+
+
+class Partition(NamedTuple):
+    """A vector of flags, counted and listed."""
+
+    numbers: Tensor  # [2]: the flags that are set, and those of them that break a rule
+    order: Tensor  # the set positions, rising; then the others, falling
+    ids: Tensor  # begins with the ids at the set positions, if there were ids

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head.torch_backend import TorchBackend
-from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
+from policyhead._operands import LogitRows, Partition, Projection, Rows, Slopes, Sums
 
 BackendName = Literal["triton", "torch"]
 
@@ -19,6 +19,9 @@ class Backend(Protocol):
     """Every method gets at least one row, and keeps its own temporaries within `spare_bytes`."""
 
     spare_bytes: int
+
+    def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
+        """Both are flat and contiguous. With `ids`, a flag must be 1 and its id in `[0, vocab)`."""
 
     def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
         """The rows' sums. `out` [n, V] gets the odds, with minus their sum at the target.
@@ -80,8 +83,8 @@ class Backend(Protocol):
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
         """Each column's sum of absolute values, with each row times its factor."""
 
-    def keep_columns(self, matrix: Tensor, places: Tensor) -> Tensor:
-        """Move each column left to its place. Returns the rows' sums over those placed at -1."""
+    def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
+        """Move `count` columns left to their places, and sum each row's others, placed at -1."""
 
     def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
         """The sums of logits that exist already."""
@@ -127,6 +130,7 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> BackendN
     return "torch"
 
 
+@functools.lru_cache(maxsize=16)
 def create(name: BackendName, spare_bytes: int) -> Backend:
     if name == "torch":
         return TorchBackend(spare_bytes)
@@ -135,11 +139,16 @@ def create(name: BackendName, spare_bytes: int) -> Backend:
     return TritonBackend(spare_bytes)
 
 
-@contextlib.contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
+def working_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Autocast would round our sums, and Triton launches on the current GPU, not the tensor's."""
-    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with current, without_autocast(device):
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return _on_another_gpu(device)
+    return without_autocast(device)
+
+
+@contextlib.contextmanager
+def _on_another_gpu(device: torch.device) -> Iterator[None]:
+    with torch.cuda.device(device), without_autocast(device):
         yield
 
 

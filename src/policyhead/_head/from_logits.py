@@ -33,8 +33,9 @@ def prepare(
     name = backends.choose(compute.backend, logits.device, logits.dtype)
     backend = backends.create(name, min(spare, compute.workspace_bytes or spare))
     census = Census.of(query.targets, query.mask)
-    query.check_values(census, logits.shape[-1])
-    live = census.finish()
+    query.check_values(census, logits.shape[-1], backend)
+    with backends.working_on(logits.device):
+        live = census.finish()
     checked = query.request(live, backend, _checks.wide(logits.dtype))
     return live, functools.partial(LogitSource, checked, compute.overwrite_logits)
 
@@ -72,10 +73,12 @@ class LogitSource:
 
     def dense(self, swept: Swept, upstream: Upstream, again: bool) -> Gradients:
         live, grad, sums = self.request.live, self._output(), swept.sums
-        positions = torch.arange(live.shape.numel(), device=grad.device)
-        slots = torch.where(upstream.active(), positions[: len(live)], -1)
+        positions = slots = live.index
         if not live.dense:
-            slots = torch.full_like(positions, -1).index_copy_(0, live.index, slots)
+            positions = torch.arange(live.shape.numel(), device=grad.device)
+            slots = torch.full_like(positions, -1).index_copy_(
+                0, live.index, positions[: len(live)]
+            )
         slopes = softmax.slopes(sums, self.rows.scales, upstream)
         out = as_rows(grad, positions)
         self.request.backend.logit_grads(self.rows, sums.shift, slopes, slots, *out)

@@ -35,7 +35,7 @@ def _check_head(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None)
     if bias is not None:
         _checks.floats("bias", bias, hidden.device)
         _checks.shaped("bias", bias, weight.shape[:1], like="the weight's first axis")
-    if head.group is None and (head.vocab_size or 0) > len(weight):
+    if head.group is None and (head.vocab_size or 0) > weight.shape[0]:
         raise ValueError(f"vocab_size={head.vocab_size} exceeds the weight's {len(weight)} rows")
 
 
@@ -95,7 +95,7 @@ class Call:
         )
 
     def _shard(self, census: Census) -> shards.Shard | None:
-        head, rows = self.head, len(self.inputs[1])
+        head, rows = self.head, self.inputs[1].shape[0]
         if head.group is None:
             return None
         start = None if _checks.is_dtensor(head.weight) else head.vocab_start
@@ -106,7 +106,7 @@ class Call:
         """Add the head's rules to `census`, and have `finish` read it from the device."""
         head, compute, device = self.head, self.compute, self.inputs[0].device
         shard, sum_dtype = self._shard(census), _checks.wide(self.dtype)
-        vocab = (head.vocab_size or len(self.inputs[1])) if shard is None else shard.rows
+        vocab = (head.vocab_size or self.inputs[1].shape[0]) if shard is None else shard.rows
         name = backends.choose(compute.backend, device, self.dtype)
         narrow = name == "triton" or sums_in_fp32(device, self.dtype)
         odds_dtype = self.dtype if narrow else sum_dtype
@@ -115,8 +115,9 @@ class Call:
             costs, plan.limits_for(device), compute.workspace_bytes, bool(compute.tolerance)
         )
         backend = backends.create(name, schedule.spare)
-        self.query.check_values(census, vocab if shard is None else shard.vocab)
-        live = finish(census)
+        self.query.check_values(census, vocab if shard is None else shard.vocab, backend)
+        with backends.working_on(device):
+            live = finish(census)
         return Job(
             **vars(self.query.request(live, backend, sum_dtype, head.logit_scale, shard)),
             vocab=vocab,
@@ -157,7 +158,7 @@ class Operands:
         self.job, self.backend = job, job.backend
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self.width, self.device = hidden.shape[-1], hidden.device
-        real = weight.detach()[: job.vocab]
+        real = weight.detach() if job.vocab == weight.shape[0] else weight.detach()[: job.vocab]
         if not _usable(real, job.dtype):
             real = real.new_empty(real.shape, dtype=job.dtype).copy_(real)
         real_bias = None if bias is None else bias.detach()[: job.vocab].contiguous()

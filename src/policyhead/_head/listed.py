@@ -55,6 +55,8 @@ class Lists(NamedTuple):
     def of(
         cls, live: Live, targets: Tensor, support: Tensor | None, extra_ids: Tensor | None
     ) -> "Lists | None":
+        if support is None and extra_ids is None:
+            return None
         parts = []
         if support is not None:
             # Sorted and padded to whole vectors, so that no bit of a sum depends on the padding.
@@ -64,7 +66,7 @@ class Lists(NamedTuple):
         width = sum(part.shape[1] for part in parts)
         if extra_ids is not None:
             parts.append(live.take(extra_ids).int())
-        return cls(torch.cat(parts, 1), width, extra_ids is not None) if parts else None
+        return cls(torch.cat(parts, 1), width, extra_ids is not None)
 
     @property
     def absent_extras(self) -> Tensor:

@@ -31,7 +31,9 @@ def padded_width(width: int) -> int:
 
 
 def padded_empty(height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(height, padded_width(width), dtype=dtype, device=device)[:, :width]
+    return torch.empty_strided(
+        (height, width), (padded_width(width), 1), dtype=dtype, device=device
+    )
 
 
 def as_rows(tensor: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,9 +19,10 @@ class Limits(NamedTuple):
     tile: int  # rows and columns of a recomputed tile
     skip_work: int  # the rows * V * H from which finding zero gradients repays a host sync
     lead_work: int  # the rows * columns * H of a matmul that lasts as long as that sync
+    odds: int = 0  # a chunk grows to hold this many, so that it outlasts the host's work on it
 
 
-GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 38, 1 << 37)
+GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 38, 1 << 37, 600 * MIB)
 CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, 0, 0)
 
 
@@ -101,9 +102,10 @@ class Plan:
         # The spare quarter must hold one row's partial sums, and the rest a one-element tile.
         smallest = costs.copies + 16 * costs.sum_size * max(costs.width, 16) + costs.vocab
         require_workspace(workspace, smallest)
+        self.chunk = limits.chunk * min(4, max(1, limits.odds // (limits.chunk * costs.vocab or 1)))
         spares = 1 + thins  # thinning gathers rows of the weight into the second
         if workspace is None:
-            single_pass = costs.accumulators + limits.chunk * costs.working_row
+            single_pass = costs.accumulators + self.chunk * costs.working_row
             workspace = costs.copies + max(limits.workspace, spares * limits.spare + single_pass)
         self.spare = min(limits.spare, (workspace - costs.copies) // 4)
         self.thins = thins and self.spare >= 64 * costs.vocab + 8 * costs.summed_row
@@ -115,9 +117,10 @@ class Plan:
     def thinning_pays(self, rows: int) -> bool:
         return self.thins and self.skipping_pays(rows)
 
-    def thin_enough(self, columns: int) -> bool:
-        """Whether this many columns, which must be moved first, take less time than all."""
-        return columns <= self.costs.vocab * 2 // 3
+    @property
+    def most_thin_columns(self) -> int:
+        """Above this many, moving the kept columns costs more than it saves."""
+        return self.costs.vocab * 2 // 3
 
     def thin_columns(self, element_size: int) -> int:
         """How many kept rows of the weight, or of its gradient, to gather at a time."""
@@ -142,21 +145,22 @@ class Plan:
         fit = (self.room - held) // self.costs.working_row
         if fit < min(n, self.limits.least_chunk):
             return None
-        most = min(fit, self.limits.chunk)
+        most = min(fit, self.chunk)
         even = -(-n // -(-n // most))  # no short last chunk
         return min(most, -(-even // 128) * 128)
 
     def jacobian_rows(self, n: int) -> int | None:
         """Rows per chunk if d logp / d hidden should be saved instead of odds."""
-        if n <= self.limits.chunk and self.kept_rows(n) == n:
+        if n <= self.chunk and self.kept_rows(n) == n:
             return None
         return self._chunk(n, n * self.costs.summed_row)
 
     def single_pass_rows(self, n: int, longest: int = 1) -> int | None:
         """Rows per chunk of the single pass, or None if two passes are better or must do."""
         costs = self.costs
-        # Keeping every row's odds is three matmuls too, and needs no accumulators.
-        cheaper = n <= self.limits.chunk + costs.accumulators // (2 * costs.stored_row)
+        # Keeping every row's odds needs no accumulators and is faster, so it may take a bit more.
+        peak = self.chunk * costs.stored_row + costs.accumulators
+        cheaper = n * costs.stored_row + costs.accumulators // 2 <= peak * 5 // 4
         if cheaper and self.kept_rows(n) == n:
             return None
         rows = self._chunk(n, costs.accumulators)
@@ -173,7 +177,9 @@ class Plan:
             return n
         # Each row that is not kept needs accumulators for d hidden instead.
         free = self.room - tile - max(n * costs.summed_row * 4 // 3, least)
-        return _aligned(max(0, free // costs.stored_row))
+        rows = free // costs.stored_row
+        # A few kept rows save less than the accumulators that they force on d weight cost.
+        return _aligned(rows) if rows >= max(self.limits.least_chunk, n // 32) else 0
 
     def hidden_rows(self, held: int) -> int:
         """Rows of d hidden to sum at a time from kept odds."""

@@ -114,9 +114,12 @@ def spread(live: Live, scores: Scores, restricted: bool, dropped: Tensor | None)
     return LogProbs(*scores.map(live.spread), dropped_share=dropped, _unrestricted=not restricted)
 
 
+_DEFAULT = Compute()
+
+
 def checked_compute(compute: Compute | None) -> Compute:
     if compute is None:
-        return Compute()
+        return _DEFAULT
     _checks.instance("compute", compute, Compute)
     return compute
 

@@ -44,14 +44,13 @@ class Query(NamedTuple):
         else:
             _checks.number("temperature", temperature, above=0)
 
-    def check_values(self, census: Census, vocab: int) -> None:
-        ids = self.targets.long()
-        census.forbid(
-            ids.clamp(0, vocab - 1) != ids,
-            ids,
+    def check_values(self, census: Census, vocab: int, backend: Backend) -> None:
+        ids = self.targets
+        rule = (
             f"targets must lie in [0, {vocab}) at live positions (mask the others, or with "
-            f"mask=None set them to {IGNORE_INDEX})",
+            f"mask=None set them to {IGNORE_INDEX})"
         )
+        census.bound(ids, vocab, rule, backend.partition)
         listed.check_values(census, ids, self.support, self.extra_ids, vocab)
         if isinstance(self.temperature, Tensor):
             each = self.temperature.to(ids.device).expand(ids.shape)
@@ -66,10 +65,11 @@ class Query(NamedTuple):
         logit_scale: float = 1.0,
         shard: Shard | None = None,
     ) -> "Request":
-        # A copy, so that the caller may reuse its tensor before the backward.
-        targets = live.take(self.targets).to(
-            torch.int64, memory_format=torch.contiguous_format, copy=True
-        )
+        targets = live.ids
+        if targets is None:  # a copy, so that the caller may reuse its tensor before the backward
+            targets = live.take(self.targets).to(
+                torch.int64, memory_format=torch.contiguous_format, copy=True
+            )
         if isinstance(self.temperature, Tensor):
             each = self.temperature.detach().to(live.device, dtype).expand(live.shape)
             scales = (logit_scale / live.take(each)).contiguous()

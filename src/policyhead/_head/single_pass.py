@@ -29,27 +29,27 @@ def _add_chunk(
 ) -> None:
     """The first `lead` rows of d weight use every token, while the host learns which to skip."""
     vocab, hidden, add = operands.job.vocab, None, start > 0
+    if grads.bias is not None:
+        stored.add_bias_grad(operands, whole, grads.bias[:vocab])
     if grads.weight is not None and lead:
         hidden = stored.weight_operand(operands, whole)
         operands.multiply(whole.matrix[:, :lead].T, hidden, grads.weight[:lead], add)
-    block: Block | None = whole
-    if (active := activity.wait()) is not None:
-        block, hidden = stored.compact(operands, whole, start, active), None
-    columns = None if block is None else thin.choose(operands, block)
-    if block is None or columns is not None:
+    thinned = thin.thin(operands, whole, start)
+    block = activity.compact(thin.narrowed(whole, thinned))
+    if block is None or thinned is not None:
         if grads.weight is not None and not add:
             grads.weight[lead:].zero_()
-        if block is not None and columns is not None:
-            thin.add_grads(operands, block, columns, grads, len(block.matrix))
+        if block is not None and thinned is not None:
+            thin.add_grads(operands, block, thinned, grads, len(block.matrix))
         return
     if grads.weight is not None:
-        hidden = stored.weight_operand(operands, block) if hidden is None else hidden
+        if hidden is None or block is not whole:
+            del hidden
+            hidden = stored.weight_operand(operands, block)
         operands.multiply(block.matrix[:, lead:].T, hidden, grads.weight[lead:vocab], add)
         del hidden
     if grads.hidden is not None:
         stored.hidden_grad(operands, block, grads.hidden, len(block.matrix))
-    if grads.bias is not None:
-        stored.add_bias_grad(operands, block, grads.bias[:vocab])
 
 
 def _sweep(
@@ -58,8 +58,7 @@ def _sweep(
     """The gradients, with d weight and d bias still in their accumulators."""
     job, height = operands.job, max(map(size, chunks))
     buffer = padded_empty(height, job.vocab, job.odds_dtype, operands.device)
-    # Made on first use, when the GPU has work already.
-    grads = functools.cache(lambda: stored.new_grads(operands, job.scales.dtype))
+    grads = Grads(None, None, None)
     for rows in chunks:
         odds = buffer[: size(rows)]
         sums = operands.backend.odds(operands.rows(rows), operands.projection, job.entropy, odds)
@@ -68,15 +67,17 @@ def _sweep(
             # The host is not yet a chunk ahead, and this product does not wait for the objective.
             jacobian = operands.accumulators(size(rows), operands.width)
             operands.multiply(odds, operands.projection.weight, jacobian)
+        if rows.start == 0:  # only now, when the GPU has work
+            grads = stored.new_grads(operands, job.scales.dtype)
         upstream = differentiate(rows, *softmax.scores(sums, job.entropy))
-        activity = Activity(operands, upstream)
-        block, left = stored.to_block(operands, odds, rows, sums, upstream), grads()
+        activity = Activity(operands, upstream, rows)
+        block, left = stored.to_block(operands, odds, rows, sums, upstream), grads
         if jacobian is not None and left.hidden is not None and block.factors is not None:
             stored.put_hidden_grad(operands, jacobian, block.factors, rows, left.hidden)
             left = left._replace(hidden=None)
         del jacobian
         _add_chunk(operands, block, activity, left, job.plan.lead(height), rows.start)
-    return grads()
+    return grads
 
 
 class SinglePass:

@@ -49,21 +49,48 @@ def zero_grads(operands: Operands) -> Grads:
     return grads
 
 
-class Activity:
-    """Which rows carry a gradient, on its way to the host. Work queued meanwhile hides the wait."""
+class Transfer:
+    """An integer on its way to the host. Work queued meanwhile hides the wait."""
 
-    def __init__(self, operands: Operands, upstream: Upstream) -> None:
-        self._flags, self._arrival = None, None
-        if operands.job.plan.skipping_pays(len(upstream.logp)):
-            cuda = upstream.logp.is_cuda
-            self._flags = upstream.active().to("cpu", non_blocking=cuda)
-            self._arrival = torch.cuda.current_stream().record_event() if cuda else None
+    def __init__(self, number: Tensor) -> None:
+        self._number = number.to("cpu", non_blocking=number.is_cuda)
+        self._arrival = torch.cuda.current_stream().record_event() if number.is_cuda else None
 
-    def wait(self) -> Tensor | None:
-        """The flags; None if every row is active or it would not have paid to ask."""
+    def wait(self) -> int:
         if self._arrival is not None:
             self._arrival.synchronize()  # a host sync: the matmuls' sizes depend on it
-        return None if self._flags is None or self._flags.all() else self._flags
+        return int(self._number)
+
+
+class Activity:
+    """Which of some rows carry a gradient. If it would not pay to ask, all are taken to."""
+
+    def __init__(self, operands: Operands, upstream: Upstream, rows: slice) -> None:
+        """`upstream` covers `rows` alone."""
+        self._backend, self._rows, self._count = operands.backend, rows, None
+        if size(rows) and operands.job.plan.skipping_pays(size(rows)):
+            numbers, self._order, _ = self._backend.partition(upstream.active().contiguous())
+            self._count = Transfer(numbers[0])
+
+    def _wait(self) -> int:
+        return size(self._rows) if self._count is None else self._count.wait()
+
+    def rows(self) -> Selection:
+        count = self._wait()
+        return self._rows if count == size(self._rows) else self._order[:count] + self._rows.start
+
+    def compact(self, block: Block) -> Block | None:
+        """Keep a block's active rows, by moving the last of them into the first gaps."""
+        n, count = size(self._rows), self._wait()
+        if count in (0, n):
+            return block if count else None
+        # A pair too many is harmless: it fills a gap past the end.
+        pairs = min(count, n - count)
+        gaps, movers = self._order[n - pairs :], self._order[count - pairs : count]
+        self._backend.copy_rows(block.matrix, block.matrix, source_rows=movers, out_rows=gaps)
+        order = torch.arange(n, device=gaps.device).index_copy_(0, gaps, movers)[:count]
+        factors = None if block.factors is None else block.factors[order]
+        return Block(block.matrix[:count], factors, order + self._rows.start)
 
 
 def to_block(
@@ -82,22 +109,6 @@ def to_block(
     if upstream.entries is not None:
         upstream.entries.write(odds)
     return Block(odds, None, rows)
-
-
-def compact(operands: Operands, block: Block, first: int, active: Tensor) -> Block | None:
-    """Of a block of rows from `first` on, keep the active ones: the last move into the gaps."""
-    matrix, factors, _ = block
-    count = int(active.sum())
-    if not count:
-        return None
-    gaps = (~active[:count]).nonzero()[:, 0]
-    movers = active[count:].nonzero()[:, 0] + count
-    order = torch.arange(count).index_copy_(0, gaps, movers)
-    sent = torch.cat([order, gaps, movers]).to(matrix.device, non_blocking=True)
-    order, gaps, movers = sent.split([count, len(gaps), len(gaps)])
-    if len(gaps):
-        operands.backend.copy_rows(matrix, matrix, source_rows=movers, out_rows=gaps)
-    return Block(matrix[:count], None if factors is None else factors[order], order + first)
 
 
 def put_hidden_grad(

@@ -8,70 +8,86 @@ from torch import Tensor
 from policyhead import _checks
 from policyhead._head import stored
 from policyhead._head.job import Operands
-from policyhead._head.matrices import padded_width, size, spans, within
-from policyhead._head.stored import Block, Grads
+from policyhead._head.matrices import size, spans, within
+from policyhead._head.stored import Block, Grads, Transfer
 
 _STAND_INS = 1024  # dropped rows of the weight whose mean stands in for all of them
+_UNIT = 64  # columns are kept in whole cache lines
 
 
-class Columns(NamedTuple):
-    kept: Tensor  # their ids, rising
-    places: Tensor  # [V], each column's index in `kept`, or -1
+class Thinned(NamedTuple):
+    """A block's matrix now starts with the `kept` columns."""
+
+    kept: Tensor
     heaviest_dropped: Tensor
+    rest: Tensor  # each row's sum over the dropped columns
+    first: int  # the row of the call that `rest` starts at
 
 
-def choose(operands: Operands, block: Block) -> Columns | None:
-    """Drop the lightest columns, up to the tolerance. None if too few would go to repay it."""
+def thin(operands: Operands, block: Block, first: int) -> Thinned | None:
+    """Drop the lightest columns, up to the tolerance; or none, if too few would go to repay it.
+
+    The device decides and moves the columns, which hides the host's wait for their number.
+    """
     job, (n, vocab) = operands.job, block.matrix.shape
     if job.dropped is None or not job.plan.thinning_pays(n):
         return None
     mass, order = job.backend.column_mass(block.matrix, block.factors).sort(stable=True)
     running = mass.cumsum(0, dtype=_checks.widest(mass.device))
     shares = running / running[-1]
-    # A host sync: the matmuls' sizes depend on it. A gradient that is not finite keeps them all.
-    light = int(((shares <= job.tolerance) & running[-1].isfinite()).sum())
-    count = padded_width(vocab - light)
-    if not job.plan.thin_enough(count):
+    heavy = vocab - (shares <= job.tolerance).sum()
+    count = (heavy + (_UNIT - 1)) // _UNIT * _UNIT
+    # A gradient that is not finite must reach the loss scaler whole.
+    count = count.where((count <= job.plan.most_thin_columns) & running[-1].isfinite(), vocab)
+    arriving = Transfer(count)
+    by_weight = torch.arange(vocab, device=mass.device) >= vocab - count
+    stays = torch.empty_like(by_weight).index_put_((order,), by_weight)
+    places = (stays.cumsum(0, dtype=torch.int32) - 1).where(stays, -1)
+    rest = job.backend.keep_columns(block.matrix, places, count)
+    kept = job.backend.partition(stays).order
+    if not (dropped := vocab - arriving.wait()):
         return None
-    dropped = vocab - count
     job.dropped.clamp_(min=shares[dropped - 1].to(job.dropped.dtype))
-    kept = order[dropped:].sort().values
-    places = torch.full((vocab,), -1, dtype=torch.int32, device=kept.device)
-    places[kept] = torch.arange(count, dtype=torch.int32, device=kept.device)
-    return Columns(kept, places, order[max(0, dropped - _STAND_INS) : dropped])
+    heaviest = order[max(0, dropped - _STAND_INS) : dropped]
+    return Thinned(kept[: vocab - dropped], heaviest, rest, first)
 
 
-def _hidden_grad(
-    operands: Operands, block: Block, columns: Columns, rest: Tensor, out: Tensor, step: int
-) -> None:
-    weight, job = operands.projection.weight, operands.job
-    slab = job.plan.thin_columns(weight.element_size())
-    # Embeddings share a large mean, so putting the dropped mass there removes most of the error.
-    centre = weight[columns.heaviest_dropped[-slab // 4 :]].mean(0, dtype=rest.dtype)
-    for part in spans(len(rest), step):
-        summed = torch.outer(rest[part], centre)
-        for some in spans(len(columns.kept), slab):
-            rows = weight.new_empty(size(some), operands.width)
-            job.backend.copy_rows(weight, rows, source_rows=columns.kept[some])
-            operands.multiply(block.matrix[part, some], rows, summed, add=True)
-            del rows
-        factors = None if block.factors is None else block.factors[part]
-        stored.put_hidden_grad(operands, summed, factors, within(block.rows, part), out)
+def narrowed(block: Block, thinned: Thinned | None) -> Block:
+    return block if thinned is None else block._replace(matrix=block.matrix[:, : len(thinned.kept)])
+
+
+def _weight_grad(operands: Operands, block: Block, kept: Tensor, out: Tensor) -> None:
+    job, hidden = operands.job, stored.weight_operand(operands, block)
+    for some in spans(len(kept), job.plan.thin_columns(job.scales.element_size())):
+        summed = operands.accumulators(size(some), operands.width)
+        operands.multiply(block.matrix[:, some].T, hidden, summed)
+        job.backend.copy_rows(summed, out, out_rows=kept[some], add=True)
         del summed
 
 
-def add_grads(operands: Operands, block: Block, columns: Columns, grads: Grads, step: int) -> None:
-    """Consumes the block. Adds to d weight and d bias, and sets its rows of d hidden."""
-    job = operands.job
-    if grads.bias is not None:
-        stored.add_bias_grad(operands, block, grads.bias[: job.vocab])
-    rest = job.backend.keep_columns(block.matrix, columns.places)
-    if grads.hidden is not None:
-        _hidden_grad(operands, block, columns, rest, grads.hidden, step)
+def _hidden_grad(
+    operands: Operands, block: Block, thinned: Thinned, out: Tensor, step: int
+) -> None:
+    weight, job, rows = operands.projection.weight, operands.job, block.rows
+    slab = job.plan.thin_columns(weight.element_size())
+    rest = thinned.rest if isinstance(rows, slice) else thinned.rest[rows - thinned.first]
+    # Embeddings share a large mean, so putting the dropped mass there removes most of the error.
+    centre = weight[thinned.heaviest_dropped[-slab // 4 :]].mean(0, dtype=rest.dtype)
+    for part in spans(len(rest), step):
+        summed = torch.outer(rest[part], centre)
+        for some in spans(len(thinned.kept), slab):
+            gathered = weight.new_empty(size(some), operands.width)
+            job.backend.copy_rows(weight, gathered, source_rows=thinned.kept[some])
+            operands.multiply(block.matrix[part, some], gathered, summed, add=True)
+            del gathered
+        factors = None if block.factors is None else block.factors[part]
+        stored.put_hidden_grad(operands, summed, factors, within(rows, part), out)
+        del summed
+
+
+def add_grads(operands: Operands, block: Block, thinned: Thinned, grads: Grads, step: int) -> None:
+    """Adds to d weight, and sets the block's rows of d hidden."""
     if grads.weight is not None:
-        hidden = stored.weight_operand(operands, block)
-        for some in spans(len(columns.kept), job.plan.thin_columns(rest.element_size())):
-            summed = operands.accumulators(size(some), operands.width)
-            operands.multiply(block.matrix[:, some].T, hidden, summed)
-            job.backend.copy_rows(summed, grads.weight, out_rows=columns.kept[some], add=True)
-            del summed
+        _weight_grad(operands, block, thinned.kept, grads.weight)
+    if grads.hidden is not None:
+        _hidden_grad(operands, block, thinned, grads.hidden, step)

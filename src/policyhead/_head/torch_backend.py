@@ -9,7 +9,7 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._head.matrices import Selection, multiply, size, spans, within
-from policyhead._operands import SAFE_SUM, LogitRows, Projection, Rows, Slopes, Sums
+from policyhead._operands import SAFE_SUM, LogitRows, Partition, Projection, Rows, Slopes, Sums
 
 _LOWEST = -1e4  # stands in for -inf, so that odds of 0 times their exponent give 0
 
@@ -120,6 +120,14 @@ class TorchBackend:
         grad = gradient(x.exp(), x, source.targets[rows] - columns.start, slopes.part(rows))
         return grad if slope is None else grad.mul_(slope)
 
+    def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
+        on, off = flags.nonzero()[:, 0], (flags == 0).nonzero()[:, 0]  # host syncs on a GPU
+        chosen, numbers = on[:0], on.new_tensor([len(on), 0])
+        if ids is not None:
+            chosen = ids[on].long()
+            numbers[1] = ((chosen < 0) | (chosen >= vocab) | (flags[on] != 1)).sum()
+        return Partition(numbers, torch.cat([on, off.flip(0)]), chosen)
+
     def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
         at_target = torch.empty_like(rows.scales)
         slope = None if projection.cap is None else torch.empty_like(at_target)
@@ -218,8 +226,10 @@ class TorchBackend:
             ).sum(0)
         return mass
 
-    def keep_columns(self, matrix: Tensor, places: Tensor) -> Tensor:
+    def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
         rest = matrix.new_zeros(len(matrix), dtype=_checks.wide(matrix.dtype))
+        if count == len(places):  # a host sync on a GPU
+            return rest
         for rows, columns in self._tiles(slice(0, len(matrix)), len(places), rest):
             tile, kept = matrix[rows, columns], places[columns] >= 0
             rest[rows] += tile.masked_fill(kept, 0.0).sum(1, dtype=rest.dtype)

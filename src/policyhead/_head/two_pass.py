@@ -1,5 +1,7 @@
 """The schedules for a loss that is not known until the backward."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -76,24 +78,25 @@ class _Sweep:
             largest = softmax.gradient_bound(sums, operands.job.scales, upstream).max()
             self.undo_gain = torch.exp2((largest.log2().ceil() - 14).clamp(min=-100))
             self.upstream = upstream.times(1 / self.undo_gain)
-        self._slopes: Slopes | None = None
+
+    @cached_property
+    def slopes(self) -> Slopes:
+        return softmax.slopes(self.sums, self.operands.job.scales, self.upstream)
 
     def _recompute(self, rows: Selection, slab: slice, tile: Tensor) -> tuple[Block, Tensor]:
         """A tile's gradient, and the hidden states that it came from."""
         operands = self.operands
-        if self._slopes is None:
-            self._slopes = softmax.slopes(self.sums, operands.job.scales, self.upstream)
         tokens = operands.rows(rows)
         tokens = tokens._replace(targets=tokens.targets - slab.start)
         out = tile[: size(rows), : size(slab)]
         projection, shift = operands.projection.slab(slab), self.sums.shift[rows]
-        operands.backend.raw_grads(tokens, projection, shift, self._slopes.part(rows), out)
+        operands.backend.raw_grads(tokens, projection, shift, self.slopes.part(rows), out)
         if (entries := self.upstream.entries) is not None:
             Entries(entries.ids[rows] - slab.start, entries.values[rows]).write(out)
         return Block(out, None, rows), tokens.hidden
 
     def run(self, chunks: list[Selection], columns: int, kept: Block | None, grads: Grads) -> None:
-        """Recompute `chunks` for each of `grads`; `kept` adds to the head's gradients alone."""
+        """Recompute `chunks` for each of `grads`; `kept` adds to d weight alone."""
         operands, job = self.operands, self.operands.job
         terms = len(chunks) + (kept is not None)
         direct = _writes_directly(job, grads.weight, terms)
@@ -106,8 +109,6 @@ class _Sweep:
         slab_sum = None if direct else operands.accumulators(columns, operands.width)
         if kept is not None and grads.weight is not None:
             kept_hidden = stored.weight_operand(operands, kept)
-        if kept is not None and grads.bias is not None:
-            stored.add_bias_grad(operands, kept, grads.bias[: job.vocab])
         for slab in spans(job.vocab, columns):
             if grads.weight is not None:
                 summed = grads.weight[slab] if slab_sum is None else slab_sum[: size(slab)]
@@ -159,29 +160,28 @@ def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
         stored.put_hidden_grad(operands, saved.jacobian, factors, slice(0, n), grads.hidden)
         return grads
 
-    activity = stored.Activity(operands, upstream)
     first = slice(0, 0 if saved.odds is None else len(saved.odds))
-    kept = None
-    if saved.odds is not None:
-        kept = stored.to_block(operands, saved.odds, first, sums.part(first), upstream.part(first))
-    active = activity.wait()
-    if kept is not None and active is not None:
-        kept = stored.compact(operands, kept, 0, active[first])
-    rest: Selection = slice(first.stop, n)
-    if active is not None:
-        rest = (active[rest].nonzero()[:, 0] + first.stop).to(operands.device, non_blocking=True)
+    last, early = slice(first.stop, n), upstream.part(first)
+    activity = stored.Activity(operands, early, first)
+    later = stored.Activity(operands, upstream.part(last), last)
     held = first.stop * job.plan.costs.stored_row
     if saved.jacobian is not None:
         held = saved.jacobian.nbytes
-    step = job.plan.hidden_rows(held)
-    columns = None if kept is None else thin.choose(operands, kept)
-    whole = kept if columns is None else None
+    kept, thinned, step = None, None, job.plan.hidden_rows(held)
+    if saved.odds is not None:
+        block = stored.to_block(operands, saved.odds, first, sums.part(first), early)
+        if grads.bias is not None:
+            stored.add_bias_grad(operands, block, grads.bias[: job.vocab])
+        thinned = thin.thin(operands, block, 0)
+        kept = activity.compact(thin.narrowed(block, thinned))
+    whole = kept if thinned is None else None
     if whole is not None and grads.hidden is not None:
         stored.hidden_grad(operands, whole, grads.hidden, step)
+    rest = later.rows()
     if whole is not None or size(rest):
         _sweep_rest(operands, _Sweep(operands, sums, upstream), rest, whole, held, grads)
     elif grads.weight is not None:
         grads.weight.zero_()
-    if kept is not None and columns is not None:
-        thin.add_grads(operands, kept, columns, grads, step)
+    if kept is not None and thinned is not None:
+        thin.add_grads(operands, kept, thinned, grads, step)
     return grads

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from policyhead._first_order import first_order
 from policyhead._kernels.elementwise import narrow
+from policyhead._kernels.settings import cdiv
 
 _BLOCK = 4096
 
@@ -123,7 +124,7 @@ def _launch(
         strides = (None, None) if matrix is None or matrix.is_contiguous() else matrix.stride()
         arguments += [matrix, *strides]
     n, width = arguments[0].numel(), arguments[0].shape[1]
-    block_kernel[(-(-n // _BLOCK),)](
+    block_kernel[(cdiv(n, _BLOCK),)](
         *arguments, n, width, *settings, *outputs, BLOCK=_BLOCK, num_warps=8
     )
 
@@ -141,7 +142,7 @@ class Aggregate(torch.autograd.Function):
         denominator: Tensor | float | None,
         settings: Settings,
     ) -> tuple[Tensor, ...]:
-        blocks = -(-ratio.numel() // _BLOCK)
+        blocks = cdiv(ratio.numel(), _BLOCK)
         parts = ratio.new_empty(blocks, 4, dtype=torch.float32)
         *results, divisor = (parts.new_empty(()) for _ in range(5))
         _launch((ratio, advantages, mask, penalty), settings, parts, *[None] * 6)

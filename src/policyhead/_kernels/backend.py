@@ -1,6 +1,7 @@
 """The Triton backend: launches the kernels. `_head.backend.Backend` specifies each method."""
 
 import functools
+import math
 
 import torch
 import triton.language as tl
@@ -10,19 +11,18 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from policyhead._kernels import columns, epilogue, gathers, settings, tiles
 from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import rows as row_kernels
-from policyhead._operands import LogitRows, Projection, Rows, Slopes, Sums
+from policyhead._kernels.partition import partition_kernel
+from policyhead._kernels.settings import cdiv
+from policyhead._operands import LogitRows, Partition, Projection, Rows, Slopes, Sums
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _ROWS, _ROW_BLOCK = 16, 256
 _STREAM_BLOCK = 4096
-_MASS = {"ROWS": 64, "BLOCK": 128, "num_warps": 4}
-_KEEP = {"ROWS": 4, "BLOCK": 1024, "num_warps": 4}
-_PICK = {"IDS": 8, "BLOCK": 512, "num_warps": 2}
-_SUM_ROWS = {"TERMS": 8, "BLOCK": 512, "num_warps": 2}
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)  # triton.cdiv takes microseconds, and the GPU is waiting
+_MASS = {"ROWS": 32, "BLOCK": 128, "num_warps": 4}
+_KEEP = {"ROWS": 2, "BLOCK": 1024, "num_warps": 4}
+_PICK = {"IDS": 16, "BLOCK": 256, "num_warps": 4}
+_SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
+_GRADS = {"BLOCK": 8192, "num_warps": 8}
 
 
 class _Matmul:
@@ -34,10 +34,10 @@ class _Matmul:
         self.gpu = settings.describe(weight.device)
         size = weight.element_size()
         alignments = (weight.data_ptr(), weight.stride(0) * size, weight.shape[1] * size)
-        self.tma = self.gpu.has_tma and all(value % 16 == 0 for value in alignments)
+        self.tma = self.gpu.has_tma and math.gcd(*alignments) % 16 == 0
         self.tiling = settings.tiling(self.gpu, weight.dtype, self.tma)
-        self.row_tiles = _cdiv(len(rows.hidden), self.tiling.rows)
-        self.column_tiles = _cdiv(len(weight), self.tiling.columns)
+        self.row_tiles = cdiv(rows.hidden.shape[0], self.tiling.rows)
+        self.column_tiles = cdiv(weight.shape[0], self.tiling.columns)
 
     def _operand(self, matrix: Tensor, *block: int) -> Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(matrix, list(block)) if self.tma else matrix
@@ -90,8 +90,8 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
     sums = Sums(*rows.scales.new_empty(4, n).unbind())
     slopes = None if cap is None else torch.empty_like(sums.shift)
     marks = weight.new_zeros(1 + matmul.row_tiles * (1 + matmul.column_tiles), dtype=torch.int32)
-    flags, needs_mask = marks[: 1 + matmul.row_tiles], marks[1 + matmul.row_tiles :]
-    row_kernels.target_kernel[(_cdiv(n, _ROWS),)](
+    flags, needs_mask = marks.tensor_split([1 + matmul.row_tiles])
+    row_kernels.target_kernel[(cdiv(n, _ROWS),)](
         rows.hidden, weight, bias, rows.targets, sums.shift, sums.gap, slopes,
         needs_mask, n, k, matmul.column_tiles, weight.stride(0), cap, ROUNDED=rounded,
         BM=matmul.tiling.rows, BN=matmul.tiling.columns, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
@@ -101,7 +101,7 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
     run(epilogue.ODDS, out=out, entropy=entropy)
 
     def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
-        row_kernels.fold_kernel[(_cdiv(n, _ROWS),)](
+        row_kernels.fold_kernel[(cdiv(n, _ROWS),)](
             parts, flags, rows.targets, rows.scales, *sums, slopes, out,
             n, matmul.column_tiles, 0 if out is None else out.stride(0),
             STAGE=stage.value, ENTROPY=entropy, BM=matmul.tiling.rows, ROWS=_ROWS, TILES=128,
@@ -119,6 +119,13 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
 class TritonBackend:
     def __init__(self, spare_bytes: int) -> None:
         self.spare_bytes = spare_bytes
+
+    def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
+        n = flags.shape[0]
+        sizes = (2, n, 0 if ids is None else n)
+        table = flags.new_empty(sum(sizes), dtype=torch.int64)
+        partition_kernel[(1,)](flags, ids, table, n, vocab, BLOCK=_STREAM_BLOCK, num_warps=16)
+        return Partition(*table.split_with_sizes(sizes))
 
     def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
         matmul = _Matmul(rows, projection)
@@ -142,7 +149,7 @@ class TritonBackend:
 
     def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
         n, v = odds.shape
-        row_kernels.odds_to_grads_kernel[(n, _cdiv(v, _STREAM_BLOCK))](
+        row_kernels.odds_to_grads_kernel[(n, cdiv(v, _STREAM_BLOCK))](
             odds, targets, *slopes, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
         )
 
@@ -155,7 +162,7 @@ class TritonBackend:
         slopes: Tensor | None,
     ) -> None:
         (weight, bias, cap, rounded), (n, width) = projection, ids.shape
-        gathers.pick_kernel[(n * _cdiv(width, _PICK["IDS"]),)](
+        gathers.pick_kernel[(n * cdiv(width, _PICK["IDS"]),)](
             hidden, weight, bias, ids, out, slopes, width, weight.shape[1], weight.stride(0), cap,
             ROUNDED=rounded, **_PICK,
         )  # fmt: skip
@@ -170,7 +177,7 @@ class TritonBackend:
         out_rows: Tensor | None = None,
     ) -> None:
         segments, width = len(starts) - 1, source.shape[1]
-        gathers.sum_rows_kernel[(segments * _cdiv(width, _SUM_ROWS["BLOCK"]),)](
+        gathers.sum_rows_kernel[(segments * cdiv(width, _SUM_ROWS["BLOCK"]),)](
             source, index, weights, starts, out, out_rows, segments, width, *source.stride(),
             out.stride(0), **_SUM_ROWS,
         )  # fmt: skip
@@ -186,7 +193,7 @@ class TritonBackend:
         add: bool = False,
     ) -> None:
         n, width = len(source if source_rows is None else source_rows), source.shape[1]
-        row_kernels.copy_rows_kernel[(_cdiv(n, _ROWS) * _cdiv(width, _ROW_BLOCK),)](
+        row_kernels.copy_rows_kernel[(cdiv(n, _ROWS) * cdiv(width, _ROW_BLOCK),)](
             source, out, factors, source_rows, out_rows, n, width, *source.stride(), out.stride(0),
             0 if factors is None else factors.expand(n).stride(0),
             ADD=add, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
@@ -195,16 +202,16 @@ class TritonBackend:
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
         n, v = matrix.shape
         out = matrix.new_empty(v, dtype=torch.float32)
-        columns.mass_kernel[(_cdiv(v, _MASS["BLOCK"]),)](
+        columns.mass_kernel[(cdiv(v, _MASS["BLOCK"]),)](
             matrix, factors, out, n, v, matrix.stride(0), **_MASS
         )
         return out
 
-    def keep_columns(self, matrix: Tensor, places: Tensor) -> Tensor:
+    def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
         n, v = matrix.shape
         rest = matrix.new_empty(n, dtype=torch.float32)
-        columns.keep_kernel[(_cdiv(n, _KEEP["ROWS"]),)](
-            matrix, places, rest, n, v, matrix.stride(0), **_KEEP
+        columns.keep_kernel[(cdiv(n, _KEEP["ROWS"]),)](
+            matrix, places, count, rest, n, v, matrix.stride(0), **_KEEP
         )
         return rest
 
@@ -226,7 +233,7 @@ class TritonBackend:
         out_rows: Tensor,
     ) -> None:
         v = rows.logits.shape[1]
-        logit_kernels.grads_kernel[(len(slots) * _cdiv(v, _STREAM_BLOCK),)](
+        logit_kernels.grads_kernel[(len(slots) * cdiv(v, _GRADS["BLOCK"]),)](
             *rows, shift, *slopes, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
-            BLOCK=_STREAM_BLOCK, num_warps=4,
+            **_GRADS,
         )  # fmt: skip

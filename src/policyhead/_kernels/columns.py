@@ -32,6 +32,7 @@ def mass_kernel(
 def keep_kernel(
     matrix: tl.tensor,
     places: tl.tensor,
+    count: tl.tensor,
     rest: tl.tensor,
     n: tl.tensor,
     v: tl.tensor,
@@ -43,7 +44,7 @@ def keep_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     starts, real = matrix + rows[:, None] * stride, (rows < n)[:, None]
     dropped = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(0, v, BLOCK):
+    for first in range(0, tl.where(tl.load(count) < v, v, 0), BLOCK):
         columns = (first + tl.arange(0, BLOCK))[None, :]
         place = tl.load(places + columns, columns < v, -1)
         values = tl.load(starts + columns, real & (columns < v), 0.0)

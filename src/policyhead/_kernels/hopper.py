@@ -176,7 +176,13 @@ def overlapped_kernel(
 
 
 def _described(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [rows, columns], _SHARED)
+    """`from_tensor` without its checks, which the caller has made and the GPU would wait for."""
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(
+        base=matrix, shape=matrix.shape, strides=matrix.stride(), block_shape=[rows, columns],
+        layout=_SHARED, padding="zero",
+    )  # fmt: skip
+    return descriptor
 
 
 def launch(

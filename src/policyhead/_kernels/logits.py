@@ -92,19 +92,26 @@ def grads_kernel(
     out_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write row `out_rows[p]` from live row `slots[p]`, or zeros where that is -1."""
+    """Write row `out_rows[p]` from live row `slots[p]`. One that is -1 or flat is not read."""
     blocks = tl.cdiv(v, BLOCK)
     position = tl.program_id(0) // blocks
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     i = tl.load(slots + position)
     grad = tl.zeros((BLOCK,), tl.float32)
-    if i >= 0:
+    factor = tl.load(constants + i, i >= 0, 0.0)
+    at_target = tl.load(at_targets + i, i >= 0, 0.0)
+    active = (factor != 0) | (at_target != 0)
+    if linears is not None:
+        linear = tl.load(linears + i, i >= 0, 0.0)
+        active |= linear != 0
+    if active:
         row = logits + tl.load(places + i) * stride
         x = (_read(row, columns, v, step) - tl.load(shifts + i)) * (tl.load(scales + i) * LOG2E)
-        factor = tl.load(constants + i)
+        odds = tl.exp2(x)
         if linears is not None:
-            factor = with_entropy(factor, tl.load(linears + i), x)
-        elsewhere = columns != tl.load(targets + i).to(tl.int32)
-        grad = tl.where(elsewhere, tl.exp2(x) * factor, tl.load(at_targets + i))
+            odds *= with_entropy(factor, linear, x)
+        else:
+            odds *= factor
+        grad = tl.where(columns != tl.load(targets + i).to(tl.int32), odds, at_target)
     pointers = out + tl.load(out_rows + position) * out_stride + columns
     tl.store(pointers, narrow(grad, out.dtype.element_ty), columns < v)

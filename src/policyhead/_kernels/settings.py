@@ -12,6 +12,10 @@ from policyhead._kernels.elementwise import INTERPRETED
 _GLUON_WAS_TRIED = triton.__version__.startswith("3.6.") and not INTERPRETED
 
 
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)  # triton.cdiv takes microseconds, and the GPU is waiting
+
+
 class Gpu(NamedTuple):
     vendor: str  # "cuda" or "hip"
     generation: int  # major compute capability
@@ -45,6 +49,7 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(vendor, properties.major, properties.multi_processor_count, limits["max_shared_mem"])
 
 
+@functools.cache
 def tiling(gpu: Gpu, dtype: torch.dtype, tma: bool) -> Tiling:
     stages = 2 if gpu.vendor == "hip" else 3
     if dtype == torch.float32:

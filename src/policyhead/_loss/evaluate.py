@@ -43,7 +43,8 @@ def finish(batch: Batch, census: Census) -> Live:
     live = census.finish()
     if batch.seq_ids is None or not census.answers.get("out of order"):
         return live
-    return replace(live, chosen=live.index[live.take(batch.seq_ids).argsort(stable=True)])
+    order = live.take(batch.seq_ids).argsort(stable=True)
+    return replace(live, chosen=live.index[order], ids=None)
 
 
 class _Columns(NamedTuple):

@@ -8,5 +8,7 @@ def clip(
     x: Tensor, advantages: Tensor, low: float, high: float, dual: float | None = None
 ) -> Tensor:
     """Bound a ratio, or its logarithm, on the side where moving further would lower the loss."""
-    bounded = torch.where(advantages < 0, x.clamp(low, dual), x.clamp(max=high))
-    return torch.where(x.isnan(), x, bounded)  # clamp would give a NaN a gradient of 0
+    value = x.detach()
+    bounded = torch.where(advantages < 0, value.clamp(low, dual), value.clamp(max=high))
+    # One select has a far shorter backward than two clamps, which give a NaN a gradient of 0.
+    return torch.where((bounded < value) | (bounded > value), bounded, x)

@@ -1,5 +1,6 @@
 """Liger's eight loss types as objectives, and its normalisers."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -59,11 +60,12 @@ def _vespo(k_pos: float, lambda_pos: float, k_neg: float, lambda_neg: float) -> 
     )
 
 
+@functools.lru_cache(maxsize=32, typed=True)  # equal options give one object, and so one graph
 def objective_for(
     loss_type: str,
     importance_sampling_level: str,
     *,
-    epsilons: dict[str, float],
+    epsilons: tuple[tuple[str, float], tuple[str, float]],
     delta: float | None,
     sapo: tuple[float, float],
     vespo: tuple[float, float, float, float],
@@ -74,7 +76,7 @@ def objective_for(
     _checks.choice("loss_type", loss_type, [*_CLIPPED, "cispo", "sapo", "vespo"])
     _checks.choice("importance_sampling_level", importance_sampling_level, ("token", "sequence"))
     check_shared(*sapo, delta)
-    (low_name, low), (high_name, high) = epsilons.items()
+    (low_name, low), (high_name, high) = epsilons
     by_sequence = importance_sampling_level == "sequence"
     level: Level = "sequence" if by_sequence else "token"
     if loss_type in _CLIPPED:
@@ -120,8 +122,19 @@ def policy_weights(ratio: Tensor, live: Tensor, loss_type: str) -> Tensor:
     return each if shape == live.shape else each.where(live.cumsum(1) == 1, 1.0)
 
 
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def mask_decides(reduction: Reduction, num_items_in_batch: Tensor | float | None) -> bool:
+    """Whether `divisors` needs only this call's mask, however that is padded."""
+    if reduction == "token_mean":
+        return num_items_in_batch is None and _world_size() == 1
+    return reduction != "fixed_length"
+
+
 def _tokens_per_rank(live: Tensor, given: Tensor | float | None, dtype: torch.dtype) -> Tensor:
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    ranks = _world_size()
     if given is None:
         count = live.sum()
         if ranks > 1:

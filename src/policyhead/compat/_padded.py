@@ -1,13 +1,16 @@
 """Applies an objective to a padded `[B, T]` batch as it stands, so that the host never waits."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from policyhead._head.backend import without_autocast
-from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._loss.objective import Objective, Tokens, terms_of
 from policyhead._loss.sequences import Sequences
+from policyhead.compat._liger_losses import divisors
 
 
 class _Rows(Sequences):
@@ -27,35 +30,52 @@ class _Rows(Sequences):
         return self._across(values.view(self._live.shape))
 
 
-def padded_terms(
-    objective: Objective,
-    live: Tensor,
-    logp: Tensor,
-    advantages: Tensor,
-    old_logp: Tensor | None,
-    ref_logp: Tensor | None,
-    policy_weights: Tensor | None,
-) -> Terms:
-    """The objective's terms, flat.
+@dataclass(frozen=True)
+class PaddedLoss:
+    """A `_fused.Loss`: the loss, the KL if there is one, and the clips; per token or reduced.
 
-    Where masked, `policy_weights` must be 1 and the other tensors 0. Such a token adds nothing to
-    its sequence's sums, and its terms are 0, under every objective that Liger has.
+    A masked token gets a weight of 1 and 0 for the rest. It then adds nothing to its sequence's
+    sums, and its terms are 0, under every objective that Liger has.
     """
-    logp = logp.reshape(-1)
-    weights = torch.ones_like(logp) if policy_weights is None else policy_weights.reshape(-1)
-    tokens = Tokens(
-        logp=logp,
-        old_logp=logp.detach() if old_logp is None else old_logp.reshape(-1),
-        ref_logp=None if ref_logp is None else ref_logp.reshape(-1),
-        sampler_logp=None,
-        advantages=advantages.reshape(-1),
-        entropy=None,
-        extra_logp=None,
-        policy_weights=weights,
-        extras={},
-        _sequences=_Rows(live),
-        _group="local",
-        _ones=weights if policy_weights is None else None,
-    )
-    with without_autocast(logp.device):
-        return terms_of(objective.fn, tokens)
+
+    objective: Objective
+    names: tuple[str, ...]  # of the inputs
+    reduce: bool
+    differentiable: int = 1
+
+    def __call__(self, logp: Tensor, live: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        given = {
+            name: x.where(live, float(name in ("policy_weights", "divisors"))).reshape(-1)
+            for name, x in zip(self.names, inputs, strict=True)
+        }
+        logp = logp.reshape(-1)
+        ones = None if "policy_weights" in given else torch.ones_like(logp)
+        tokens = Tokens(
+            logp=logp,
+            old_logp=given.get("old_logp", logp.detach()),
+            ref_logp=given.get("ref_logp"),
+            sampler_logp=None,
+            advantages=given["advantages"],
+            entropy=None,
+            extra_logp=None,
+            policy_weights=given["policy_weights"] if ones is None else ones,
+            extras={},
+            _sequences=_Rows(live),
+            _group="local",
+            _ones=ones,
+        )
+        with without_autocast(logp.device):
+            terms = terms_of(self.objective.fn, tokens)
+        loss = terms.policy if terms.penalty is None else terms.policy + terms.penalty
+        metrics = {"clip_fraction": torch.zeros_like(loss), **(terms.metrics or {})}
+        names = [name for name in ("kl", "clip_fraction") if name in metrics]
+        reports = [metrics[name].detach().to(loss.dtype).view(live.shape) for name in names]
+        loss = loss.view(live.shape)
+        if not self.reduce:
+            return [loss, *reports]
+        if "divisors" in given:
+            by = given["divisors"].view(live.shape)
+        else:
+            by = divisors(self.objective.reduction, live, loss.dtype, None, None)
+        count = live.sum().clamp(min=1)
+        return [(loss / by).sum(), *(report.sum() / count for report in reports)]

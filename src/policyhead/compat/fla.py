@@ -1,5 +1,8 @@
 """Replaces the GRPO loss of flash-linear-attention 0.6.2, `fla.modules.grpo`."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from policyhead import _checks
@@ -8,6 +11,18 @@ from policyhead.compat._completions import Completions, last_columns
 from policyhead.objectives._penalties import ESTIMATORS
 
 __all__ = ["fused_grpo_loss", "grpo_loss_torch"]
+
+
+@dataclass(frozen=True)
+class _Loss:
+    beta: float
+    differentiable: int
+
+    def __call__(self, logp: Tensor, live: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        ref_logp, advantages = (x.where(live, 0.0) for x in inputs)
+        kl = ESTIMATORS["k3"](logp - ref_logp)
+        loss = self.beta * kl - advantages * (logp - logp.detach()).exp()
+        return [loss, kl][: self.differentiable]
 
 
 @eager
@@ -35,11 +50,9 @@ def fused_grpo_loss(
     """
     beta, ids = _checks.number("beta", beta), last_columns("input_ids", input_ids, logits)
     given = Completions(logits, ids, completion_mask, ("input_ids", "completion_mask"))
-    logp = given.logp(logits, 1.0, bool(inplace))
-    kl = ESTIMATORS["k3"](logp - given.per_token("ref_logp", ref_logp))
-    each = given.per_row("advantages", advantages)
-    loss = beta * kl - each * (logp - logp.detach()).exp()
-    return (loss, kl) if save_kl else loss
+    inputs = [given.per_token("ref_logp", ref_logp), given.per_row("advantages", advantages)]
+    results = given.results(_Loss(beta, 2 if save_kl else 1), inputs, bool(inplace))
+    return (results[0], results[1]) if save_kl else results[0]
 
 
 def grpo_loss_torch(

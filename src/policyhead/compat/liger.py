@@ -15,7 +15,7 @@ from policyhead._loss.objective import Objective
 from policyhead.compat import _liger_losses as losses
 from policyhead.compat._arguments import renaming
 from policyhead.compat._completions import Completions, last_columns
-from policyhead.compat._padded import padded_terms
+from policyhead.compat._padded import PaddedLoss
 
 __all__ = ["LigerFusedLinearGRPOLoss", "fused_selective_log_softmax", "triton_grpo_loss"]
 
@@ -96,7 +96,7 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         return losses.objective_for(
             self.loss_type,
             self.importance_sampling_level,
-            epsilons={"epsilon_low": self.epsilon_low, "epsilon_high": self.epsilon_high},
+            epsilons=(("epsilon_low", self.epsilon_low), ("epsilon_high", self.epsilon_high)),
             delta=self.delta,
             sapo=(self.sapo_temperature_pos, self.sapo_temperature_neg),
             vespo=(
@@ -252,15 +252,12 @@ def triton_grpo_loss(
         `(loss, [kl, is_clipped])` with the last two as token means. If `beta` is 0, `kl` is None
         in the first form and left out of the second. Only the loss has a gradient.
     """
-    given = Completions(
-        logits, completion_ids, completion_mask, ("completion_ids", "completion_mask")
-    )
-    # First, so that the device is busy while the host does the rest.
-    logp = given.logp(logits, temperature, bool(inplace))
+    names = ("completion_ids", "completion_mask")
+    given = Completions(logits, completion_ids, completion_mask, names, temperature)
     objective = losses.objective_for(
         loss_type,
         importance_sampling_level,
-        epsilons={"eps_low": eps_low, "eps_high": eps_high},
+        epsilons=(("eps_low", eps_low), ("eps_high", eps_high)),
         delta=delta,
         sapo=(sapo_temperature_pos, sapo_temperature_neg),
         vespo=(vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg),
@@ -269,32 +266,21 @@ def triton_grpo_loss(
     )
     if beta and ref_logp is None:
         raise ValueError("ref_logp is needed unless beta is 0")
+    inputs = {"advantages": given.per_row("advantages", advantages)}
+    if old_logp is not None:
+        inputs["old_logp"] = given.per_token("old_logp", old_logp)
+    if beta and ref_logp is not None:
+        inputs["ref_logp"] = given.per_token("ref_logp", ref_logp)
     if vllm_is_ratio is not None:
-        each = losses.policy_weights(vllm_is_ratio, given.live, loss_type)
-        vllm_is_ratio = given.per_token("vllm_is_ratio", each, masked=1.0)
-    terms = padded_terms(
-        objective,
-        given.live,
-        logp,
-        given.per_row("advantages", advantages),
-        None if old_logp is None else given.per_token("old_logp", old_logp),
-        given.per_token("ref_logp", ref_logp) if beta and ref_logp is not None else None,
-        vllm_is_ratio,
-    )
-    loss = terms.policy if terms.penalty is None else terms.policy + terms.penalty
-    metrics = terms.metrics or {}
-    clipped = metrics["clip_fraction"] if "clip_fraction" in metrics else torch.zeros_like(loss)
-    # One tensor, since each operation costs the host more than it does the device.
-    reported = torch.stack([metrics["kl"].detach(), clipped] if beta else [clipped.to(loss.dtype)])
-    loss = loss.view(given.shape)
-    if not reduce:
-        *kl, clipped = reported.view(len(reported), *given.shape).unbind()
-        return loss, kl[0] if kl else None, clipped
-    divisors = losses.divisors(
-        objective.reduction, given.live, given.dtype, max_completion_length, num_items_in_batch
-    )
-    means = reported.sum(1) / given.live.sum().clamp(min=1)
-    return (loss / divisors).sum(), list(means.unbind())
+        inputs["policy_weights"] = losses.policy_weights(vllm_is_ratio, given.live, loss_type)
+    if reduce and not losses.mask_decides(objective.reduction, num_items_in_batch):
+        inputs["divisors"] = losses.divisors(
+            objective.reduction, given.live, given.dtype, max_completion_length, num_items_in_batch
+        ).expand(given.shape)
+    fusable = bool(reduce) or objective.scope == "token"
+    padded = PaddedLoss(objective, tuple(inputs), bool(reduce))
+    loss, *reports = given.results(padded, list(inputs.values()), bool(inplace), fusable)
+    return (loss, reports) if reduce else (loss, reports[0] if beta else None, reports[-1])
 
 
 @eager
@@ -312,5 +298,4 @@ def fused_selective_log_softmax(
     """
     ids = last_columns("input_ids", input_ids, logits)
     mask = None if mask is None else last_columns("mask", mask, logits)
-    given = Completions(logits, ids, mask, ("input_ids", "mask"))
-    return given.logp(logits, temperature)
+    return Completions(logits, ids, mask, ("input_ids", "mask"), temperature).logp()

@@ -1,5 +1,4 @@
-# mypy: allow-untyped-decorators
-"""Runs the core's logit kernel straight from `[B, T]` ids and mask, in one launch."""
+"""Runs the logits' forward kernel straight from `[B, T]` ids and mask, in one launch."""
 
 import torch
 import triton
@@ -42,6 +41,7 @@ def completions_kernel(
     tl.store(targets + i, target)
     tl.store(slots + i, tl.where(live & valid, i, -1))
     tl.store(floats + i, scale)
+    tl.store(floats + 5 * n + i, live.to(tl.float32))
     if live & valid:
         tl.debug_barrier()  # every thread reads what one has just stored
         sums_kernel(
@@ -59,13 +59,13 @@ def score_rows(
 ) -> tuple[Tensor, Tensor]:
     """Two tables, with a column for each position of the contiguous `logits`.
 
-    The first holds places, targets and slots, and the second scales and the four `Sums`. A masked
-    position gets sums of 0. A live one with a wrong id or mask value gets a gap of NaN.
+    The first holds places, targets and slots, and the second scales, the four `Sums`, and 1 where
+    live. A masked position gets sums of 0. A live one with a wrong id or mask gets a gap of NaN.
     """
     rows, positions, vocab = logits.shape
     n = rows * positions
     integers = logits.new_empty(3, n, dtype=torch.int64)
-    floats = logits.new_empty(5, n, dtype=torch.float32)
+    floats = logits.new_empty(6, rows, positions, dtype=torch.float32)
     completions_kernel[(n,)](
         logits, ids, mask, integers, floats, scale, vocab, n, positions - 1, *ids.stride(),
         *((0, 0) if mask is None else mask.stride()), BLOCK=4096, num_warps=8,

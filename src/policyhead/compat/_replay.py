@@ -1,0 +1,79 @@
+"""Runs a small function of `[B, T]` tensors as one CUDA graph.
+
+A loss and its derivative are about a hundred operations. Launched one by one, they take the host
+longer than the GPU takes to read the logits.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Function = Callable[[Tensor], Sequence[Tensor]]  # must be pure and hashable, and never wait
+
+
+class _Replay:
+    def __init__(self, function: Function, shape: tuple[int, ...], device: torch.device) -> None:
+        self.function, self.lock = function, threading.Lock()
+        with torch.inference_mode(False):
+            self.table = torch.zeros(shape, dtype=torch.float32, device=device)
+        self.calls = 0
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.results: Sequence[Tensor] = ()
+
+    def _evaluate(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self.results = self.function(self.table)
+            self.table.zero_()  # for the next call, which may be shorter
+
+    def _capture(self) -> "torch.cuda.CUDAGraph":
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._evaluate()
+            finally:
+                graph.capture_end()
+        return graph
+
+    def run(self) -> None:
+        self.calls += 1
+        # Not at the first call, since an option that follows a schedule never comes back.
+        if self.calls == 2 and self.table.is_cuda:
+            self.graph = self._capture()
+        if self.graph is None:
+            self._evaluate()
+        else:
+            self.graph.replay()
+
+
+@functools.lru_cache(maxsize=32)
+def _replay_for(
+    function: Function, shape: tuple[int, ...], device: torch.device, stream: object
+) -> _Replay:
+    return _Replay(function, shape, device)
+
+
+def call(function: Function, first: Tensor, rest: Sequence[Tensor]) -> list[Tensor]:
+    """`function` of one fp32 table: `first` [K, B, T], then each of `rest` [B, T].
+
+    The table is padded with zeros along T, so that few lengths need a graph of their own. Results
+    that are not scalars come back cut to T.
+    """
+    (count, rows, length), device = first.shape, first.device
+    shape = (count + len(rest), rows, max(256, 1 << (length - 1).bit_length()))
+    stream = torch.cuda.current_stream(device) if first.is_cuda else None
+    replay = _replay_for(function, shape, device, stream)
+    with replay.lock:
+        try:
+            replay.table[:count, :, :length] = first
+            if rest:
+                torch.stack(list(rest), out=replay.table[count:, :, :length])
+            replay.run()
+        except BaseException:
+            _replay_for.cache_clear()  # the table may hold this call's values
+            raise
+        return [(x[..., :length] if x.dim() else x).clone() for x in replay.results]
