@@ -1,0 +1,1 @@
+"""The trainer. It uses the public API only; `update.py` is the part to read."""

@@ -1,0 +1,96 @@
+"""Prompts as tokens, and completions as rewards."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from policyhead._train.config import Config
+from policyhead._train.devices import Devices
+from policyhead._train.errors import TrainError, one_line
+from policyhead._train.prompts import Prompt
+from policyhead._train.rewards import Reward
+from policyhead._train.sampling import Completion
+
+
+class Problem(NamedTuple):
+    prompt: Prompt
+    ids: list[int]
+
+
+def _ids(prompt: Prompt, tokenizer: Any) -> list[int]:
+    if not isinstance(prompt.content, str) and tokenizer.chat_template is None:
+        raise TrainError(
+            f"{prompt.where}: this prompt is chat messages, but the model has no chat template; "
+            "use text prompts or an instruction-tuned model"
+        )
+    try:
+        if not isinstance(prompt.content, str):
+            return tokenizer.apply_chat_template(
+                prompt.content, add_generation_prompt=True, return_dict=True
+            )["input_ids"]
+        ids = tokenizer(prompt.content)["input_ids"]
+    except Exception as error:  # a chat template is a program, and raises what it likes
+        raise TrainError(f"{prompt.where}: cannot be tokenized: {one_line(error)}") from error
+    # Text that went through a template already has its start token; and none should be ended.
+    if ids[:2] == [tokenizer.bos_token_id] * 2:
+        ids = ids[1:]
+    if ids[-1:] == [tokenizer.eos_token_id] and not prompt.content.endswith(tokenizer.eos_token):
+        ids = ids[:-1]
+    return ids
+
+
+def encode(
+    prompts: Sequence[Prompt], tokenizer: Any, config: Config, limits: dict[str, int | None]
+) -> list[Problem]:
+    """`limits` names the lengths that a prompt and its longest completion must fit."""
+    problems = [Problem(prompt, _ids(prompt, tokenizer)) for prompt in prompts]
+    for prompt, ids in problems:
+        if not ids:
+            raise TrainError(f"{prompt.where}: the tokenizer makes no tokens of this prompt")
+        for name, limit in limits.items():
+            if limit and len(ids) + config.max_completion_length > limit:
+                raise TrainError(
+                    f"{prompt.where}: the prompt's {len(ids)} tokens and max_completion_length "
+                    f"({config.max_completion_length}) do not fit {name} ({limit})"
+                )
+    return problems
+
+
+def score(
+    reward: Reward,
+    problems: Sequence[Problem],
+    completions: Sequence[Completion],
+    tokenizer: Any,
+    devices: Devices,
+    group_size: int,
+) -> Tensor:
+    """All rewards, on every rank. A group is never split between calls of the function."""
+    share = math.ceil(len(problems) / group_size / devices.size) * group_size
+    mine = slice(devices.rank * share, (devices.rank + 1) * share)
+
+    def work() -> list[float]:
+        if not (ids := [completion.ids for completion in completions[mine]]):
+            return []
+        truncated = [completion.truncated for completion in completions[mine]]
+        # The end token is no part of the text, even where the tokenizer does not call it special.
+        spoken = [
+            tokens if cut else tokens[:-1] for tokens, cut in zip(ids, truncated, strict=True)
+        ]
+        texts = [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in spoken]
+        return reward([problem.prompt for problem in problems[mine]], texts, ids, truncated)
+
+    return torch.tensor([x for part in devices.on_all(work) for x in part], dtype=torch.float64)
+
+
+def summary(completions: Sequence[Completion], rewards: Tensor) -> dict[str, float]:
+    scored, count = rewards[~rewards.isnan()], len(completions)
+    return {
+        "reward": float(scored.mean()),
+        "reward_std": float((scored - scored.mean()).square().mean().sqrt()),
+        "unscored_fraction": 1 - len(scored) / count,
+        "completion_length": sum(len(completion.ids) for completion in completions) / count,
+        "truncated_fraction": sum(completion.truncated for completion in completions) / count,
+    }
