@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from policyhead._train.config import Config
@@ -45,8 +44,6 @@ def _accelerator(config: Config) -> Any:
         mixed_precision=_precision(config.dtype),
         # Without this, processes on the CPU would each train alone.
         cpu=not (has_device or _is_on("ACCELERATE_USE_DEEPSPEED")),
-        # Sampling is no collective, and the buffers of a model in eval mode never change.
-        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
     )
 
 
@@ -163,7 +160,7 @@ class Devices:
                 if isinstance(module, dist.fsdp.FSDPModule):
                     module.reshard()
         if self.is_zero3:
-            model.empty_partition_cache()
+            model.optimizer.empty_partition_cache()  # the engine's own also collects garbage
         named = self.unwrapped(model).named_parameters()
         return {name: _local(weight) for name, weight in named if weight.requires_grad}
 

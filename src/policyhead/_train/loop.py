@@ -44,7 +44,8 @@ class _Run:
 
         model = policy.load(config, devices)
         model, optimizer = devices.accelerator.prepare(model, policy.optimizer_for(model, config))
-        self.learner = Learner(model.eval(), optimizer, inputs.objective, config, devices)
+        model.eval()  # dropout would make two passes over the same tokens disagree
+        self.learner = Learner(model, optimizer, inputs.objective, config, devices)
         self.learning_rates = policy.learning_rates(config)
         self.reference = Reference(model, devices) if config.reference else None
         self.checkpoints = Checkpoints(inputs.out, self.learner, self.reference)

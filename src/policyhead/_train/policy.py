@@ -62,7 +62,7 @@ def load(config: Config, devices: Devices) -> Any:
         ph.patch(model)
     except ValueError as error:
         raise TrainError(f"cannot train {config.model}: {one_line(error)}") from error
-    return model.eval()  # dropout would make two passes over the same tokens disagree
+    return model
 
 
 def optimizer_for(model: nn.Module, config: Config) -> torch.optim.AdamW:

@@ -57,7 +57,7 @@ class _Json:
 
     def __init__(self, content: str, path: Path) -> None:
         self.content, self.path = content, path
-        self.decoder = json.JSONDecoder(strict=False, object_pairs_hook=self._object)
+        self.decoder = json.JSONDecoder(object_pairs_hook=self._object)
         self.at, self.line = 0, 1
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
