@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -240,6 +241,23 @@ def test_messages_go_through_the_chat_template(model, monkeypatch):
     result = training.run(model, "out", prompts=rows, reward=lambda: [None] * 12, steps=1)
     assert {tuple(sample.completion.prompt_ids) for sample in seen} == {(2, 5, 3, 6, 7, 4)}
     assert (result.metrics[0]["reward"], result.metrics[0]["unscored_fraction"]) == (None, 1)
+
+
+def test_a_template_that_is_missing_or_drops_a_message_is_refused(model):
+    template = shutil.copytree(model, Path("model")) / "chat_template.jinja"
+    template.write_text("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    rows = [[{"role": role, "content": "b"}] for role in ("user", "human")]
+    with pytest.raises(TrainError, match=r"prompts\[1\]: .* drops the role 'human'"):
+        training.run("model", "out", prompts=rows, reward=lambda: [])
+    template.unlink()
+    with pytest.raises(TrainError, match=r"prompts\[0\]: the model has no chat template"):
+        training.run("model", "out", prompts=rows, reward=lambda: [])
+
+
+def test_running_out_of_memory_names_the_settings(model, capsys):
+    with mock.patch("policyhead.linear_policy_loss", side_effect=training.torch.OutOfMemoryError):
+        assert main(tiny(model)) == 1
+    assert "lower micro_batch_size" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_an_objective_from_a_file(model):

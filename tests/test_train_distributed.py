@@ -1,6 +1,7 @@
 """Two gloo processes, on loopback, train as one does: under DDP, FSDP2 and each ZeRO stage."""
 
 import datetime
+import gc
 import importlib.util
 import json
 import os
@@ -45,7 +46,9 @@ def launched_as(kind, folder, **deepspeed_settings):
     """What `accelerate launch` would set. It offers FSDP and DeepSpeed on GPUs only."""
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import DistributedType
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+    unset_hf_deepspeed_config()  # or the last ZeRO-3 run would shard the next model
     AcceleratorState._reset_state(reset_partial_state=True)
     PartialState(cpu=True)
     variables = {}
@@ -125,6 +128,7 @@ def rank_main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     for kind, recipe in CASES:
         train_and_resume(folder, kind, recipe)
+        gc.freeze()  # DeepSpeed collects often, and would walk all that was imported
     check_refusals(folder)
     dist.destroy_process_group()
 

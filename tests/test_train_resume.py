@@ -159,6 +159,29 @@ def test_a_finished_run_can_be_extended(more, model, tmp_path):
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="gives the CPU what a GPU has anyway")
+def test_float16_skips_an_overflow_and_resumes_with_its_loss_scale(model, tmp_path, monkeypatch):
+    from policyhead._train import devices
+
+    with pytest.raises(TrainError, match="float16 needs a GPU"):
+        run(model, tmp_path / "a", dtype="float16")
+
+    def with_a_scaler(config, make=devices._accelerator):
+        accelerator = make(config)
+        accelerator.native_amp = True
+        accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-30)
+        return accelerator
+
+    wide = run(model, tmp_path / "wide", learning_rate=0).metrics
+    monkeypatch.setattr(devices, "_accelerator", with_a_scaler)
+    skipped, taken = run(model, tmp_path / "a", dtype="float16").metrics
+    assert skipped["grad_norm"] is None
+    assert taken["grad_norm"] == pytest.approx(wide[1]["grad_norm"], rel=0.01)
+    run(model, tmp_path / "b", dtype="float16", steps=1)
+    run(model, tmp_path / "b", dtype="float16", resume=True)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
 @pytest.mark.parametrize(("keep", "kept"), [(2, [10, 11]), (0, [5, 10, 11])])
 def test_the_newest_checkpoints_are_kept(keep, kept, model, tmp_path):
     small = {"batch_size": 4, "max_completion_length": 1}

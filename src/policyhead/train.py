@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from policyhead._train import inputs
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
@@ -39,4 +41,10 @@ def train(config: Config) -> Result:
     checked = inputs.read(config)
     from policyhead._train import loop  # takes seconds, so it waits for the checks
 
-    return Result(checked.out.final, loop.run(checked))
+    try:
+        return Result(checked.out.final, loop.run(checked))
+    except torch.OutOfMemoryError as error:
+        raise TrainError(
+            "the device is out of memory; lower micro_batch_size, pack_length or "
+            "sample_batch_size, or train an adapter with lora_rank"
+        ) from error

@@ -72,6 +72,8 @@ class Devices:
             raise TrainError("FSDP needs `fsdp_version: 2` in Accelerate's config, and GPUs")
         if (split := accelerator.parallelism_config) and split.non_data_parallel_size > 1:
             raise TrainError("tensor, context and sequence parallelism are not supported")
+        if self.dtype == torch.float16 and not (accelerator.native_amp or self.deepspeed):
+            raise TrainError("dtype float16 needs a GPU; use float32 or bfloat16")
         if accelerator.gradient_accumulation_steps != 1:
             raise TrainError(f"Accelerate has gradient_accumulation_steps; {_BY_MICRO_BATCH_SIZE}")
 

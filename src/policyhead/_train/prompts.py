@@ -44,6 +44,8 @@ def _content(value: Any, where: str) -> str | list[dict[str, Any]]:
     if not isinstance(value, list | tuple):
         raise TrainError(f"{where}: a prompt is text or a list of messages, got {value!r:.80}")
     messages = [_message(message, where) for message in value]
+    if all(_is_blank(message.get("content")) for message in messages):
+        raise TrainError(f"{where}: the prompt is empty")
     if messages[-1]["role"] == "assistant":
         raise TrainError(
             f"{where}: the messages end with the assistant's, which is for the model to write; "

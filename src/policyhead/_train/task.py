@@ -14,32 +14,42 @@ from policyhead._train.prompts import Prompt
 from policyhead._train.rewards import Reward
 from policyhead._train.sampling import Completion
 
+_ROLES = ("system", "user", "assistant", "tool")
+
 
 class Problem(NamedTuple):
     prompt: Prompt
     ids: list[int]
 
 
-def _ids(prompt: Prompt, tokenizer: Any) -> list[int]:
-    if not isinstance(prompt.content, str) and tokenizer.chat_template is None:
-        raise TrainError(
-            f"{prompt.where}: this prompt is chat messages, but the model has no chat template; "
-            "use text prompts or an instruction-tuned model"
-        )
-    try:
-        if not isinstance(prompt.content, str):
-            return tokenizer.apply_chat_template(
-                prompt.content, add_generation_prompt=True, return_dict=True
-            )["input_ids"]
-        ids = tokenizer(prompt.content)["input_ids"]
-    except Exception as error:  # a chat template is a program, and raises what it likes
-        raise TrainError(f"{prompt.where}: cannot be tokenized: {one_line(error)}") from error
+def _chat_ids(messages: list[dict[str, Any]], tokenizer: Any) -> list[int]:
+    if tokenizer.chat_template is None:
+        raise ValueError("the model has no chat template; use text prompts, or a chat model")
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    for message in messages:  # many templates skip a role that they do not know, in silence
+        role, content = message["role"], message.get("content")
+        if role not in _ROLES and isinstance(content, str) and content.strip() not in text:
+            raise ValueError(f"the chat template drops the role {role!r}; use user or system")
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def _text_ids(text: str, tokenizer: Any) -> list[int]:
+    ids = tokenizer(text)["input_ids"]
     # Text that went through a template already has its start token; and none should be ended.
     if ids[:2] == [tokenizer.bos_token_id] * 2:
         ids = ids[1:]
-    if ids[-1:] == [tokenizer.eos_token_id] and not prompt.content.endswith(tokenizer.eos_token):
+    if ids[-1:] == [tokenizer.eos_token_id] and not text.endswith(tokenizer.eos_token):
         ids = ids[:-1]
     return ids
+
+
+def _ids(prompt: Prompt, tokenizer: Any) -> list[int]:
+    try:
+        if isinstance(prompt.content, str):
+            return _text_ids(prompt.content, tokenizer)
+        return _chat_ids(prompt.content, tokenizer)
+    except Exception as error:  # a chat template is a program, and raises what it likes
+        raise TrainError(f"{prompt.where}: {one_line(error)}") from error
 
 
 def encode(

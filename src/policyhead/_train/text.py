@@ -47,4 +47,9 @@ def decode(data: bytes, path: Path) -> str:
             raise TrainError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
         note(f"{path}, line {line}: not UTF-8, so the file is read as Windows-1252")
         text = western
-    return re.sub("(?m)^\ufeff+", "", re.sub("\r+\n|\r", "\n", text))
+    if "\0" in text:
+        raise TrainError(f"{path} is not a text file")
+    text = re.sub("(?m)^\ufeff+", "", re.sub("\r+\n|\r", "\n", text))
+    # Pasted from a chat with its code fence, whose lines stay as blank ones.
+    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
