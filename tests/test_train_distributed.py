@@ -147,6 +147,10 @@ def test_two_processes_make_the_updates_of_one(tmp_path):
         expected = training.weights(one / "final")
         start = training.weights(model) if recipe == "full" else None
         assert_close_together(training.weights(two / "final"), expected, 1e-3, start)
+        if recipe == "full":
+            assert (two / "final/config.json").read_text() == (
+                one / "final/config.json"
+            ).read_text()
         training.assert_same_run(two, tmp_path / f"{kind}-{recipe}-resumed")
 
     # A replicated checkpoint fits any number of processes.

@@ -112,7 +112,7 @@ def test_parquet(tmp_path):
         ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' occurs twice"),
         ("p.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: two columns are called prompt"),
         ("p.jsonl", JSONL + '{"prompt": [{"role": "user"}]}', "line 3: a message needs"),
-        ("p.jsonl", '{"messages": [{"role": "assistant", "content": ""}]}', "line 1: .*assistant"),
+        ("p.jsonl", '{"messages": [{"role": "assistant", "content": "a"}]}', "line 1: .*assistant"),
         ("p.jsonl", b'\n{"prompt": "' + "привет".encode("cp1251") + b'"}', "line 2: not UTF-8"),
         ("p.json", '[\n{"prompt": "a"},\n\n{"prompt": null, "n": 1}\n]', "line 4: .* empty"),
         ("p.json", '[\n{"prompt": "a"},\n{"prompt": oops}\n]', "line 3: not JSON"),

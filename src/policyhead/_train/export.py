@@ -15,6 +15,10 @@ def save(learner: Learner, tokenizer: Any, path: Path) -> None:
     model = devices.unwrapped(learner.model)
     devices.shards(learner.model)  # drops whole weights that sampling has left gathered
     gathered = devices.accelerator.get_state_dict(learner.model) if devices.shards_weights else None
+    if gathered and devices.is_fsdp:  # it gathers a tied weight once under each of its names
+        names = dict(model.named_parameters(remove_duplicate=False)).keys()
+        for name in names - dict(model.named_parameters()).keys():
+            gathered.pop(name, None)
 
     def write() -> None:
         with folder.writing(path):
