@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import aggregate, compat, head, logits, peers, report, timing
+from benchmarks import aggregate, compat, head, logits, peers, report, step, timing
 from benchmarks.inputs import Shape
 
 _head = functools.partial(functools.partial, head.contest)
@@ -45,6 +45,7 @@ GPU_CASES = {
     "logits": functools.partial(logits.contest, Shape(4096)),
     "aggregate": aggregate.contest,
     **compat.CASES,
+    **step.CASES,
 }
 CPU_CASES = {
     "small": _head("Dense", Shape(576, length=128, vocab=49_152, dtype=torch.float32)),

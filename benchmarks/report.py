@@ -18,7 +18,7 @@ def table(title: str, results: list[Result]) -> str:
     for r in results:
         if r.failure is None:
             cells = [f"{r.milliseconds:.4g}", f"{r.ratio:.3f}", f"{r.spread:.0%}"]
-            cells.append("" if r is results[0] else f"{r.peak_gib:.2f}")
+            cells.append(f"{r.peak_gib:.2f}")
             rows.append([r.name, *cells, *(_error(name, r.errors.get(name)) for name in errors)])
     lines = [f"### {title}", "", *(f"| {' | '.join(row)} |" for row in rows)]
     if missing := [f"{r.name} ({r.failure})" for r in results if r.failure]:

@@ -118,6 +118,37 @@ def test_a_row_has_the_same_bits_in_any_batch(dtype, H, vocab):
                 assert torch.equal(out.logp, whole[rows]), (rows, entropy, recording)
 
 
+def test_a_support_at_real_sizes_is_right_and_has_the_same_bits_in_any_batch():
+    problem = Problem.random(TRITON, torch.bfloat16, shape=(3000,), H=4096, V=V)
+    support = problem.lists(K=64)[0]
+    support[::2, :8] = torch.arange(8, device=CUDA)  # likely ids are in most supports
+    support[:, -1] = problem.targets
+    upstream = problem.noise()
+
+    def run():
+        logp = problem.ours(None, entropy=False, support=support).logp
+        return logp, *torch.autograd.grad(logp, problem.leaves, upstream)
+
+    logp, *grads = first = run()
+    assert all(map(torch.equal, run(), first))
+    twins = [reference.wide(leaf) for leaf in problem.leaves]
+    z = reference.logits(*twins)
+    allowed = torch.zeros_like(z, dtype=torch.bool)
+    allowed.scatter_(1, support.where(support >= 0, support[:, -1:]), True)
+    exact = reference.logprobs(z.masked_fill(~allowed, -torch.inf), problem.targets, problem.mask)[
+        0
+    ]
+    assert_values(logp, exact)
+    assert_grads(grads, torch.autograd.grad(exact, twins, upstream.double()))
+    for rows in slice(5, 6), slice(77, 205):
+        wider = torch.nn.functional.pad(support[rows], (3, 30), value=-1)
+        alone = ph.linear_logprobs(
+            problem.hidden[rows], problem.weight, problem.targets[rows], mask=problem.mask[rows],
+            support=wider,
+        )  # fmt: skip
+        assert torch.equal(alone.logp, logp[rows])
+
+
 def long_batch(rows, H, live=1.0):
     hidden = torch.randn(rows, 2048, H, device=CUDA, dtype=torch.bfloat16)
     weight = torch.randn(V, H, device=CUDA, dtype=torch.bfloat16) * (2 / H**0.5)
@@ -131,16 +162,19 @@ def long_batch(rows, H, live=1.0):
     return hidden.requires_grad_(), weight.requires_grad_(), batch
 
 
-def test_gradients_have_the_same_bits_run_to_run():
+@pytest.mark.parametrize("tolerance", [0.0, 0.2])
+def test_gradients_have_the_same_bits_run_to_run(tolerance):
     hidden, weight, batch = long_batch(6, 1024, live=0.9)
-    objective = objectives.grpo(level="sequence")
-    first, second = (
-        torch.autograd.grad(
-            ph.linear_policy_loss(hidden, weight, batch, objective).loss, [hidden, weight]
-        )
-        for _ in range(2)
-    )
-    assert all(map(torch.equal, first, second))
+    objective, compute = objectives.grpo(level="sequence"), ph.Compute(tolerance=tolerance)
+    head = ph.Head(weight, bias=3 * torch.randn(V, device=CUDA))
+
+    def run():
+        out = ph.linear_policy_loss(hidden, head, batch, objective, compute=compute)
+        grads = torch.autograd.grad(out.loss, [hidden, weight])
+        assert not tolerance or 0 < out.logprobs.dropped_share <= tolerance
+        return grads
+
+    assert all(map(torch.equal, run(), run()))
 
 
 def test_a_long_rollout_with_few_live_rows_and_a_frozen_head():

@@ -67,7 +67,7 @@ def number(
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     result = float(value)
-    if not math.isfinite(result):
+    if not -math.inf < result < math.inf:  # torch.compile cannot trace math.isfinite
         raise ValueError(f"{name} must be finite, got {value}")
     if above is not None and result <= above:
         raise ValueError(f"{name} must be above {above:g}, got {value}")

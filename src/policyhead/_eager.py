@@ -1,8 +1,8 @@
-"""Keeps `torch.compile` out of functions whose work depends on values read from the device."""
+"""What `torch.compile` does with functions whose work depends on values read from the device."""
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -17,6 +17,21 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def eager_unless_fullgraph(function: Callable[P, R]) -> Callable[P, R]:
+    """As `eager`, which is the fastest. Where no graph break is allowed, `function` is traced."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> R:
+        if torch.compiler.is_compiling():
+            from policyhead._fullgraph import is_required
+
+            if not is_required():
+                return torch.compiler.disable(function)(*args, **kwargs)
         return function(*args, **kwargs)
 
     return call

@@ -54,7 +54,12 @@ class Call:
     """A call whose shapes and options are checked. Making one reads no tensor's values."""
 
     def __init__(
-        self, hidden: Tensor, head: Head | Tensor, query: Query, compute: Compute | None
+        self,
+        hidden: Tensor,
+        head: Head | Tensor,
+        query: Query,
+        compute: Compute | None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if not isinstance(head, (Head, Tensor)):
             raise TypeError(
@@ -77,7 +82,7 @@ class Call:
         self.wanted = Wanted(
             *(recording and t is not None and t.requires_grad for t in self.inputs)
         )
-        self.dtype = _matmul_dtype(hidden, weight)
+        self.dtype = dtype or _matmul_dtype(hidden, weight)
         request.check_rounding(self.compute.round_logits, self.dtype)
 
     def _costs(self, vocab: int, odds_dtype: torch.dtype, fused: bool) -> Costs:

@@ -2,9 +2,10 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
-from policyhead._eager import eager
+from policyhead._eager import eager_unless_fullgraph
 from policyhead._head.from_hidden import HiddenSource
 from policyhead._head.job import Call, Job
 from policyhead._head.records import Compute, Head, LogProbs, spread
@@ -18,7 +19,13 @@ def scores_of(call: Call, job: Job) -> Scores:
     return Scores(*Score.apply(functools.partial(HiddenSource, job), *call.inputs))
 
 
-@eager
+def traced(call: Call) -> LogProbs:
+    from policyhead._head import ops
+
+    return ops.logprobs(call.inputs[0], call.head, call.query, call.compute, call.dtype)
+
+
+@eager_unless_fullgraph
 def linear_logprobs(
     hidden: Tensor,
     head: Head | Tensor,
@@ -51,12 +58,13 @@ def linear_logprobs(
         compute: backend and memory settings.
 
     Example:
-        >>> import torch
         >>> hidden, weight = torch.tensor([[1.0, 0.0]]), torch.tensor([[1.0, 0.0], [0.0, 0.0]])
         >>> linear_logprobs(hidden, weight, torch.tensor([0])).logp
         tensor([-0.3133])
     """
     query = Query(targets, mask, temperature, entropy, support, extra_ids)
     call = Call(hidden, head, query, compute)
+    if torch.compiler.is_compiling():
+        return traced(call)
     job = call.job(Census.of(targets, mask))
     return spread(job.live, scores_of(call, job), job.restricted, job.dropped)

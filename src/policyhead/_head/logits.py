@@ -1,9 +1,10 @@
 """`token_logprobs`: log-probabilities from logits that exist already."""
 
+import torch
 from torch import Tensor
 
 from policyhead import _checks
-from policyhead._eager import eager
+from policyhead._eager import eager_unless_fullgraph
 from policyhead._head import from_logits
 from policyhead._head.records import Compute, LogProbs, checked_compute, spread
 from policyhead._head.request import Query
@@ -11,7 +12,7 @@ from policyhead._head.scoring import Score
 from policyhead._head.softmax import Scores
 
 
-@eager
+@eager_unless_fullgraph
 def token_logprobs(
     logits: Tensor,
     targets: Tensor,
@@ -37,13 +38,16 @@ def token_logprobs(
             gradient over the logits, unless their rows overlap or are not contiguous.
 
     Example:
-        >>> import torch
         >>> token_logprobs(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), temperature=2.0).logp
         tensor([-0.3133])
     """
     query = Query(targets, mask, temperature, entropy, support, extra_ids)
     compute = checked_compute(compute)
     from_logits.check_shapes(logits, query, compute)
+    if torch.compiler.is_compiling():
+        from policyhead._head import ops
+
+        return ops.logprobs(logits, None, query, compute, logits.dtype)
     live, bind = from_logits.prepare(logits, query, compute)
     dropped = logits.new_zeros((), dtype=_checks.wide(logits.dtype)) if compute.tolerance else None
     return spread(live, Scores(*Score.apply(bind, logits)), support is not None, dropped)

@@ -32,7 +32,8 @@ class Swept(NamedTuple):
 class Source(Protocol):
     """A request with its large inputs. All but `zeros` need a row and a column."""
 
-    request: Request
+    @property
+    def request(self) -> Request: ...
 
     def sweep(self) -> Swept: ...
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._head.backend import without_autocast
 from policyhead._head.softmax import Scores
 from policyhead._live import Census, Live
@@ -24,30 +23,35 @@ class Evaluation(NamedTuple):
     metrics: dict[str, Tensor]  # per token, detached
 
 
-def start(batch: Batch, objective: Objective) -> Census:
-    """Check what can be checked without the device, and list what must be read from it."""
-    _checks.instance("batch", batch, Batch)
-    _checks.instance("objective", objective, Objective)
-    census = Census.of(batch.targets, batch.mask)
-    if batch.seq_ids is not None and batch.targets.numel():
-        check_ids(census, batch.seq_ids)
-        ids = torch.where(census.mask, batch.seq_ids.long(), -1).reshape(-1)
+def census_of(targets: Tensor, mask: Tensor | None, seq_ids: Tensor | None) -> Census:
+    """What a loss must read from the device."""
+    census = Census.of(targets, mask)
+    if seq_ids is not None and targets.numel():
+        check_ids(census, seq_ids)
+        ids = torch.where(census.mask, seq_ids.long(), -1).reshape(-1)
         highest = ids.cummax(0).values
         census.ask("sequences", highest[-1] + 1)
         census.ask("out of order", ((highest != ids) & (ids >= 0)).sum())
     return census
 
 
-def finish(batch: Batch, census: Census) -> Live:
+def finish(seq_ids: Tensor | None, census: Census) -> Live:
     """The live tokens, with each sequence's together."""
     live = census.finish()
-    if batch.seq_ids is None or not census.answers.get("out of order"):
+    if seq_ids is None or not census.answers.get("out of order"):
         return live
-    order = live.take(batch.seq_ids).argsort(stable=True)
-    return replace(live, chosen=live.index[order], ids=None)
+    return replace(live, chosen=live.index[live.take(seq_ids).argsort(stable=True)], ids=None)
 
 
-class _Columns(NamedTuple):
+def check_entries(name: str, entries: int, sequences: int) -> None:
+    if entries < sequences:
+        raise ValueError(
+            f"{name} has {entries} entries, one per sequence, but seq_ids reaches "
+            f"{sequences - 1}; seq_ids count from 0 in every micro-batch"
+        )
+
+
+class Columns(NamedTuple):
     weights: Tensor
     advantages: Tensor
     policy_weights: Tensor | None
@@ -87,32 +91,34 @@ class LiveBatch:
             return Sequences(live.index // max(length, 1), rows, batch.context_group)
         return None
 
+    def _check_entries(self, name: str, values: Tensor, sequences: Sequences) -> None:
+        check_entries(name, len(values), sequences.count)
+        # Spare entries are for sequences with no live token, but not as many as there are tokens.
+        like_tokens = abs(len(values) - self.live.shape.numel()) <= 1
+        if like_tokens and len(values) > 2 * sequences.count > 0 and not sequences.group:
+            raise ValueError(
+                f"{name} has {len(values)} entries for {sequences.count} sequences. If it is "
+                f"per token, give it the shape of targets, {tuple(self.live.shape)}"
+            )
+
     def _gathered(self, name: str, values: Tensor) -> Tensor:
         if batches.is_per_token(self.batch, name, values) or self.sequences is None:
             return self.live.take(values)
-        if len(values) < self.sequences.count:
-            raise ValueError(
-                f"{name} has {len(values)} entries, one per sequence, but seq_ids reaches "
-                f"{self.sequences.count - 1}; seq_ids count from 0 in every micro-batch"
-            )
-        # Spare entries are for sequences with no live token, but not as many as there are tokens.
-        like_tokens = abs(len(values) - self.live.shape.numel()) <= 1
-        if like_tokens and len(values) > 2 * self.sequences.count > 0 and not self.sequences.group:
-            raise ValueError(
-                f"{name} has {len(values)} entries for {self.sequences.count} sequences. If it is "
-                f"per token, give it the shape of targets, {tuple(self.live.shape)}"
-            )
+        self._check_entries(name, values, self.sequences)
         return values.reshape(-1)[self.sequences.ids]
 
     @cached_property
-    def columns(self) -> _Columns:
+    def columns(self) -> Columns:
+        return self._gather_columns()
+
+    def _gather_columns(self) -> Columns:
         def constant(name: str) -> Any:
             values = getattr(self.batch, name)
             return None if values is None else self._gathered(name, values.detach()).to(self.dtype)
 
         extras = (self.batch.extras or {}).items()
-        return _Columns(
-            **{name: constant(name) for name in _Columns._fields if name != "extras"},
+        return Columns(
+            **{name: constant(name) for name in Columns._fields if name != "extras"},
             extras={key: self._gathered(batches.extra_name(key), x) for key, x in extras},
         )
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from policyhead import _checks
-from policyhead._eager import eager
+from policyhead._eager import eager_unless_fullgraph
 from policyhead._head.job import Call
-from policyhead._head.linear import scores_of
+from policyhead._head.linear import scores_of, traced
 from policyhead._head.records import Compute, Head, LogProbs, spread
 from policyhead._head.request import Query
 from policyhead._head.single_pass import SinglePass
@@ -62,6 +62,20 @@ def _whole(tokens: LiveBatch, scores: Scores) -> LossOutput:
     return _output(tokens, result, scores, active)
 
 
+def _traced(given: Scores, batch: Batch, objective: Objective, dtype: torch.dtype) -> LossOutput:
+    """No gradient can be formed early here, so `gradient_share` is not reported."""
+    from policyhead._loss.traced import TracedBatch
+
+    tokens = TracedBatch(batch, objective, dtype)
+    scores = given.map(lambda x: tokens.live.take(x).to(dtype))
+    return _output(tokens, tokens.evaluate(slice(None), scores), scores, None)
+
+
+def _check(batch: Batch, objective: Objective) -> None:
+    _checks.instance("batch", batch, Batch)
+    _checks.instance("objective", objective, Objective)
+
+
 def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> Scores:
     """Checked, and in the shape of the targets."""
     given = logprobs if isinstance(logprobs, LogProbs) else LogProbs(logprobs)
@@ -92,7 +106,7 @@ def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> S
     return Scores(given.logp, given.entropy, given.extra_logp)
 
 
-@eager
+@eager_unless_fullgraph
 def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> LossOutput:
     """The loss of log-probabilities that exist already.
 
@@ -102,16 +116,20 @@ def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective)
         batch: the micro-batch.
         objective: from `policyhead.objectives`, or your own.
     """
-    census = evaluate.start(batch, objective)
+    _check(batch, objective)
     given = _given(logprobs, batch, objective)
-    live, dtype = evaluate.finish(batch, census), _checks.wide(given.logp.dtype)
+    dtype = _checks.wide(given.logp.dtype)
+    if torch.compiler.is_compiling():
+        return _traced(given, batch, objective, dtype)
+    census = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
+    live = evaluate.finish(batch.seq_ids, census)
     tokens = LiveBatch(
         batch, objective, census, live, dtype, getattr(logprobs, "dropped_share", None)
     )
     return _whole(tokens, given.map(lambda x: live.take(x).to(dtype)))
 
 
-@eager
+@eager_unless_fullgraph
 def linear_policy_loss(
     hidden: Tensor,
     head: Head | Tensor,
@@ -137,11 +155,14 @@ def linear_policy_loss(
         compute: backend and memory settings.
     """
     _checks.flag("entropy", entropy)
-    census = evaluate.start(batch, objective)
+    _check(batch, objective)
     entropy = entropy or objective.needs_entropy
     query = Query(batch.targets, batch.mask, temperature, entropy, batch.support, batch.extra_ids)
     call = Call(hidden, head, query, compute)
-    job = call.job(census, functools.partial(evaluate.finish, batch))
+    if torch.compiler.is_compiling():
+        return policy_loss(traced(call), batch, objective)
+    census = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
+    job = call.job(census, functools.partial(evaluate.finish, batch.seq_ids))
     tokens = LiveBatch(batch, objective, census, job.live, job.scales.dtype, job.dropped)
     cuts = chunked.cut(job, hidden, tokens)
     if cuts is None:

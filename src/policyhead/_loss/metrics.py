@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead import _checks, _ranks
@@ -20,9 +21,12 @@ def _is_extreme(name: str) -> bool:
 
 def _fold(name: str, values: Tensor) -> Tensor:
     dtype = _checks.widest(values.device)
-    if not (_is_extreme(name) and len(values)):
+    if not _is_extreme(name):
         return values.sum(dtype=dtype)
-    return (values.max() if name.endswith("_max") else values.min()).to(dtype)
+    # With no branch on the number of values, which torch.compile does not know.
+    sign = 1 if name.endswith("_max") else -1
+    extreme = sign * F.pad(sign * values.to(dtype), (0, 1), value=-torch.inf).max()
+    return extreme.where(torch.ones_like(values, dtype=torch.bool).any(), 0.0)
 
 
 def _merge(name: str, a: _Tally, b: _Tally) -> _Tally:

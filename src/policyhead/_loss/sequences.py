@@ -40,7 +40,8 @@ class Sequences:
             dist.all_reduce(totals, group=self.group)
         return totals[self.ids]
 
-    def _sum(self, values: Tensor) -> Tensor:
+    def summed(self, values: Tensor) -> Tensor:
+        """`sum`, outside autograd."""
         wide = values.to(_checks.widest(values.device))
         if len(values):
             totals = torch.segment_reduce(wide, "sum", offsets=self.offsets, unsafe=True)
@@ -59,7 +60,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sequences: Sequences, values: Tensor) -> Tensor:
         ctx.sequences = sequences
-        return sequences._sum(values)
+        return sequences.summed(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead import _checks, _ranks
@@ -16,6 +17,7 @@ from policyhead.objectives._modified import (
     layers,
     modified,
     reporting,
+    token_count,
 )
 from policyhead.objectives._ratios import safe_exp
 from policyhead.objectives._reinforce import Vespo
@@ -118,8 +120,8 @@ class _TopEntropy(_Reweighing):
         group = _ranks.resolve(tokens._group, "that share the entropy quantile to Batch")
         pooled = torch.cat(_ranks.gather_vectors(entropy, group)).sort().values
         # To reach the interpolated quantile is to reach the next value up.
-        rank = math.ceil((1 - self.fraction) * (len(pooled) - 1) - 1e-9)
-        kept = entropy >= (pooled[rank] if len(pooled) else 0)
+        rank = ((1 - self.fraction) * (token_count(pooled) - 1) - 1e-9).ceil().clamp(min=0)
+        kept = entropy >= F.pad(pooled, (0, 1)).gather(0, rank.long()[None])
         return self.reweighed(tokens, kept, top_entropy_fraction=kept)
 
 

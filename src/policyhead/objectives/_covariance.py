@@ -8,6 +8,7 @@ from torch import Tensor
 from policyhead import _checks
 from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead.objectives._clipped import Clipped
+from policyhead.objectives._modified import token_count
 from policyhead.objectives._ratios import log_ratio, safe_exp
 
 
@@ -18,10 +19,8 @@ def _covariance(tokens: Tokens) -> Tensor:
 
 def _highest(scores: Tensor, fraction: float) -> Tensor:
     """Flags that fraction of the tokens, but at least one."""
-    count = min(max(1, int(fraction * len(scores))), len(scores))
-    return torch.zeros_like(scores, dtype=torch.bool).index_fill(
-        0, scores.topk(count).indices, True
-    )
+    last = (fraction * token_count(scores)).long().clamp(min=1)
+    return scores.argsort(descending=True, stable=True).argsort() < last
 
 
 def _clip_cov(

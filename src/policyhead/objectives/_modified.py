@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from policyhead import _checks
@@ -46,6 +47,11 @@ def entropy_of(tokens: Tokens) -> Tensor:
     if tokens.entropy is None:
         raise ValueError("this objective reads the entropy, so it must have needs_entropy=True")
     return tokens.entropy
+
+
+def token_count(values: Tensor) -> Tensor:
+    """As a tensor, since torch.compile cannot branch on the number."""
+    return torch.ones_like(values, dtype=_checks.widest(values.device)).sum()
 
 
 def reporting(terms: Terms, **metrics: Tensor) -> Terms:
