@@ -23,6 +23,10 @@ ROOT = Path(__file__).parents[1]
 TASK = ["--prompts", "p.jsonl", "--reward", "r.py:score"]
 
 
+on_the_cpu = training.on_the_cpu
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return training.save_model(tmp_path_factory.mktemp("model"))
@@ -213,7 +217,7 @@ main(["train", "--help"])
     assert "--max-completion-length" in done.stdout
     mistake, missing = done.stderr.splitlines()
     assert "kl_coef needs reference" in mistake
-    assert re.search(r"accelerate.*pip install .*\[train\]", missing)
+    assert re.search(r"pip install accelerate.*\[train\]", missing)
 
 
 def test_the_built_in_task_prints_its_scores_and_resumes_with_its_settings(model, capsys):

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ BUSY = {
     # This objective draws from torch's global generator.
     "objective": "clip_cov", "objective_options": {"fraction": 0.2, "cov_low": -1},
 }  # fmt: skip
+
+
+on_the_cpu = training.on_the_cpu
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +164,6 @@ def test_a_finished_run_can_be_extended(more, model, tmp_path):
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="gives the CPU what a GPU has anyway")
 def test_float16_skips_an_overflow_and_resumes_with_its_loss_scale(model, tmp_path, monkeypatch):
     from policyhead._train import devices
 
@@ -212,6 +216,17 @@ def test_a_run_is_never_overwritten_unasked(model, whole, tmp_path):
     run(model, folder, overwrite=True, steps=1)
     assert (saved(folder), len(training.metrics(folder))) == (["checkpoint-1"], 1)
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_checkpoint_that_lands_before_the_lock_is_not_run_over(model, whole, tmp_path):
+    locked = Folder.locked
+
+    def late(folder):
+        shutil.copytree(whole / "checkpoint-4", tmp_path / "checkpoint-4")
+        return locked(folder)
+
+    with mock.patch.object(Folder, "locked", late), pytest.raises(TrainError, match="just saved"):
+        run(model, tmp_path, resume=True)
 
 
 def test_a_damaged_checkpoint_is_named_and_left_alone(model, whole, tmp_path):

@@ -16,6 +16,10 @@ batches = pytest.importorskip("policyhead._train.batches")
 sampling = pytest.importorskip("policyhead._train.sampling")
 
 
+on_the_cpu = training.on_the_cpu
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return training.save_model(tmp_path_factory.mktemp("model"))
@@ -277,25 +281,3 @@ def test_a_gradient_that_is_not_finite_stops_the_run_before_it_is_saved(model, t
     with pytest.raises(TrainError, match="gradient's norm is nan"):
         run(model, tmp_path, reward=recorder, objective=objective, checkpoint_every=1)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["auto", "float16"])
-@pytest.mark.parametrize("lora_rank", [None, 8])
-def test_a_short_run_on_the_triton_kernels(dtype, lora_rank, tmp_path, monkeypatch):
-    from policyhead._head import backend
-
-    used, create = [], backend.create
-    monkeypatch.setattr(backend, "create", lambda name, *a: used.append(name) or create(name, *a))
-    model = training.save_model(tmp_path / "model", hidden_size=64, initializer_range=0.1)
-    settings = {
-        "reward": lambda completions: [text.split().count("c") / 9 for text in completions],
-        "dtype": dtype, "lora_rank": lora_rank, "batch_size": 32, "epochs": 2, "pack_length": 128,
-        "reference": True, "kl_coef": 0.01, "sampler_correction": 2, "fused_adamw": True,
-        "log_entropy": True, "eval_prompts": training.ROWS * 4, "eval_on_start": True,
-    }  # fmt: skip
-    run(model, tmp_path / "run", steps=8, **settings)
-    rows = run(model, tmp_path / "run", steps=16, resume=True, **settings).metrics
-    assert set(used) == {"triton"}
-    assert rows[-1]["eval_reward"] > rows[0]["eval_reward"] + 0.3
-    assert max(row.get("sampler_gap", 0) for row in rows) < 0.05

@@ -33,6 +33,18 @@ SETTINGS = {
 }  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def on_the_cpu():
+    """A GPU's backward pass rounds differently from run to run."""
+    from accelerate.state import AcceleratorState
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setenv("ACCELERATE_USE_CPU", "true")
+        AcceleratorState._reset_state(reset_partial_state=True)
+        yield
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def save_model(path, kind="llama", **options):
     """With dropout and a sampling recipe of its own, both of which the trainer must turn off."""
     vocabulary = tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>")

@@ -21,9 +21,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {close[0]}?)" if close else ""
 
 
-def require(*modules: str, install: str = '"policyhead[train]"') -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise TrainError(f"training needs {', '.join(missing)}: run `pip install {install}`")
+def require(*modules: str, in_extra: bool = True) -> None:
+    if missing := " ".join(name for name in modules if importlib.util.find_spec(name) is None):
+        extra = ', or `pip install ".[train]"` in a clone of policyhead' if in_extra else ""
+        raise TrainError(f"training needs more packages: run `pip install {missing}`{extra}")
 
 
 def note(message: str) -> None:

@@ -135,6 +135,9 @@ class Folder:
         found = (re.fullmatch(r"checkpoint-(\d+)", p.name) for p in self.path.glob("checkpoint-*"))
         return [self.path / m[0] for m in sorted(filter(None, found), key=lambda m: int(m[1]))]
 
+    def newest(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
     def settings(self) -> dict[str, Any]:
         """Those that the run was last started with, if any."""
         return read_versioned(self.record, "settings")["settings"] if self.record.exists() else {}

@@ -159,7 +159,7 @@ def run(inputs: Inputs) -> list[Row]:
     devices = Devices(config)
     with contextlib.ExitStack() as stack:
         devices.on_first(lambda: stack.enter_context(out.locked()))
-        devices.on_first(lambda: out.check(config))  # again, now that nobody else can write
+        devices.on_first(inputs.check_folder_again)
         this = _Run(inputs, devices)
         name = config.push_to_hub
         repository = devices.on_first(lambda: name and export.open_repository(name))

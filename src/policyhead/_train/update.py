@@ -45,8 +45,9 @@ class Learner:
         for micro, weight in zip(micro_batches, weights, strict=True):
             with self.devices.accumulating(self.model, last=micro is micro_batches[-1]):
                 out = self._loss(micro, weight)
-                # Ours is not divided by the number of micro-batches: the weights saw to that.
-                loss = out.loss + self._router_loss(out, micro) / len(micro_batches)
+                loss = out.loss  # not divided by the number of micro-batches: it is weighted
+                if out.aux_loss is not None:
+                    loss = loss + out.aux_loss * self._router_weight(micro, len(micro_batches))
                 self.devices.accelerator.backward(loss)
             metrics += out.metrics
             losses.append(loss.detach())
@@ -74,12 +75,10 @@ class Learner:
             ),
         )  # fmt: skip
 
-    def _router_loss(self, out: ph.LossOutput, micro: MicroBatch) -> Tensor | float:
-        """A mixture of experts has one if its config sets `output_router_logits`."""
-        if out.aux_loss is None or not len(micro.groups):
-            return 0.0
-        model = self.devices.unwrapped(self.model)
-        return model.config.get_text_config().router_aux_loss_coef * out.aux_loss
+    def _router_weight(self, micro: MicroBatch, count: int) -> float:
+        """For a mixture of experts whose config sets `output_router_logits`. A dummy's is 0."""
+        settings = self.devices.unwrapped(self.model).config.get_text_config()
+        return settings.router_aux_loss_coef / count if len(micro.groups) else 0.0
 
     def _step(self) -> float | None:
         """DeepSpeed has clipped and stepped in the last backward; there this only reads."""
