@@ -52,6 +52,22 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
 
 
+def with_verls_forward(model, model_type=None):
+    """verl replaces the forward of the model's class, so the model first gets one of its own."""
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+    from verl.models.transformers import monkey_patch
+
+    if model_type == "qwen3_5":
+        from transformers.models.qwen3_5 import modeling_qwen3_5
+
+        # verl's output record derives from this one, which newer transformers no longer has.
+        vars(modeling_qwen3_5).setdefault("Qwen3_5CausalLMOutputWithPast", CausalLMOutputWithPast)
+    model.__class__ = type(type(model).__name__, (type(model),), {})
+    model.config.model_type = model_type or model.config.model_type  # verl chooses by it
+    monkey_patch.patch_forward_with_backends(model, True, "torch")
+    return model
+
+
 class Rollouts:
     """Four padded sequences, and one loss in three spellings. `rows` picks a rank's share."""
 
@@ -96,6 +112,9 @@ class Rollouts:
         inputs = self.inputs | inputs
         if way == "logits":
             return self.loss_of(*self.from_logits(model(**inputs).logits))
+        if way == "verl":
+            out = model(**inputs, temperature=self.temperature, return_dict=True)
+            return self.loss_of(out.log_probs[:, :-1], out.entropy[:, :-1])
         if way == "single pass":
             return model(**inputs, policyhead=self.policy_loss).loss
         out = model(**inputs, policyhead=self.logprobs)

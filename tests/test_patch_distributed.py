@@ -3,11 +3,14 @@
 Starting the pair costs more than the cases do, so one test runs them all.
 """
 
+import contextlib
 import datetime
 import functools
 import importlib.util
 import os
+import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -152,21 +155,27 @@ def an_idle_rank(wrap):
         assert_same([whole(p.grad) for p in model.parameters()], truth("phi"))
 
 
-def zero3(model, steps=2, stage=3):
+def zero_config(steps, stage=3):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles C++
     # Nothing stays gathered: every weight is released between its forward and its backward.
     limits = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters")
-    config = {
+    return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": steps,
         "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 16}
+        | {"stage3_gather_16bit_weights_on_model_save": True}
         | {f"stage3_{name}": 0 for name in (*limits, "prefetch_bucket_size")},
     }
-    optimizer = torch.optim.SGD(trained(model), lr=0.0)
+
+
+def zero3(model, steps=2, stage=3):
+    import deepspeed
+
+    optimizer, config = torch.optim.SGD(trained(model), lr=0.0), zero_config(steps, stage)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
@@ -251,32 +260,85 @@ def transformers_tensor_parallel():
     check_tensor_parallel(model)
 
 
-@case("TRL's call under FSDP2", "trl", "datasets", wrapper="FSDP2")
-@case("TRL's call under ZeRO-3", "trl", "datasets", "deepspeed", wrapper="ZeRO-3")
-def trl_sharded(wrapper):
-    """Accelerate shards only on accelerators, so the trainer's model is wrapped by hand."""
-    trainer = ph.patch(trl_runs.trainer(FOLDER, family="phi", beta=0.0, use_cpu=True))
+@case("verl's FSDP2", "verl", family="phi")
+@case("verl's FSDP2, tied", "verl", family="gemma2")
+@case("verl's FSDP2, a forward that gathers the head itself", "verl", model_type="qwen3_5")
+def verl_fsdp(family="llama", model_type=None):
+    """verl makes an untied head a unit of its own, and then reads its weight from outside."""
+    from verl.utils.fsdp_utils import apply_fsdp2
 
-    def loss(data, model):
-        return data.loss_of(*trl_runs.scores(trainer, model, data))
+    importlib.import_module("policyhead.integrations.verl")
+    model = models.with_verls_forward(build(family), model_type)
+    apply_fsdp2(model, {"mesh": init_device_mesh("cpu", (2,))}, {})
+    check(model, truth(family), [functools.partial(Rollouts.loss, way="verl")] * 2)
 
-    with trl_runs.without_trls_head():
+
+@contextlib.contextmanager
+def launched(wrapper):
+    """TRL's options for a wrapper. Accelerate expects accelerators, so it is told to use CPUs."""
+    from accelerate import state
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    options = {"family": "phi", "gradient_accumulation_steps": 2, "use_cpu": True}
+    with mock.patch.dict(os.environ), contextlib.ExitStack() as stack:
+        stack.callback(state.AcceleratorState._reset_state, True)
         if wrapper == "FSDP2":
-            check(sharded(trainer.model, "alone"), truth("phi"), [loss] * 2)
-        else:
-            check_zero3(zero3(trainer.model), truth("phi"), [loss] * 2)
+            kinds = dict(state.DistributedType.__members__)
+            kinds = types.SimpleNamespace(**kinds | {"MULTI_XPU": kinds["MULTI_CPU"]})
+            stack.enter_context(mock.patch.object(state, "DistributedType", kinds))
+            options |= {"fsdp": True, "fsdp_config": {"version": 2}}
+        elif wrapper == "ZeRO-3":
+            start = state.PartialState.__init__
+
+            def on_cpus(self, cpu=True, **rest):
+                start(self, True, **rest)
+
+            stack.enter_context(mock.patch.object(state.PartialState, "__init__", on_cpus))
+            stack.callback(unset_hf_deepspeed_config)
+            config = zero_config(2) | {"train_micro_batch_size_per_gpu": "auto"}
+            options |= {"deepspeed": config, "use_cpu": False}
+        yield options
 
 
-@case("TRL's trainer under DDP", "trl", "datasets")
-def trl_ddp():
-    options = {"gradient_accumulation_steps": 2, "use_cpu": True}
-    theirs = trl_runs.trainer(FOLDER, **options)
-    expected = trl_runs.update(theirs)
-    ours = ph.patch(trl_runs.trainer(FOLDER, **options))
-    with trl_runs.without_trls_head():
-        assert_same(trl_runs.update(ours), expected, 1e-4)
-    assert isinstance(ours.model_wrapped, DistributedDataParallel)
+@functools.cache
+def trls_own_run():
+    with launched("DDP") as options:
+        trainer = trl_runs.trainer(FOLDER, **options)
+        return trainer, trl_runs.update(trainer)
+
+
+@case("TRL's trainer under DDP", "trl", "datasets", wrapper="DDP", kind="DistributedDataParallel")
+@case("TRL's trainer under FSDP2", "trl", "datasets", wrapper="FSDP2", kind="FSDPPhiForCausalLM")
+@case("TRL's trainer under ZeRO-3", "trl", "datasets", "deepspeed")
+def trl_trainer(wrapper="ZeRO-3", kind="DeepSpeedEngine"):
+    """The trainer wraps the policy and the reference itself, as its config says."""
+    theirs, expected = trls_own_run()
+    before = build("phi").parameters()
+    with launched(wrapper) as options, trl_runs.without_trls_head():
+        ours = ph.patch(trl_runs.trainer(FOLDER, **options))
+        ours.train()
+        after = ours.accelerator.get_state_dict(ours.model_wrapped)
+    assert type(ours.model_wrapped).__name__ == kind
+    if dist.get_rank() == 0:  # which alone gets the whole weights
+        names = dict(theirs.model.named_parameters())
+        assert_same(
+            [after[name] - p for name, p in zip(names, before, strict=True)], expected, 1e-4
+        )
     trl_runs.assert_same_logs(ours, theirs)
+
+
+@case("dropped_share, DDP", wrap=lambda x: DistributedDataParallel(x, static_graph=True))
+@case("dropped_share, FSDP2", wrap=functools.partial(sharded, grouping="alone"))
+@case("dropped_share, ZeRO-3", "deepspeed", wrap=functools.partial(zero3, steps=1))
+def dropped_share(wrap):
+    """The backward fills it in place, so a wrapper's copy of it would stay 0."""
+    data = Rollouts("cpu")
+    model = wrap(models.build("phi", "cpu", vocab_size=2000, initializer_range=1.0))
+    ph.patch(model, compute=ph.Compute(tolerance=0.2))
+    out = model(**data.inputs, policyhead=data.logprobs)
+    assert out.dropped_share == 0
+    out.logp.sum().backward()
+    assert 0 < out.dropped_share <= 0.2
 
 
 def missing(needs):

@@ -133,6 +133,19 @@ def test_bad_arguments():
     check(model)  # a failed call leaves nothing behind
 
 
+def test_a_function_that_raises_or_calls_the_model_again():
+    model, data = ph.patch(models.build()), Rollouts()
+    with pytest.raises(ZeroDivisionError):
+        model(**data.inputs, policyhead=lambda hidden, head: 1 / 0)
+    for way in ("logits", "logprobs"):
+        with pytest.raises(RuntimeError, match="called while the function"):
+            model(**data.inputs, policyhead=lambda hidden, head, way=way: data.loss(model, way))
+    check(model)
+    other = ph.patch(models.build("gemma2"))  # another model may run there
+    out = model(**data.inputs, policyhead=lambda *_: other(**data.inputs, policyhead=data.logprobs))
+    assert_values(out.logp, data.from_logits(other(**data.inputs).logits)[0])
+
+
 def test_a_vision_language_model():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
     vision = transformers.CLIPVisionConfig(
@@ -209,7 +222,7 @@ def test_a_changed_head_is_refused():
         ph.patch(model)
     model = ph.patch(models.build())
     check(model)
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits / 0.99)
     with pytest.raises(ValueError, match="a hook on the head"):
         check(model)
 
@@ -226,6 +239,14 @@ def test_resizing_after_patching():
     check(model)
     model.resize_token_embeddings(models.VOCAB + 5, mean_resizing=False)
     check(model)
+
+
+def test_a_new_scale_or_cap_after_patching():
+    capped, scaled = ph.patch(models.build("gemma2")), ph.patch(models.build("cohere"))
+    for value in (2.0, 5.0, None):
+        capped.config.final_logit_softcapping, scaled.logit_scale = value, value or 1
+        check(capped)
+        check(scaled)
 
 
 def test_patching_before_the_weights_exist():

@@ -63,6 +63,7 @@ OPTIONS = {
     },
     "truncated completions masked": {"mask_truncated_completions": True},
     "checkpointing": {"gradient_checkpointing": True},
+    "a synced reference": {"sync_ref_model": True, "ref_model_sync_steps": 1},
     "fp32 head": {"cast_lm_head_to_fp32": True, "family": "qwen2"},
     "bias": {"family": "phi"},
     "router loss": {"family": "mixtral", "router_aux_loss_coef": 0.5},
@@ -73,6 +74,25 @@ OPTIONS = {
 def test_options(tmp_path, name):
     ours = compare(tmp_path, **OPTIONS[name])
     assert ("aux_loss" in ours.state.log_history[0]) == (name == "router loss")
+
+
+def test_evaluation_and_resuming_from_a_patched_runs_checkpoint(tmp_path):
+    first = ph.patch(trl_runs.trainer(tmp_path, save_strategy="steps", save_steps=1))
+    first.train()
+
+    def resume(trainer):
+        trainer.train(resume_from_checkpoint=f"{first.args.output_dir}/checkpoint-1")
+        trainer.evaluate(trainer.train_dataset.select(range(4)))
+        start = models.build().parameters()
+        return [p - q for p, q in zip(trainer.model.parameters(), start, strict=True)]
+
+    theirs = trl_runs.trainer(tmp_path)
+    expected = resume(theirs)
+    ours = ph.patch(trl_runs.trainer(tmp_path))
+    with trl_runs.without_trls_head():
+        assert_same(resume(ours), expected, 1e-4)
+    assert "eval_kl" in ours.state.log_history[-1]
+    trl_runs.assert_same_logs(ours, theirs)
 
 
 def test_under_autocast_only_the_fp32_head_is_not_rounded(tmp_path):

@@ -138,6 +138,17 @@ def test_accumulation_through_verls_own_loss(steps):
         assert_values(logp.grad, [-advantage / 8] * n + [0])
 
 
+def test_verl_adds_its_penalties_to_our_loss_in_place():
+    given, config = arguments(), actor(COUNTS)
+    grads = []
+    for name in ("policyhead_clip", "vanilla"):
+        loss_fn, logp = algos.get_policy_loss_fn(name), given["log_prob"]
+        loss = loss_fn(**given, loss_agg_mode="token-mean", config=config)[0]
+        loss -= 0.1 * logp.square().mean()
+        grads.append(torch.autograd.grad(loss, logp)[0])
+    assert_values(*grads, 1e-6)
+
+
 def test_a_users_objective(monkeypatch):
     monkeypatch.setattr(algos, "POLICY_LOSS_REGISTRY", dict(algos.POLICY_LOSS_REGISTRY))
     plugin.register("mine", ph.Objective(lambda t: -t.advantages * t.logp, reduction="token_mean"))
@@ -156,18 +167,64 @@ def test_an_empty_micro_batch_and_bad_settings():
         run("policyhead_clip", arguments(), "mean", actor())
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_verls_fused_forward_gives_what_the_logits_give(family, served):
-    from verl.models.transformers.dense_common import forward_with_torch_backend
+def check_head(ours, plain):
+    data = Rollouts()
+    exact = data.loss(plain, "logits")
+    expected = gradients(plain, exact)
+    for _ in range(2):  # only the first call measures
+        loss = data.loss(ours, "verl")
+        assert_values(loss, exact)
+        assert_same(gradients(ours, loss), expected)
 
-    model, data = models.build(family), Rollouts()
-    exact = data.loss(model, "logits")
-    out = forward_with_torch_backend(
-        model, **data.inputs, temperature=data.temperature, return_dict=True
-    )
-    loss = data.loss_of(out.log_probs[:, :-1], out.entropy[:, :-1])
-    assert_values(loss, exact)
-    assert_same(gradients(model, loss), gradients(model, exact))
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "cohere", "granite", "phi"])
+def test_verls_fused_forward_gives_what_the_logits_give(family, served):
+    check_head(models.with_verls_forward(models.build(family)), models.build(family))
+
+
+def test_a_forward_that_verl_wrote_for_one_family(served):
+    check_head(models.with_verls_forward(models.build(), "qwen3_5"), models.build())
+
+
+def test_a_reference_built_after_verl_has_changed_the_class(served):
+    from verl.models.transformers import monkey_patch
+
+    actor, reference = models.with_verls_forward(models.build("gemma2")), models.build("gemma2")
+    reference.__class__ = type(actor)
+    monkey_patch.patch_forward_with_backends(reference, True, "torch")
+    check_head(reference, models.build("gemma2"))
+    assert all(p.grad is None for p in actor.parameters())
+
+
+def test_lora_is_served_on_the_backbone_and_refused_on_the_head(served):
+    pytest.importorskip("peft")
+    ours, adapted = (models.with_verls_forward(models.build()) for _ in range(2))
+    saved = {"modules_to_save": ["lm_head"]}
+    check_head(models.with_lora(ours, **saved), models.with_lora(models.build(), **saved))
+    with pytest.raises(ValueError, match=r"adapter.*use_fused_kernels=False"):
+        Rollouts().loss(models.with_lora(adapted, target_modules=["lm_head"]), "verl")
+
+
+def test_a_model_that_scales_its_hidden_states_is_refused(served):
+    """As MiniCPM3 does, in the part of the forward that verl replaces."""
+    import transformers
+
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, **inputs):
+            logits = self.lm_head(self.model(**inputs).last_hidden_state / 4)
+            return transformers.modeling_outputs.CausalLMOutput(logits=logits)
+
+    model = models.build()
+    model.__class__ = Model
+    with pytest.raises(ValueError, match="between its backbone and its head"):
+        Rollouts().loss(models.with_verls_forward(model), "verl")
+
+
+def test_a_hook_on_the_head_is_refused(served):
+    model = models.with_verls_forward(models.build("gemma2"))
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: 1.01 * logits)
+    with pytest.raises(ValueError, match="a hook on the head"):
+        Rollouts().loss(model, "verl")
 
 
 def test_temperature(served):
@@ -186,4 +243,4 @@ print(FusedLinearForPPO.forward.__module__, get_policy_loss_fn("policyhead_clip"
 """
     env = os.environ | {"VERL_USE_EXTERNAL_MODULES": plugin.__name__}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert done.stdout.split()[-2:] == [plugin.__name__] * 2, done.stderr
+    assert done.stdout.split()[-2:] == [OUR_HEAD.__module__, plugin.__name__], done.stderr

@@ -5,6 +5,7 @@ measure: the model's own `forward` runs with a head that returns known logits. N
 and the model may be sharded, offloaded or still on the meta device.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,14 @@ class Finish(NamedTuple):
     logit_scale: float
     softcap: float | None
     vocab_size: int
+
+    @classmethod
+    def none(cls, layer: nn.Linear) -> "Finish":
+        return cls(1.0, None, layer.out_features)
+
+    def confirm(self, logits: Tensor) -> None:
+        """`check` on a real call, in which a model may round to bf16 at every step."""
+        self.check(logits, 0 if self[:2] == (1, None) else 2e-2)
 
     def check(self, logits: Tensor, tolerance: float) -> None:
         """Raise unless these are what this finish makes of the ramp."""
@@ -60,7 +69,8 @@ class _Probe:
 
     def __init__(self, head: nn.Module, width: int, logits: Tensor) -> None:
         self.head, self.logits, self.head_calls = head, logits, 0
-        self.hidden = torch.zeros(1, logits.shape[1], width, device="cpu")
+        self.hidden = torch.ones(1, logits.shape[1], width, device="cpu")
+        self.other_calls, self.follows_backbone = 0, False
 
     def twin(self, module: nn.Module | None) -> Any:
         if module is None:
@@ -82,7 +92,10 @@ class _Probe:
             raise Unservable(f"it runs a {type(module).__name__} after its head")
         if module is self.head:
             self.head_calls += 1
+            unchanged = isinstance(first, Tensor) and bool((first == 1).all())
+            self.follows_backbone = unchanged and self.other_calls == 1
             return self.logits.clone()
+        self.other_calls += 1
         is_layer = isinstance(first, Tensor) and first.is_floating_point()
         return self.hidden if is_layer or isinstance(module, nn.Embedding) else _Output(self.hidden)
 
@@ -102,16 +115,22 @@ class _Stub:
         return self._probe.twin(value) if isinstance(value, nn.Module) else value
 
 
-def measure(model: nn.Module, head: nn.Module, layer: nn.Linear) -> Finish:
-    """`head` is the module that `model` calls, and `layer` the linear layer in it."""
+def measure(
+    model: nn.Module, head: nn.Module, layer: nn.Linear, replaced: Callable[..., Any] | None = None
+) -> Finish:
+    """`head` is the module that `model` calls, and `layer` the linear layer in it.
+
+    `replaced` is the class's own forward, if another has taken its place that hands the backbone's
+    output straight to the head.
+    """
     known = ramp(layer.out_features, "cpu").double()
     logits = torch.cat([known, torch.full_like(known, _TINY), torch.full_like(known, _HUGE)], 1)
     probe = _Probe(head, layer.in_features, logits)
     ids = torch.zeros(logits.shape[:2], dtype=torch.long, device="cpu")
     try:
         with torch.no_grad():
-            twin = probe.twin(model)
-            final = twin.forward(input_ids=ids, use_cache=False, return_dict=True).logits
+            twin, forward = probe.twin(model), replaced or type(model).forward
+            final = forward(twin, input_ids=ids, use_cache=False, return_dict=True).logits
     except Unservable:
         raise
     except Exception as error:
@@ -120,6 +139,8 @@ def measure(model: nn.Module, head: nn.Module, layer: nn.Linear) -> Finish:
         ) from error
     if not probe.head_calls or final.shape[:-1] != ids.shape:
         raise Unservable("its forward does not get one row of logits per token from its head")
+    if replaced and not probe.follows_backbone:
+        raise Unservable("it changes its hidden states between its backbone and its head")
     # The slope at 0, less float64's rounding; and the value far out.
     scale, limit = float(f"{final[0, 1, 0] / _TINY:.12g}"), float(final[0, 2, 0])
     capped = limit < scale * _HUGE / 2

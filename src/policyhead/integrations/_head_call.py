@@ -20,10 +20,12 @@ Fn = Callable[[Tensor, Head], Any]
 class HeadCall:
     """One forward's worth of state."""
 
+    is_head_call = True
+
     def __init__(self, fn: Fn, finish: Finish, compute: Compute | None) -> None:
         self.fn, self.finish, self.compute = fn, finish, compute
         self.results: list[Any] = []
-        self.tensor_parallel = False
+        self.tensor_parallel = self.running = False
 
     @contextlib.contextmanager
     def installed(self, layers: list[nn.Linear]) -> Iterator[None]:
@@ -43,6 +45,8 @@ class HeadCall:
 
     @eager
     def __call__(self, layer: nn.Linear, hidden: Any) -> Tensor:
+        if self.running:
+            raise RuntimeError(_layers.BUSY)
         # FSDP's storage is a DTensor too, but only tensor parallelism makes the input one.
         mesh = hidden.device_mesh if _checks.is_dtensor(hidden) else None
         if mesh is not None:
@@ -50,7 +54,9 @@ class HeadCall:
 
             self.tensor_parallel, everywhere = True, [Replicate()] * mesh.ndim
             hidden = hidden.redistribute(placements=everywhere).to_local()
+        self.running = True
         result = self.fn(hidden, self._head(layer))
+        self.running = False
         if not isinstance(result, LogProbs | LossOutput):
             raise TypeError(
                 "the function passed as policyhead= must return a LogProbs or a LossOutput, got "
@@ -87,8 +93,8 @@ class HeadCall:
         return with_default_compute(head, self.compute)
 
     @eager
-    def collect(self, stand_in: Any, confirm: bool) -> Any:
-        """`fn`'s result, given what the model returned as its logits."""
+    def collect(self, stand_in: Any, expected: Finish | None) -> Any:
+        """`fn`'s result, given what has become of the head's output, and what should have."""
         if len(self.results) != 1:
             raise Unservable(f"its forward called its head {len(self.results)} times, not once")
         if _checks.is_dtensor(stand_in):
@@ -96,7 +102,6 @@ class HeadCall:
         if self.tensor_parallel:
             stand_in = stand_in.clone()  # a gather stays pending until its result is read
         left_in_shards = self.tensor_parallel and stand_in.shape[-1] < self.finish.vocab_size
-        if confirm and not left_in_shards:
-            # A host sync. The tolerance lets the model round to bf16 at every step.
-            self.finish.check(stand_in, 2e-2)
+        if expected is not None and not left_in_shards:
+            expected.confirm(stand_in)  # a host sync
         return _detour.join(stand_in, self.results.pop())

@@ -19,6 +19,10 @@ _WRAPPERS = (
     ("peft.mixed_model", "PeftMixedModel", "base_model"),
     ("peft.tuners.tuners_utils", "BaseTuner", "model"),
 )
+BUSY = (
+    "the model or its head was called while the function passed as policyhead= was running. Score "
+    "a reference before that call, and sample from another thread only between calls"
+)
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -89,6 +93,8 @@ def _check_plain(layer: nn.Module) -> None:
             "head out of the quantisation"
         )
     own = vars(layer).get(forward_slot(layer))
+    if getattr(own, "is_head_call", False):
+        raise RuntimeError(BUSY)
     if not (own is None or _is_linear(own) or is_cut_by_transformers(layer)):
         raise Unservable(f"its head's forward was replaced by {own!r}; remove the replacement")
     # Not `layer.weight`, which makes ZeRO-3 gather it.

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from verl.trainer.ppo.core_algos import register_policy_loss
-from verl.utils.experimental.torch_functional import FusedLinearForPPO
 from verl.utils.torch_functional import masked_mean
 
 import policyhead as ph
 from policyhead import _checks, objectives
+from policyhead.integrations import _verl_head
 
 __all__ = ["register"]
 
@@ -127,24 +127,7 @@ _PRESETS: dict[str, Callable[[Any], ph.Objective]] = {
         fraction=c.policy_loss.kl_cov_ratio, coef=c.policy_loss.ppo_kl_coef
     ),
 }
-_verls_head = FusedLinearForPPO.forward
 
-
-def _head(
-    self: Any,
-    hidden_states: Tensor,
-    vocab_weights: Tensor,
-    input_ids: Tensor,
-    temperature: float = 1.0,
-) -> tuple[Tensor, Tensor | None]:
-    if self.impl_backend != "torch":
-        return _verls_head(self, hidden_states, vocab_weights, input_ids, temperature)
-    out = ph.linear_logprobs(
-        hidden_states, vocab_weights, input_ids, temperature=temperature, entropy=True
-    )
-    return out.logp, out.entropy
-
-
-FusedLinearForPPO.forward = _head
+_verl_head.install()
 for _name, _preset in _PRESETS.items():
     register(f"policyhead_{_name}", _preset)

@@ -1,0 +1,91 @@
+"""Serves verl's fused head from inside the head module's own call.
+
+verl's forwards hand over a bare weight. That leaves out bias, scale, soft cap and adapters, and
+the weight of a head that is its own FSDP2 unit is either still sharded, or gathered in a way that
+keeps only this rank's share of its gradient. So the weight is ignored, and the model is asked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from verl.models.transformers import dense_common, monkey_patch
+from verl.utils.experimental.torch_functional import FusedLinearForPPO
+
+from policyhead._eager import eager
+from policyhead._head.linear import linear_logprobs
+from policyhead._head.records import Head, LogProbs
+from policyhead.integrations import _finish, _layers
+from policyhead.integrations._finish import Finish, Unservable
+from policyhead.integrations._head_call import Fn, HeadCall
+
+_verls_head = FusedLinearForPPO.forward
+_verls_patch = monkey_patch.patch_forward_with_backends
+# verl replaces the forward of the class, so a second model of that class no longer shows its own.
+_own_forwards: dict[type, Callable[..., Any]] = {}
+
+
+class _Backend(str):
+    """The backend's name, which is all that verl passes from a model to its fused head."""
+
+    model: Any
+    own_forward: Callable[..., Any]
+    finish: Finish | None = None
+
+    def _measure(self, head: nn.Module, layer: nn.Linear) -> Finish:
+        if type(self.model).forward is not dense_common.forward_with_torch_backend:
+            return Finish.none(layer)  # verl wrote this forward for the family, which has none
+        return _finish.measure(self.model, head, layer, self.own_forward)
+
+    def run(self, fn: Fn, hidden: Tensor) -> LogProbs:
+        head = _layers.head_of(self.model)
+        layers = _layers.linear_layers(head)
+        call = HeadCall(fn, self.finish or self._measure(head, layers[0]), None)
+        with call.installed(layers):
+            stand_in = head(hidden)
+        result = call.collect(stand_in, None if self.finish else Finish.none(layers[0]))
+        self.finish = call.finish
+        return result
+
+
+def _patch(
+    model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
+) -> None:
+    own_forward = _own_forwards.setdefault(type(model), type(model).forward)
+    _verls_patch(model, use_fused_kernels, fused_kernels_backend)
+    if use_fused_kernels and fused_kernels_backend == "torch":
+        backend = model._verl_fused_kernels_backend = _Backend("torch")
+        backend.model, backend.own_forward = model, own_forward
+
+
+@eager
+def _head(
+    self: Any,
+    hidden_states: Tensor,
+    vocab_weights: Tensor,
+    input_ids: Tensor,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor | None]:
+    backend = self.impl_backend
+    if backend != "torch":
+        return _verls_head(self, hidden_states, vocab_weights, input_ids, temperature)
+
+    def score(hidden: Tensor, head: Head | Tensor) -> LogProbs:
+        return linear_logprobs(hidden, head, input_ids, temperature=temperature, entropy=True)
+
+    if not isinstance(backend, _Backend):  # called directly, with no model behind it
+        out = score(hidden_states, vocab_weights)
+        return out.logp, out.entropy
+    try:
+        out = backend.run(score, hidden_states)
+    except Unservable as reason:
+        raise ValueError(
+            f"policyhead cannot serve this {type(backend.model).__name__}: {reason}. With "
+            "use_fused_kernels=False, verl takes the model's own logits"
+        ) from reason.__cause__
+    return out.logp, out.entropy
+
+
+def install() -> None:
+    FusedLinearForPPO.forward = _head
+    monkey_patch.patch_forward_with_backends = _patch
