@@ -9,12 +9,12 @@ from torch import Tensor
 
 from benchmarks import head, peers
 from benchmarks.inputs import CLIP_HIGH, CLIP_LOW, Inputs, Shape
+from benchmarks.logits import Logits
 from benchmarks.timing import Contest, Run
 from policyhead import Compute
 from policyhead.compat import fla, liger
 
 BETA = 0.04
-_CHECKED = 128  # gradients are compared on the last sequence's first positions, to save memory
 
 
 def linear(shape: Shape, device: torch.device) -> Contest:
@@ -39,7 +39,7 @@ def linear(shape: Shape, device: torch.device) -> Contest:
         return through(peers.load(source, "LigerFusedLinearGRPOLoss"), compiled)
 
     contenders = {
-        "floor": head._Contenders(data, "train", Compute()).floor,
+        "floor": head.Contenders(data, "train", Compute()).floor,
         "policyhead": lambda: through(liger.LigerFusedLinearGRPOLoss),
         "Liger, compiled=True": lambda: theirs(True),
         "Liger, compiled=False": lambda: theirs(False),
@@ -47,39 +47,7 @@ def linear(shape: Shape, device: torch.device) -> Contest:
     return Contest(f"LigerFusedLinearGRPOLoss ({shape})", contenders, data.truth)
 
 
-class _Logits:
-    """Logits of standard deviation 4 and ids drawn from them. The floor is one copy of them."""
-
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        torch.manual_seed(0)
-        self.shape, rows, length = shape, shape.sequences, shape.length
-        with device:
-            self.logits = torch.randn(rows, length + 1, shape.vocab, dtype=shape.dtype).mul_(4)
-            self.ids = torch.empty(rows, length, dtype=torch.int64)
-            self.logp = torch.empty(rows, length)
-            for row in range(rows):
-                log_p = self.logits[row, :-1].float().log_softmax(-1)
-                drawn = torch.multinomial(log_p.exp(), 1)
-                self.ids[row], self.logp[row] = drawn[:, 0], log_p.gather(1, drawn)[:, 0]
-            self.old, self.ref = self.logp + (0.03 * torch.randn(2, rows, length)).clamp(-0.1, 0.1)
-            self.advantages = torch.randn(rows)
-            lengths = torch.linspace(length / 4 if shape.rollout else length, length, rows)
-            self.mask = (torch.arange(length) < lengths[:, None]).int()
-        self.checked = (-1, slice(min(_CHECKED, length)))
-        self.logits.requires_grad_()
-
-    def floor(self) -> Run:
-        source, copy = self.logits.detach(), torch.empty_like(self.logits)
-
-        def run() -> dict[str, Tensor]:
-            copy.copy_(source)
-            return {}
-
-        return run
-
-    def grad(self, loss: Tensor) -> dict[str, Tensor]:
-        return {"d logits": torch.autograd.grad(loss, self.logits)[0][self.checked]}
-
+class _Logits(Logits):
     def exact_grad(self, old: Tensor, divisor: Tensor | int) -> dict[str, Tensor]:
         """Of `(BETA * k3 - A * ratio) / divisor`: no ratio here reaches a clip."""
         logits = self.logits.detach()[self.checked].float().requires_grad_()

@@ -17,7 +17,7 @@ Mode = Literal["train", "frozen", "score"]
 Head = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
-class _Contenders:
+class Contenders:
     def __init__(self, data: Inputs, mode: Mode, compute: ph.Compute, entropy: bool = True) -> None:
         self.data, self.mode, self.compute, self.entropy = data, mode, compute, entropy
         data.hidden.requires_grad_(mode != "score")
@@ -142,13 +142,13 @@ def contest(
 ) -> Contest:
     """Peers that lack one of the shape's options are left out."""
     data = Inputs(shape, device)
-    them = _Contenders(data, mode, ph.Compute(**compute), entropy)
+    them = Contenders(data, mode, ph.Compute(**compute), entropy)
     contenders = {"floor": them.floor}
     if mode != "score":
         contenders["policyhead"] = them.one_call
     contenders |= {"policyhead, linear_logprobs": them.logprobs, "TRL": them.trl}
     if "tolerance" in compute:
-        contenders["policyhead, exact"] = _Contenders(data, mode, ph.Compute()).one_call
+        contenders["policyhead, exact"] = Contenders(data, mode, ph.Compute()).one_call
     if not shape.top_k:
         contenders |= {"eager": lambda: them.through(them.plain), "torch.compile": them.compiled}
     if device.type == "cuda" and not (shape.top_k or shape.softcap):

@@ -8,9 +8,44 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import policyhead as ph
-from benchmarks.compat import _Logits
 from benchmarks.inputs import Shape
 from benchmarks.timing import Contest, Run
+
+_CHECKED = 128  # gradients are compared on the last sequence's first positions, to save memory
+
+
+class Logits:
+    """Logits of standard deviation 4 and ids drawn from them. The floor is one copy of them."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.shape, rows, length = shape, shape.sequences, shape.length
+        with device:
+            self.logits = torch.randn(rows, length + 1, shape.vocab, dtype=shape.dtype).mul_(4)
+            self.ids = torch.empty(rows, length, dtype=torch.int64)
+            self.logp = torch.empty(rows, length)
+            for row in range(rows):
+                log_p = self.logits[row, :-1].float().log_softmax(-1)
+                drawn = torch.multinomial(log_p.exp(), 1)
+                self.ids[row], self.logp[row] = drawn[:, 0], log_p.gather(1, drawn)[:, 0]
+            self.old, self.ref = self.logp + (0.03 * torch.randn(2, rows, length)).clamp(-0.1, 0.1)
+            self.advantages = torch.randn(rows)
+            lengths = torch.linspace(length / 4 if shape.rollout else length, length, rows)
+            self.mask = (torch.arange(length) < lengths[:, None]).int()
+        self.checked = (-1, slice(min(_CHECKED, length)))
+        self.logits.requires_grad_()
+
+    def floor(self) -> Run:
+        source, copy = self.logits.detach(), torch.empty_like(self.logits)
+
+        def run() -> dict[str, Tensor]:
+            copy.copy_(source)
+            return {}
+
+        return run
+
+    def grad(self, loss: Tensor) -> dict[str, Tensor]:
+        return {"d logits": torch.autograd.grad(loss, self.logits)[0][self.checked]}
 
 
 def _plain(logits: Tensor, targets: Tensor) -> Tensor:
@@ -19,7 +54,7 @@ def _plain(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def contest(shape: Shape, device: torch.device) -> Contest:
-    data = _Logits(shape, device)
+    data = Logits(shape, device)
     targets = F.pad(data.ids, (0, 1))
     upstream = torch.randn(targets.shape, device=device)
 
