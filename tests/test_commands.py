@@ -1,4 +1,4 @@
-"""The demo and the benchmark command, on small inputs."""
+"""The command line, the demo and the benchmark command, on small inputs."""
 
 import functools
 import json
@@ -13,13 +13,17 @@ from benchmarks.inputs import Shape
 from policyhead._cli import main, rollouts
 
 
-def test_the_demo_says_when_it_has_no_model_and_still_compares(monkeypatch, capsys):
+@pytest.fixture
+def offline(monkeypatch):
     transformers = pytest.importorskip("transformers")
 
-    def offline(*args, **kwargs):
+    def refuse(*args, **kwargs):
         raise OSError("no connection")
 
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", offline)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", refuse)
+
+
+def test_the_demo_says_when_it_has_no_model_and_still_compares(offline, monkeypatch, capsys):
     monkeypatch.setattr(rollouts, "MAX_TOKENS", 4)
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
@@ -37,6 +41,26 @@ def test_a_folder_without_a_model_ends_in_one_line(tmp_path, capsys):
     assert re.fullmatch(
         r"policyhead: .* is not a causal language model.*\n", capsys.readouterr().err
     )
+
+
+def test_no_random_model_stands_in_for_one_that_was_named(offline, capsys):
+    assert main(["demo", "--model", "a/typo"]) == 1
+    assert capsys.readouterr().err == "policyhead: could not load a/typo: no connection\n"
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["docter"], ["doctor", "--dtype", "int8"], ["demo", "--mod", "x"]]
+)
+def test_a_wrong_command_line_ends_in_one_line(arguments, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(arguments)
+    assert re.fullmatch(r"policyhead.*; see --help\n", capsys.readouterr().err)
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["--version"])
+    assert re.fullmatch(r"policyhead \d+\.\d+\.\d+\S*\n", capsys.readouterr().out)
 
 
 def test_the_benchmark_writes_a_table_and_a_plot(monkeypatch, tmp_path):

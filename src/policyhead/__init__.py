@@ -12,6 +12,8 @@ from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead._loss.weights import loss_weights
 from policyhead.integrations._patch import patch, unpatch
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Batch",
     "Compute",

@@ -3,25 +3,38 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from policyhead._cli import demo, train
+from policyhead import __version__
+from policyhead._cli import demo, doctor, train
 from policyhead._cli.errors import UserError
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A later flag would change what an abbreviation means.
+        options["allow_abbrev"] = False
+        super().__init__(**options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}; see --help\n")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="policyhead", description="Fast, small and exact policy losses for language models."
+        prog="policyhead",
+        description="Fast, small and exact policy losses for language models.",
+        epilog="`policyhead COMMAND --help` lists a command's options.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    demo.add_to(commands)
-    train.add_to(commands)
-    options = parser.parse_args(arguments)
+    for command in (doctor, demo, train):
+        command.add_to(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
     try:
         options.run(options)
     except UserError as error:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import policyhead as ph
 from policyhead import _measure
-from policyhead._cli import errors, rollouts
+from policyhead._cli import errors, plain, rollouts
 from policyhead._head import backend
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # loss, logp, d hidden, d weight
@@ -20,8 +20,13 @@ _ROW = "{:<22}{:>10}{:>10}{:>12}{:>12}{:>12}{:>12}"
 
 
 def add_to(commands: Any) -> None:
-    summary = "compare a DAPO loss and its gradients with plain PyTorch on sampled completions"
-    parser = commands.add_parser("demo", help=summary, description=summary.capitalize() + ".")
+    parser = commands.add_parser(
+        "demo",
+        help="compare a DAPO loss and its gradients with plain PyTorch on sampled completions",
+        description="Sample completions from a language model. Then compute a DAPO loss and its "
+        "gradients with policyhead and with plain PyTorch, and show the time, the memory and the "
+        "error against float64 of each. Needs transformers.",
+    )
     parser.add_argument(
         "--model",
         default=rollouts.DEFAULT_MODEL,
@@ -52,15 +57,9 @@ def _ours(hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: ph.Batch) 
 def _plain(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: ph.Batch, *, rounded: bool = False
 ) -> Outputs:
-    """The usual code, in its inputs' dtype. It shares nothing with what it is compared to."""
-    live = batch.targets >= 0
-    logits = F.linear(hidden[live], weight, None if bias is None else bias.to(weight))
-    if rounded:
-        logits = logits.bfloat16().float()
-    logp = -F.cross_entropy(logits, batch.targets[live], reduction="none")
-    ratio = (logp - (logp.detach() if batch.old_logp is None else batch.old_logp[live])).exp()
-    advantages = batch.advantages[:, None].expand_as(live)[live]
-    loss = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.28) * advantages).mean()
+    """In its inputs' dtype."""
+    logits = F.linear(hidden[batch.mask], weight, None if bias is None else bias.to(weight))
+    loss, logp = plain.dapo(logits.bfloat16().float() if rounded else logits, batch)
     d_hidden, d_weight = torch.autograd.grad(loss, [hidden, weight])
     return loss.detach(), logp.detach(), d_hidden, d_weight
 

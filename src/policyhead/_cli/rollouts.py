@@ -26,7 +26,7 @@ class Rollouts(NamedTuple):
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """The model and its tokenizer; or, failing a download, a random model and None."""
+    """The model and its tokenizer; or, if the default cannot be had, a random model and None."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -37,6 +37,8 @@ def load(name: str) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         if Path(name).exists() or not isinstance(error, OSError):
             raise UserError(f"{name} is not a causal language model: {first_line(error)}") from None
+        if name != DEFAULT_MODEL:
+            raise UserError(f"could not load {name}: {first_line(error)}") from None
         print(f"Could not download {name}: {first_line(error)}")
     print("Using a randomly initialised model instead.")
     config = transformers.LlamaConfig(

@@ -1,0 +1,79 @@
+"""`policyhead doctor` passes a backend that works, and only such a one."""
+
+import re
+
+import pytest
+import torch
+
+from policyhead._cli import main, probe
+from policyhead._head import backend
+
+GPU = torch.cuda.is_available()
+
+
+@pytest.fixture
+def small(monkeypatch):
+    if not GPU:
+        monkeypatch.setattr(probe, "SHAPE", probe.Shape(4, 10, 32, 301))
+
+
+def verdicts(printed):
+    return dict(re.findall(r"^(\w+ +(?:logp|d \w+)) .* (ok|FAILED)$", printed, re.MULTILINE))
+
+
+def test_it_names_and_passes_this_machines_backend(capsys):
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(rf"^torch +{re.escape(torch.__version__)}", printed, re.MULTILINE)
+    assert re.search(rf"^backend +{'triton' if GPU else 'torch'}, as \w", printed, re.MULTILINE)
+    assert list(verdicts(printed).values()) == ["ok"] * 8
+    if GPU and torch.cuda.get_device_capability()[0] == 9:
+        import triton
+
+        matmul = "Gluon" if triton.__version__.startswith("3.6.") else "portable"
+        assert re.search(rf"^matmul +{matmul}", printed, re.MULTILINE)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_each_backend_and_dtype(place, dtype, small, capsys):
+    assert main(["doctor", "--backend", place.backend, "--dtype", dtype]) == 0
+    printed = capsys.readouterr().out
+    assert f"{dtype})" in printed
+    assert printed.endswith(f"The {place.backend} backend works.\n")
+    assert ("\nmatmul " in printed) == (place.backend == "triton")
+
+
+@pytest.mark.parametrize("factor", [1.02, torch.nan])
+def test_a_wrong_gradient_fails(place, factor, small, monkeypatch, capsys):
+    kind = type(backend.create(place.backend, 1))
+    right = kind.logit_grads
+
+    def wrong(self, rows, shift, slopes, slots, out, out_rows):
+        right(self, rows, shift, slopes, slots, out, out_rows)
+        out *= factor
+
+    monkeypatch.setattr(kind, "logit_grads", wrong)
+    assert main(["doctor", "--backend", place.backend]) == 1
+    printed, error = capsys.readouterr()
+    failed = [name.split() for name, verdict in verdicts(printed).items() if verdict != "ok"]
+    assert failed == [["token_logprobs", "d", "logits"]]
+    assert re.fullmatch(rf"policyhead: the {place.backend} backend disagrees .*\n", error)
+
+
+def test_a_backend_that_cannot_start_fails_with_its_reason(place, small, monkeypatch, capsys):
+    def broken(*args):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(type(backend.create(place.backend, 1)), "odds", broken)
+    assert main(["doctor", "--backend", place.backend]) == 1
+    *_, cause, last = capsys.readouterr().err.splitlines()
+    assert cause == "RuntimeError: Failed to find C compiler"
+    assert last.startswith(f"policyhead: the {place.backend} backend does not run")
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:99", "meta"])
+def test_a_device_that_is_not_there_ends_in_one_line(device, capsys):
+    assert main(["doctor", "--device", device]) == 1
+    assert re.fullmatch(
+        rf"policyhead: cannot use the device {device}: .+\n", capsys.readouterr().err
+    )
