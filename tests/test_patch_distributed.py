@@ -16,7 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -271,6 +272,32 @@ def verl_fsdp(family="llama", model_type=None):
     model = models.with_verls_forward(build(family), model_type)
     apply_fsdp2(model, {"mesh": init_device_mesh("cpu", (2,))}, {})
     check(model, truth(family), [functools.partial(Rollouts.loss, way="verl")] * 2)
+
+
+@case("FSDP1", ways=WAYS)
+@case("FSDP1, original parameters", ways=WAYS, use_orig_params=True)
+@case("verl's FSDP1", "verl", ways=["verl"] * 2)
+@case("verl's FSDP1, tied, under LoRA", "verl", "peft", ways=["verl"], family="gemma2", lora=True)
+def fsdp1(ways, family="phi", lora=False, **options):
+    """verl's default. Its shards are flat, so the truth is the logits under the same wrapper."""
+    ours, plain = build(family), build(family)
+    policy = ModuleWrapPolicy([type(plain.model.layers[0])])
+    if "verl" in ways:
+        from verl.utils.fsdp_utils import get_fsdp_wrap_policy
+
+        importlib.import_module("policyhead.integrations.verl")
+        policy = get_fsdp_wrap_policy(models.with_verls_forward(ours), is_lora=lora)
+    options |= {"auto_wrap_policy": policy, "device_id": torch.device("cpu")}
+    ours, plain = (
+        FullyShardedDataParallel(models.with_lora(model) if lora else model, **options)
+        for model in (ours, plain)
+    )
+    if "verl" not in ways:
+        ph.patch(ours)
+    data = mine()[0]
+    expected = models.gradients(plain, data.loss(plain, "logits"))
+    for way in ways:
+        assert_same(models.gradients(ours, data.loss(ours, way)), expected)
 
 
 @contextlib.contextmanager

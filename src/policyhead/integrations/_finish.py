@@ -77,7 +77,8 @@ class _Probe:
             return None
         inside = list(module.modules())
         holds_head = any(part is self.head for part in inside[1:])
-        if not holds_head and any(part._parameters for part in inside):
+        # FSDP1 moves the head's parameters to a module above it.
+        if module is self.head or (not holds_head and any(part._parameters for part in inside)):
             return _Stub(self, module)
         twin = object.__new__(type(module))
         nn.Module.__init__(twin)  # no hooks
