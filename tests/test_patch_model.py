@@ -161,7 +161,8 @@ def test_a_vision_language_model():
     model = ph.patch(transformers.LlavaForConditionalGeneration(config).to(models.DEVICE))
     ids = Rollouts().ids.clone()
     ids[:, 0] = config.image_token_index
-    check(model, input_ids=ids, pixel_values=torch.randn(4, 3, 8, 8).to(models.DEVICE))
+    with torch.backends.cudnn.flags(enabled=False):  # its convolutions round to TF32
+        check(model, input_ids=ids, pixel_values=torch.randn(4, 3, 8, 8).to(models.DEVICE))
     assert model.model.vision_tower.get_input_embeddings().weight.grad.any()
 
 

@@ -14,6 +14,7 @@ from unittest import mock
 
 import pytest
 
+from policyhead import objectives
 from policyhead._cli import main
 from policyhead._cli import train as command
 from policyhead.train import Config, TrainError
@@ -23,13 +24,8 @@ ROOT = Path(__file__).parents[1]
 TASK = ["--prompts", "p.jsonl", "--reward", "r.py:score"]
 
 
-on_the_cpu = training.on_the_cpu
+on_the_cpu, model = training.on_the_cpu, training.model
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return training.save_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +104,22 @@ def test_flags_win_over_the_example_file_whose_inputs_are_beside_it():
     assert config.prompts == str(ROOT / "examples/train/prompts.jsonl")
 
 
+def test_another_objective_leaves_the_files_options_out(capsys):
+    Path("c.toml").write_text("[objective_options]\nclip_high = 0.3")
+    words = ["--config", "c.toml", *TASK, "--objective"]
+    same = parsed(*words, "dapo", "--objective-options", "clip_low=0.1")
+    assert same.objective_options == {"clip_low": 0.1, "clip_high": 0.3}
+    assert parsed(*words, "cispo").objective_options == {}
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cispo replaces dapo, whose options (clip_high) are left out" in line
+
+
+def test_none_unsets_what_a_file_has_set():
+    Path("c.toml").write_text('reduction = "sum"\npack_length = 999\npush_to_hub = "me/it"')
+    unset = flags(dict.fromkeys(("reduction", "pack_length", "push_to_hub"), "none"))
+    assert parsed("--config", "c.toml", *TASK, *unset) == parsed(*TASK)
+
+
 def test_the_example_runs(model):
     file = str(ROOT / "examples/train/config.toml")
     assert main(["train", "--config", file, *flags({"model": model, "steps": 1})]) == 0
@@ -153,6 +165,9 @@ def test_only_the_built_in_task_changes_the_defaults():
         ("", 'dtype = "fp8"', "one of auto, float32"),
         ("", "steps = 3\nsteps 4", "not valid TOML.*line 2"),
         ("", "kl_coef = 0\nkl-coef = 0", "given twice"),
+        ("", 'prompts = ["a.csv", "b.csv"]', "c.toml: prompts must be text, got"),
+        ("", "new_key = 1\nformat = 2", "c.toml has format 2, but this policyhead reads up to 1"),
+        ("", 'format = "csv"', "format must be a whole number"),
     ],
 )
 def test_a_mistake_ends_in_one_line_before_any_model_loads(words, toml, message, capsys):
@@ -168,9 +183,11 @@ def test_a_flag_that_is_unknown_or_alone(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", "--step", "3"])
     assert main(["train", "--prompts", "p.jsonl"]) == 1
-    unknown, alone = capsys.readouterr().err.splitlines()
+    assert main(["train", "--resume", "--output-dir", "typo"]) == 1
+    unknown, alone, no_run = capsys.readouterr().err.splitlines()
     assert "--step 3" in unknown
     assert "--prompts needs --reward" in alone
+    assert "typo holds no run to resume" in no_run
 
 
 @pytest.mark.parametrize(
@@ -258,10 +275,11 @@ def test_a_template_that_is_missing_or_drops_a_message_is_refused(model):
         training.run("model", "out", prompts=rows, reward=lambda: [])
 
 
-def test_running_out_of_memory_names_the_settings(model, capsys):
-    with mock.patch("policyhead.linear_policy_loss", side_effect=training.torch.OutOfMemoryError):
-        assert main(tiny(model)) == 1
-    assert "lower micro_batch_size" in capsys.readouterr().err.splitlines()[-1]
+def test_every_preset_trains(model):
+    small = {"steps": 1, "epochs": 2, "batch_size": 4, "max_completion_length": 3}
+    for name in (name for name in objectives.__all__ if not name.startswith("with_")):
+        (row,) = training.run(model, name, objective=name, **small).metrics
+        assert row["grad_norm"] > 0, name
 
 
 def test_an_objective_from_a_file(model):

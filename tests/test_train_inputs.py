@@ -62,6 +62,8 @@ def columns_seen(found):
         ("p.tsv", delimited("\t").encode("utf-16")),
         ("p.csv", CSV.replace("prompt,answer", " Prompt,ANSWER ")),
         ("p.csv", "My prompts,\n\n" + CSV.replace("3\n", "3\n\n,\n \n") + ",\n"),
+        ("p.csv", "Prompts\n\n" + CSV),
+        ("p.csv", "Prompts,\n" + CSV),
         ("p.csv", CSV.replace("3\n", "3,,\nprompt,answer\n")),
         ("p.csv", ',prompt,answer\n0,"Add 1, 2; é",3\n1,"Say ""hi""\nnow",007\n'),
     ],
@@ -82,10 +84,11 @@ def test_each_way_of_saving_gives_the_same_rows(name, content, tmp_path):
         ("p.jsonl", json.dumps({"messages": CHAT, "tags": ["x", "y"]}), [CHAT]),
         ("p.jsonl", json.dumps({"prompt": "one", "tests": ["x", "y"]}), ["one"]),
         ("p.jsonl", json.dumps(CHAT), [CHAT]),
+        ("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)}), [CHAT]),
         ("p.json", json.dumps(["one", "two", CHAT]), ["one", "two", CHAT]),
         ("p.json", json.dumps({"prompts": ["one", "two"]}), ["one", "two"]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_text_and_messages(name, content, expected, tmp_path):
     assert [prompt.content for prompt in read(tmp_path, name, content)] == expected
@@ -118,6 +121,10 @@ def test_parquet(tmp_path):
         ("p.json", '[\n{"prompt": "a"},\n{"prompt": oops}\n]', "line 3: not JSON"),
         ("p.json", json.dumps(ROWS)[:-1], "line 1: not JSON"),
         ("p.json", '[[{"role": "user", "content": " "}]]', "line 1: the prompt is empty"),
+        ("p.json", '[\n{"prompt": "a"},\n]', "not JSON: .*comma before"),
+        ("p.jsonl", "# mine\n" + JSONL, "line 1: not JSON: remove the comment"),
+        ("p.jsonl", JSONL + "{'prompt': 'a'}", "line 3: .* double quotation marks"),
+        ("p.jsonl", '{"question": "a", "choices": ["b", "c"]}', "line 1: no column is called"),
         ("p.json", "[]", "holds no prompts"),
         ("p.csv", "", "holds no prompts"),
         ("p.csv", "prompt,answer\n", "holds no prompts"),

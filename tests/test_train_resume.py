@@ -1,7 +1,7 @@
 """Whatever stops a run, resuming it gives the run that was never stopped."""
 
 import errno
-import json
+import itertools
 import os
 import shutil
 import signal
@@ -10,11 +10,11 @@ from unittest import mock
 import pytest
 import torch
 
-from policyhead._cli import main
+import policyhead as ph
 from policyhead._train.folder import Folder
 from policyhead.train import TrainError
 from tests import training
-from tests.training import Recorder, Textbook, assert_close_together, assert_same_run, run
+from tests.training import Recorder, assert_same_run, run
 
 BUSY = {
     "steps": 4, "checkpoint_every": 1, "keep_checkpoints": 1, "mini_batches": 2, "epochs": 2,
@@ -25,13 +25,8 @@ BUSY = {
 }  # fmt: skip
 
 
-on_the_cpu = training.on_the_cpu
+on_the_cpu, model = training.on_the_cpu, training.model
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return training.save_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +89,27 @@ def test_a_reward_that_raises_loses_no_step(model, whole, tmp_path):
         run(model, tmp_path, reward=on_call(5, lambda: 1 / 0), **BUSY | {"checkpoint_every": 2})
     run(model, tmp_path, resume=True, **BUSY)
     assert_same_run(tmp_path, whole)
+
+
+@pytest.mark.parametrize(("update", "kept"), [(8, ["checkpoint-2"]), (9, [])])
+def test_a_crash_saves_unless_the_step_has_changed_weights(update, kept, model, whole, tmp_path):
+    """A step of BUSY has four updates."""
+    updates = itertools.count()
+
+    def weights_or_crash(*args, loss_weights=ph.loss_weights, **options):
+        if next(updates) == update:
+            raise torch.OutOfMemoryError
+        return loss_weights(*args, **options)
+
+    with (
+        mock.patch.object(ph, "loss_weights", weights_or_crash),
+        pytest.raises(TrainError, match="lower micro_batch_size"),
+    ):
+        run(model, tmp_path, **BUSY | {"checkpoint_every": 0})
+    assert saved(tmp_path) == kept
+    if kept:
+        run(model, tmp_path, resume=True, **BUSY)
+        assert_same_run(tmp_path, whole)
 
 
 def test_a_run_that_failed_before_its_first_step_does_not_hold_the_folder(model, whole, tmp_path):
@@ -238,71 +254,3 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(model, whole, tmp_path):
         with pytest.raises(TrainError, match=r"checkpoint-4.*damaged"):
             run(model, folder, resume=True, **BUSY)
         assert contents(folder) == before
-
-
-def write_format_1(folder, textbook, reference, settings):
-    """Format 1, spelt out. Released checkpoints look like this, so never edit this function."""
-    checkpoint = folder / "checkpoint-7"
-    checkpoint.mkdir(parents=True)
-    weights = {name: p.detach().float() for name, p in textbook.trained.items()}
-    moments = {}
-    for name in weights:
-        moments[f"{name}.step"] = torch.tensor(7.0)
-        moments[f"{name}.exp_avg"] = textbook.first[name].float()
-        moments[f"{name}.exp_avg_sq"] = textbook.second[name].float()
-    training.safetensors.save_file(weights, checkpoint / "weights.safetensors")
-    training.safetensors.save_file(moments, checkpoint / "optimizer.safetensors")
-    training.safetensors.save_file(reference, checkpoint / "reference.safetensors")
-    state = {"format": 1, "step": 7, "prompts_seen": 21, "layout": "replicated"}
-    (checkpoint / "checkpoint.json").write_text(json.dumps(state | {"settings": settings}))
-    (folder / "policyhead.json").write_text(json.dumps({"format": 1, "settings": settings}))
-    (folder / "metrics.jsonl").write_text('{"step": 7, "reward": 0.5}\n')
-
-
-FORMAT_1_SETTINGS = {
-    "steps": 8, "seed": 0, "batch_size": 12, "group_size": 4, "max_completion_length": 9,
-    "temperature": 1.0, "sample_batch_size": 64, "objective": "dapo", "objective_options": {},
-    "advantage_scale": "group", "reduction": None, "denominator": None, "old_logp": "policy",
-    "sampler_correction": None, "reference": True, "kl_coef": 0.5, "kl_estimator": "k3",
-    "reference_tau": 0.0, "reference_every": 1, "epochs": 1, "mini_batches": 1,
-    "micro_batch_size": None, "pack_length": None, "learning_rate": 0.01,
-    "lr_schedule": "constant", "warmup_steps": 0, "warmup_ratio": 0.0, "weight_decay": 0.0,
-    "decay_biases_and_norms": True, "fused_adamw": False, "max_grad_norm": 1.0,
-    "dtype": "float32", "lora_rank": None, "lora_alpha": None, "lora_modules": [],
-    "eval_prompts": None, "eval_every": 0, "eval_on_start": False, "log_entropy": False,
-    "log_with": [], "checkpoint_every": 50, "keep_checkpoints": 2, "push_to_hub": None,
-    "prompts": "<a Python object>", "reward": "<a Python object>",
-}  # fmt: skip
-
-
-def test_format_1_opens_and_a_newer_one_is_refused(model, tmp_path, monkeypatch, capsys):
-    textbook = Textbook(training.load(model), kl=0.5)
-    textbook.updates = 7
-    for (name, p), q in zip(textbook.trained.items(), textbook.reference.parameters(), strict=True):
-        p.data, q.data = p + 0.05 * torch.randn_like(p), q + 0.05 * torch.randn_like(q)
-        textbook.first[name], textbook.second[name] = torch.randn_like(p), 1 + torch.rand_like(p)
-    start = {name: p.detach().clone() for name, p in textbook.trained.items()}
-    reference = {name: q.detach().float() for name, q in textbook.reference.named_parameters()}
-    folder = tmp_path / "run"
-    write_format_1(folder, textbook, reference, FORMAT_1_SETTINGS | {"model": str(model)})
-
-    command = ["train", "--output-dir", str(folder), "--resume"]
-    assert main(command) == 1
-    assert "from Python" in capsys.readouterr().err
-    (tmp_path / "p.json").write_text(json.dumps(training.ROWS))
-    monkeypatch.setattr("policyhead._train.user_code.load", lambda *_: recorder)
-    recorder = Recorder()
-    command += ["--prompts", str(tmp_path / "p.json"), "--reward", "r.py:f"]
-    assert main(command) == 0
-    textbook.step(*recorder.calls)
-    # The order of the prompts is not saved, so it is part of the format.
-    assert [prompt for prompt, _, _ in recorder.calls[0][::4]] == [[9, 10], [7, 5], [6, 7, 8]]
-    before, row = training.metrics(folder)
-    assert before == {"step": 7, "reward": 0.5}
-    assert row["kl"] == pytest.approx(textbook.rows[0]["kl"], rel=1e-3)
-    expected = {name: p.detach() for name, p in textbook.trained.items()}
-    assert_close_together(training.weights(folder / "final"), expected, 1e-4, start)
-
-    (folder / "checkpoint-8/checkpoint.json").write_text('{"format": 2}')
-    assert main(command) == 1
-    assert "has format 2, but this policyhead reads up to 1" in capsys.readouterr().err

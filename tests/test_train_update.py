@@ -16,13 +16,8 @@ batches = pytest.importorskip("policyhead._train.batches")
 sampling = pytest.importorskip("policyhead._train.sampling")
 
 
-on_the_cpu = training.on_the_cpu
+on_the_cpu, model = training.on_the_cpu, training.model
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return training.save_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

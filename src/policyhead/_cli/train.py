@@ -1,8 +1,10 @@
 """`policyhead train`: a flag for each field of `Config`, and the built-in task."""
 
 import argparse
+import functools
 import json
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -10,10 +12,12 @@ from typing import Any, Literal, get_args, get_origin
 import torch.distributed as dist
 
 from policyhead._cli.errors import UserError
-from policyhead._train import sums, toml
+from policyhead._train import locations, sums, toml
 from policyhead._train.config import flag
+from policyhead._train.errors import note
 from policyhead._train.fields import kinds
-from policyhead._train.folder import OBJECT, Folder
+from policyhead._train.folder import Folder
+from policyhead._train.saved import OBJECT
 from policyhead.train import Config, Result, TrainError, train
 
 _FIELDS = {field.name: field for field in fields(Config)}
@@ -32,18 +36,31 @@ def _option(text: str) -> tuple[str, Any]:
     return name.replace("-", "_"), value
 
 
+def _or_none(kind: Any) -> Callable[[str], Any]:
+    """So that a flag can unset what a file or a resumed run has set."""
+
+    @functools.wraps(kind, updated=())  # argparse names the type in its message
+    def parse(text: str) -> Any:
+        return None if text.lower() == "none" else kind(text)
+
+    return parse
+
+
 def _how_to_parse(field: "Field[Any]") -> dict[str, Any]:
-    kind = kinds(field.type)[0]
+    kind, metavar = kinds(field.type)[0], field.metadata["metavar"]
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    how: dict[str, Any] = {"metavar": field.metadata["metavar"]}
+    several = {"nargs": "+", "action": "extend"}
+    if get_origin(kind) is Mapping:
+        return several | {"type": _option, "metavar": metavar}
+    how: dict[str, Any] = {}
     if get_origin(kind) is tuple:
-        how, kind = how | {"nargs": "+", "action": "extend"}, get_args(kind)[0]
+        how, kind = several, get_args(kind)[0]
     if get_origin(kind) is Literal:
-        return how | {"choices": get_args(kind)}
-    if get_origin(kind) is not None:  # a mapping
-        return how | {"nargs": "+", "action": "extend", "type": _option}
-    return {"type": kind, **how, "metavar": how["metavar"] or {int: "N", float: "X"}.get(kind)}
+        how["choices"] = get_args(kind) + (None,) * (field.default is None)
+        kind, metavar = str, "{" + ",".join(get_args(kind)) + "}"
+    metavar = metavar or {int: "N", float: "X"}.get(kind)
+    return how | {"type": _or_none(kind) if field.default is None else kind, "metavar": metavar}
 
 
 def add_to(commands: Any) -> None:
@@ -72,25 +89,38 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def config_from(options: argparse.Namespace) -> Config:
+def _resumed(flags: dict[str, Any]) -> dict[str, Any]:
+    out = Folder(flags.get("output_dir", Config.output_dir))
+    settings = out.settings()
+    if not (settings or {"prompts", "reward"} & flags.keys()):  # or the built-in task would start
+        raise TrainError(f"{out.path} holds no run to resume; check --output-dir")
+    for name in settings.keys() - _FIELDS.keys():
+        raise TrainError(f"the run has the setting {name}, so it needs a newer policyhead")
+    for name in (name for name in settings.keys() - flags.keys() if settings[name] == OBJECT):
+        raise TrainError(f"the run got its {name} from Python; resume it there, or give it")
+    return settings
+
+
+def _objective_options(below: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags add to the options of an objective, but another objective starts from none."""
+    objective, options = below.get("objective", Config.objective), below.get("objective_options")
+    chosen = locations.found_in(Path.cwd(), "objective", flags.get("objective", objective))
+    if options and chosen != locations.found_in(Path.cwd(), "objective", objective):
+        note(f"{chosen} replaces {objective}, whose options ({', '.join(options)}) are left out")
+        options = None
+    return (options or {}) | dict(flags.get("objective_options", ()))
+
+
+def _config(options: argparse.Namespace) -> Config:
     """Flags win over the TOML file. With no file, a resumed run keeps the settings that it had."""
     flags = {name: value for name, value in vars(options).items() if name in _FIELDS}
     below: dict[str, Any] = {}
     if "config" in options:
         below = toml.read(Path(options.config).expanduser())
     elif flags.get("resume"):
-        below = Folder(flags.get("output_dir", Config.output_dir)).settings()
-        for name in below.keys() - _FIELDS.keys():
-            raise TrainError(f"the run has the setting {name}, so it needs a newer policyhead")
-        for name in (name for name in below.keys() - flags.keys() if below[name] == OBJECT):
-            raise TrainError(f"the run got its {name} from Python; resume it there, or give it")
-    if "objective_options" in flags:
-        flags["objective_options"] = dict(flags["objective_options"])
-        if flags.get("objective", below.get("objective")) == below.get("objective"):
-            flags["objective_options"] = (
-                below.get("objective_options", {}) | flags["objective_options"]
-            )
+        below = _resumed(flags)
     settings = below | flags
+    settings["objective_options"] = _objective_options(below, flags)
     if "prompts" not in settings and "reward" not in settings:
         settings = sums.TASK | sums.SETTINGS | settings
     for name, other in (("prompts", "reward"), ("reward", "prompts")):
@@ -99,18 +129,15 @@ def config_from(options: argparse.Namespace) -> Config:
     return Config(**settings)
 
 
+def _score(row: Mapping[str, Any], name: str) -> str:
+    when = "at" if name == "reward" else "after"
+    return f"{row[name]:.3f} " + (f"{when} step {row['step']}" if row["step"] else "before")
+
+
 def _summary(result: Result) -> str:
     name = "eval_reward" if any("eval_reward" in row for row in result.metrics) else "reward"
     rows = [row for row in result.metrics if row.get(name) is not None]
-    scores = [
-        f"{row[name]:.3f} "
-        + (
-            f"{'at' if name == 'reward' else 'after'} step {row['step']}"
-            if row["step"]
-            else "before"
-        )
-        for row in rows[:1] + rows[1:][-1:]
-    ]
+    scores = [_score(row, name) for row in rows[:1] + rows[1:][-1:]]
     label = "Training reward" if name == "reward" else "Evaluation reward"
     return (
         f"{label}: {', '.join(scores) or 'none'}.\n"
@@ -121,7 +148,7 @@ def _summary(result: Result) -> str:
 def run(options: argparse.Namespace) -> None:
     is_first = os.environ.get("RANK", "0") == "0"
     try:
-        config = config_from(options)
+        config = _config(options)
         if config.prompts == sums.TASK["prompts"] and is_first:
             print(sums.ABOUT, flush=True)
         result = train(config)

@@ -9,8 +9,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from policyhead._train import folder
+from policyhead._train import atomic
 from policyhead._train.errors import TrainError, one_line
+from policyhead._train.folder import Folder
 from policyhead._train.progress import REPLICATED, Progress
 from policyhead._train.reference import Reference
 from policyhead._train.update import Learner
@@ -33,7 +34,7 @@ def _read_into(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 class Checkpoints:
-    def __init__(self, out: folder.Folder, learner: Learner, reference: Reference | None) -> None:
+    def __init__(self, out: Folder, learner: Learner, reference: Reference | None) -> None:
         self.out, self.learner, self.reference = out, learner, reference
         self.devices, self.accelerator = learner.devices, learner.devices.accelerator
         self.is_replicated = self.devices.layout == REPLICATED
@@ -46,23 +47,22 @@ class Checkpoints:
         names = {weight: name for name, weight in model.named_parameters()}
         return [names[p] for group in self.learner.optimizer.param_groups for p in group["params"]]
 
-    def save(self, progress: Progress) -> Path:
+    def save(self, progress: Progress) -> None:
         path, config = self.out.checkpoint(progress.step), self.learner.config
-        draft = folder.partial(path)
+        draft = atomic.partial(path)
 
         def guarded(work: Callable[[], Any]) -> Callable[[], Any]:
-            return folder.writing(path)(work)
+            return atomic.writing(path)(work)
 
         def finish() -> None:
             progress.write(draft, config)
-            folder.publish(path)
+            atomic.publish(path)
             for old in self.out.checkpoints()[: -config.keep_checkpoints]:
-                folder.remove(old)
+                atomic.remove(old)
 
         self.devices.on_first(guarded(draft.mkdir))
         self.devices.on_all(guarded(lambda: self._write_state(draft)))
         self.devices.on_first(guarded(finish))
-        return path
 
     def _write_state(self, draft: Path) -> None:
         is_first = self.devices.rank == 0

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
+from policyhead._train.progress import REPLICATED
 
 T = TypeVar("T")
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
@@ -105,12 +106,19 @@ class Devices:
             train_batch_size=self.size,
         )
 
+    def prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        if model.config.get_text_config() is not model.config:  # text leaves a vision tower unused
+            self.accelerator.ddp_handler = DistributedDataParallelKwargs(
+                find_unused_parameters=True
+            )
+        return self.accelerator.prepare(model, optimizer)
+
     @property
     def layout(self) -> str:
         """How the optimizer's state is spread. A checkpoint fits only its own layout."""
         if self.deepspeed:
             return f"ZeRO-{self.deepspeed.zero_stage} on {self.size}"
-        return f"FSDP2 on {self.size}" if self.is_fsdp else "replicated"
+        return f"FSDP2 on {self.size}" if self.is_fsdp else REPLICATED
 
     @property
     def shards_weights(self) -> bool:
@@ -148,7 +156,7 @@ class Devices:
         """Around a micro-batch. DDP reduces, and DeepSpeed steps, in the last one's backward."""
         self.accelerator.sync_gradients = last
         # Sharded gradients are reduced every time: holding them back would keep them whole.
-        holds_back = not last and self.layout == "replicated"
+        holds_back = not last and self.layout == REPLICATED
         with self.accelerator.no_sync(model) if holds_back else contextlib.nullcontext():
             yield
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import huggingface_hub
 
-from policyhead._train import folder
+from policyhead._train import atomic
 from policyhead._train.errors import TrainError, one_line
 from policyhead._train.update import Learner
 
@@ -21,10 +21,10 @@ def save(learner: Learner, tokenizer: Any, path: Path) -> None:
             gathered.pop(name, None)
 
     def write() -> None:
-        with folder.writing(path):
-            model.save_pretrained(folder.partial(path), state_dict=gathered)
-            tokenizer.save_pretrained(folder.partial(path))
-            folder.publish(path)
+        with atomic.writing(path):
+            model.save_pretrained(atomic.partial(path), state_dict=gathered)
+            tokenizer.save_pretrained(atomic.partial(path))
+            atomic.publish(path)
 
     devices.on_first(write)
 

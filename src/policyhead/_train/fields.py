@@ -5,12 +5,22 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Union, get_args, get_origin
 
+from policyhead import Objective
 from policyhead._train.errors import TrainError
 
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Mapping: "a table of names and values",
+    Sequence: "a list of rows",
+    Callable: "a function",
+    Objective: "an Objective",
+}
 
 
 def setting(default: Any, summary: str, *, metavar: str | None = None, **bounds: float) -> Any:
@@ -46,19 +56,21 @@ def _words(kind: Any) -> str:
         return "one of " + ", ".join(get_args(kind))
     if get_origin(kind) is tuple:
         return f"a list in which each is {_words(get_args(kind)[0])}"
-    return _WORDS.get(kind, "a table of names and values")
+    return _WORDS.get(get_origin(kind) or kind, "")
 
 
-def checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
+def checked(field: "dataclasses.Field[Any]", value: Any, *, from_python: bool = True) -> Any:
     """The value in the field's own type: 1 for a float becomes 1.0, and a list a tuple."""
-    allowed = kinds(field.type)
+    # In a file, a list of prompts is more likely a list of file names.
+    allowed = kinds(field.type) if from_python else kinds(field.type)[:1]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if get_origin(allowed[0]) is tuple and isinstance(value, str):
         value = (value,)
     kind = next((kind for kind in allowed if _fits(value, kind)), None)
     if kind is None:
-        raise TrainError(f"{field.name} must be {_words(allowed[0])}, got {value!r:.80}")
+        wanted, got = " or ".join(filter(None, map(_words, allowed))), " ".join(repr(value).split())
+        raise TrainError(f"{field.name} must be {wanted}, got {got:.80}")
     if kind in (int, float):
         _check_bounds(field.name, value, **field.metadata["bounds"])
     convert = {int: int, float: float, tuple: tuple, Mapping: dict}.get(get_origin(kind) or kind)

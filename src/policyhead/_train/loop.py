@@ -3,7 +3,7 @@
 import contextlib
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import transformers
 from torch import Tensor
@@ -14,7 +14,7 @@ from policyhead._train.checkpoints import Checkpoints
 from policyhead._train.devices import Devices
 from policyhead._train.errors import TrainError, note
 from policyhead._train.inputs import Inputs
-from policyhead._train.progress import Progress
+from policyhead._train.progress import REPLICATED, Progress
 from policyhead._train.reference import Reference
 from policyhead._train.report import Report, Row
 from policyhead._train.sampling import Completion, Sampler
@@ -43,7 +43,10 @@ class _Run:
         self.problems = task.encode(inputs.prompts, self.tokenizer, config, limits)
 
         model = policy.load(config, devices)
-        model, optimizer = devices.accelerator.prepare(model, policy.optimizer_for(model, config))
+        optimizer = policy.optimizer_for(model, config)
+        self.is_half_updated = False  # from a step's first change to the weights until its end
+        optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_half_updated", True))
+        model, optimizer = devices.prepare(model, optimizer)
         model.eval()  # dropout would make two passes over the same tokens disagree
         self.learner = Learner(model, optimizer, inputs.objective, config, devices)
         self.learning_rates = policy.learning_rates(config)
@@ -63,6 +66,18 @@ class _Run:
             self.saved_step = self.progress.step
         path = self.inputs.out.checkpoint(self.saved_step)
         return f"--resume goes on from {path}" if self.saved_step else "no step was finished"
+
+    @contextlib.contextmanager
+    def saving_on_a_crash(self) -> Iterator[None]:
+        """Such as running out of memory. Other processes would not join the save."""
+        try:
+            yield
+        except Exception as error:
+            is_alone = self.devices.size == 1 and self.devices.layout == REPLICATED
+            if is_alone and not (self.is_half_updated or isinstance(error, TrainError)):
+                with contextlib.suppress(TrainError):  # the first error matters more
+                    note(f"failed; {self._save()}")
+            raise
 
     def _stop_if_asked(self) -> None:
         """Only between updates, when the weights are those of a finished step."""
@@ -116,6 +131,7 @@ class _Run:
         progress.prompts_seen += groups
         if self.reference and config.reference_tau and progress.step % config.reference_every == 0:
             self.reference.follow(config.reference_tau)
+        self.is_half_updated = False
         tied = (advantages.view(groups, size) == 0).all(1)
         return {
             **task.summary(completions, rewards),
@@ -138,14 +154,10 @@ class _Run:
         while progress.step < config.steps:
             values = self._step()
             report.log(progress.step, values)
-            if progress.step == _PATIENCE and {1} == {
-                row["tied_fraction"] for row in report.rows if "tied_fraction" in row
-            }:
+            step = progress.step
+            if step == _PATIENCE and all(row.get("tied_fraction", 1) == 1 for row in report.rows):
                 note("no group's rewards have differed yet, so there is nothing to learn from")
-            if (
-                _is_multiple(progress.step, config.checkpoint_every)
-                or progress.step == config.steps
-            ):
+            if _is_multiple(step, config.checkpoint_every) or step == config.steps:
                 self._save()
             self._evaluate_if_due(report)
 
@@ -165,7 +177,11 @@ def run(inputs: Inputs) -> list[Row]:
         repository = devices.on_first(lambda: name and export.open_repository(name))
         devices.on_first(lambda: out.begin(config))
         report = Report(out, config, devices, this.progress.step)
-        with contextlib.closing(report), interrupts.deferred() as this.stop:
+        with (
+            contextlib.closing(report),
+            interrupts.deferred() as this.stop,
+            this.saving_on_a_crash(),
+        ):
             this.train(report)
         export.save(this.learner, this.tokenizer, out.final)
         devices.on_first(report.plot)

@@ -1,14 +1,13 @@
 """`checkpoint.json`: how far a checkpoint's run had come, and what it can be resumed with."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from policyhead._train import folder
+from policyhead._train import saved
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError, note
 
-FILE = "checkpoint.json"
+_FILE = "checkpoint.json"
 # What a checkpoint's tensors mean depends on these.
 _FIXED = ("model", "lora_rank", "lora_alpha", "lora_modules")
 # A sharded optimizer's state brings its own copies of these back.
@@ -25,19 +24,18 @@ class Progress:
     layout: str = REPLICATED
 
     def write(self, checkpoint: Path, config: Config) -> None:
-        content = {"format": folder.FORMAT, **vars(self), "settings": folder.settings_of(config)}
-        (checkpoint / FILE).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+        (checkpoint / _FILE).write_text(saved.text(config, **vars(self)), "utf-8")
 
     @classmethod
     def read(cls, checkpoint: Path, config: Config) -> "Progress":
         """Raises unless `config` can go on from there."""
-        saved = folder.read_versioned(checkpoint / FILE, *vars(cls()), "settings")
-        before, progress = saved.pop("settings"), cls(**saved)
+        content = saved.read(checkpoint / _FILE, *vars(cls()), "settings")
+        before, progress = content.pop("settings"), cls(**content)
         if progress.step > config.steps:
             raise TrainError(f"steps is {config.steps}, but {checkpoint} is past that")
         fixed = _FIXED + (_FIXED_IF_SHARDED if progress.layout != REPLICATED else ())
         changes = []
-        for name, now in folder.settings_of(config).items():
+        for name, now in saved.settings_of(config).items():
             if (then := before.get(name, now)) == now:
                 continue
             moved = name == "model" and Path(then).is_absolute() and not Path(then).exists()

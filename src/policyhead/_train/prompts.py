@@ -1,8 +1,11 @@
 """Prompts: checked, with their other columns, and in the order that a run takes them."""
 
+import ast
 import functools
+import json
 import os
 import random
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +39,21 @@ def _message(given: Any, where: str) -> dict[str, Any]:
     return message | {"role": message["role"].strip().lower()}
 
 
+def _unquoted(text: str, where: str) -> Any:
+    """Text may hold messages as JSON or, from pandas, as Python prints them."""
+    if not re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", text):
+        return text
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError):
+            continue
+    raise TrainError(f"{where}: the prompt starts like a list of messages, but is not valid JSON")
+
+
 def _content(value: Any, where: str) -> str | list[dict[str, Any]]:
+    if isinstance(value, str):
+        value = _unquoted(value, where)
     if _is_blank(value) or value == []:
         raise TrainError(f"{where}: the prompt is empty")
     if isinstance(value, str):

@@ -24,11 +24,10 @@ class Reference:
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         """The copy of the policy that this makes takes the room that gradients take later."""
-        policy = {}
-        for name, shard in self.devices.shards(self.model).items():
-            policy[name] = shard.clone()
-            shard.copy_(self.weights[name])
+        policy = {name: shard.clone() for name, shard in self.devices.shards(self.model).items()}
         try:
+            for name, shard in self.devices.shards(self.model).items():
+                shard.copy_(self.weights[name])
             yield
         finally:
             for name, shard in self.devices.shards(self.model).items():

@@ -7,15 +7,16 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from policyhead._train import folder
+from policyhead._train import atomic, saved
 from policyhead._train.config import Config
 from policyhead._train.devices import Devices
 from policyhead._train.errors import TrainError, one_line
+from policyhead._train.folder import Folder
 
 Row = dict[str, Any]
 
 
-def _rows_until(out: folder.Folder, step: int) -> list[Row]:
+def _rows_until(out: Folder, step: int) -> list[Row]:
     """Later steps will be run again, and a kill may have cut the last line short."""
     rows = []
     for line in out.metrics.read_bytes().splitlines() if out.metrics.exists() else []:
@@ -34,14 +35,14 @@ def _line(row: Row) -> str:
 class Report:
     """Every rank calls it with the same rows, and the first writes them."""
 
-    def __init__(self, out: folder.Folder, config: Config, devices: Devices, step: int) -> None:
+    def __init__(self, out: Folder, config: Config, devices: Devices, step: int) -> None:
         self.out, self.config, self.devices = out, config, devices
         self.rows = devices.on_first(lambda: self._open(step))
         self.bar = tqdm(total=config.steps, initial=step, unit="step", disable=devices.rank > 0)
 
     def _open(self, step: int) -> list[Row]:
         rows = _rows_until(self.out, step) if step else []
-        folder.write_text(self.out.metrics, "".join(map(_line, rows)))
+        atomic.write_text(self.out.metrics, "".join(map(_line, rows)))
         if self.config.log_with:
             self._start_trackers(step)
         return rows
@@ -60,7 +61,7 @@ class Report:
                     tracker = tracking.WandBTracker(
                         os.environ.get("WANDB_PROJECT", "policyhead"),
                         dir=str(self.out.path),
-                        config=folder.settings_of(self.config),
+                        config=saved.settings_of(self.config),
                     )
                 tracker.start()
             except Exception as error:  # a missing login, above all
@@ -73,7 +74,7 @@ class Report:
         self.rows.append(row)
 
         def write() -> None:
-            with folder.writing(self.out.metrics), self.out.metrics.open("a") as file:
+            with atomic.writing(self.out.metrics), self.out.metrics.open("a") as file:
                 file.write(_line(row))
                 file.flush()
                 os.fsync(file.fileno())  # a checkpoint must not outlive its steps' metrics
@@ -106,6 +107,6 @@ class Report:
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
-        with folder.writing(self.out.plot):
-            figure.savefig(folder.partial(self.out.plot), format="png", dpi=120)
-            folder.publish(self.out.plot)
+        with atomic.writing(self.out.plot):
+            figure.savefig(atomic.partial(self.out.plot), format="png", dpi=120)
+            atomic.publish(self.out.plot)

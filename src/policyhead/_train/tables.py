@@ -1,8 +1,8 @@
 """The rows of a JSON Lines, JSON, CSV or Parquet file, each with its place in the file."""
 
-import ast
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -78,6 +78,16 @@ class _Json:
         self.at = to
         return self.content[to : to + 1]
 
+    def _cause(self, error: json.JSONDecodeError) -> str:
+        before, after = self.content[: error.pos].rstrip(), self.content[error.pos :]
+        if after.startswith(("#", "//", "/*")):
+            return "remove the comment"
+        if before.endswith(",") and after.startswith(("}", "]")):
+            return f"remove the comma before {after[0]}"
+        if after.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
+            return 'text goes between plain double quotation marks (")'
+        return error.msg
+
     def _values(self, until: str, one_per_line: bool) -> Rows:
         while self._move(self.at) not in (until, ""):
             try:
@@ -85,7 +95,8 @@ class _Json:
             except json.JSONDecodeError as error:
                 # An unclosed row only comes to light on a later line.
                 line = self.line if one_per_line else error.lineno
-                raise TrainError(f"{self.path}, line {line}: not JSON: {error.msg}") from error
+                cause = self._cause(error)
+                raise TrainError(f"{self.path}, line {line}: not JSON: {cause}") from error
             yield self.where, value
             if self._move(end) == ",":
                 self._move(self.at + 1)
@@ -122,20 +133,29 @@ def _rows_within(whole: dict[str, Any]) -> list[Any] | None:
     if isinstance(column, dict) and all(isinstance(x, dict) for x in whole.values()):
         return [{name: cells.get(i) for name, cells in whole.items()} for i in column]  # pandas
     lists = [value for value in whole.values() if isinstance(value, list)]
-    if len(lists) == 1:
+    # Texts beside other keys are one row's choices or tests, not its prompts.
+    if len(lists) == 1 and (column or len(whole) == 1 or str not in map(type, lists[0])):
         return lists[0]
     if column and len(lists) == len(whole) and len(set(map(len, lists))) == 1:
         return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
 
 
+def _delimiter(line: str) -> str | None:
+    """The one under which this line is a header with a prompt column."""
+    for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if any(map(_is_prompt_column, cells)):
+            return delimiter
+    return None
+
+
 def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
-    """The first line that names a prompt column, and the delimiter that shows it."""
-    for number, line in enumerate(lines[:50]):
-        for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(map(_is_prompt_column, cells)):
-                return number, delimiter
+    """Its line and its delimiter. Of two in a row, the first is a title such as "Prompts"."""
+    filled = [(i, _delimiter(x)) for i, x in enumerate(lines[:50]) if re.search(r"\w", x)]
+    for (number, delimiter), (_, next_delimiter) in itertools.pairwise([*filled, (0, None)]):
+        if delimiter and not next_delimiter:
+            return number, delimiter
     first = next((line.strip() for line in lines if line.strip()), "")
     raise TrainError(f"{path} needs a header with a column called prompt; it starts {first!r:.80}")
 
@@ -173,20 +193,5 @@ def _csv_row(header: list[str], cells: list[str], delimiter: str, where: str) ->
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         advice = f"; put a cell that holds {delimiter!r} in quotation marks" * (len(cells) > width)
         raise TrainError(f"{where}: {len(cells)} cells, but the header has {width}{advice}")
-    return {
-        name: _chat_or_text(cell, where) if _is_prompt_column(name) else cell
-        for name, cell in zip(header, cells, strict=False)
-        if name.strip()  # pandas writes its index under no name
-    }
-
-
-def _chat_or_text(cell: str, where: str) -> Any:
-    """A cell holds messages as JSON or, from pandas, as Python prints them."""
-    if not re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", cell):
-        return cell
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError):
-            continue
-    raise TrainError(f"{where}: the prompt starts like a list of messages, but is not valid JSON")
+    # pandas writes its index under no name.
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from policyhead._train import objective, text, user_code
+from policyhead._train import locations, saved, text
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError, did_you_mean, one_line, require
 from policyhead._train.fields import checked
@@ -23,19 +23,13 @@ def _parse(path: Path) -> dict[str, Any]:
         raise TrainError(f"{path} is not valid TOML: {one_line(error)}") from error
 
 
-def _beside(folder: Path, name: str, value: Any) -> Any:
-    """An input is looked for next to the TOML file first, and then in the working directory."""
-    is_code = name == "reward" or (name == "objective" and objective.is_in_a_file(value))
-    if not isinstance(value, str) or not (is_code or name in ("model", "prompts", "eval_prompts")):
-        return value
-    file = user_code.split(value)[0] if is_code else value
-    return str(folder / file) + value[len(file) :] if (folder / file).exists() else value
-
-
 def read(path: Path) -> dict[str, Any]:
+    """An input is looked for next to the file first, and then in the working directory."""
+    content = _parse(path)
+    saved.check_format(content.pop("format", 1), path)  # first: a newer file has unknown keys
     known = {field.name: field for field in fields(Config)}
     settings: dict[str, Any] = {}
-    for key, value in _parse(path).items():
+    for key, value in content.items():
         name = key.replace("-", "_")
         if name not in known:
             hint = "; settings go under no [heading]" if isinstance(value, dict) else ""
@@ -45,7 +39,8 @@ def read(path: Path) -> dict[str, Any]:
         if name in settings:
             raise TrainError(f"{path}: {name} is given twice")
         try:
-            settings[name] = _beside(path.parent, name, checked(known[name], value))
+            value = checked(known[name], value, from_python=False)
         except TrainError as error:
             raise TrainError(f"{path}: {error}") from None
+        settings[name] = locations.found_in(path.parent, name, value)
     return settings
