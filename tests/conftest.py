@@ -48,6 +48,13 @@ def small_chunks(monkeypatch, lead_work):
 
 
 @pytest.fixture
+def one_row_chunks(monkeypatch):
+    """Makes two rows enough for the single pass."""
+    limits = plan.CPU._replace(chunk=1, least_chunk=1)
+    monkeypatch.setattr(plan, "limits_for", lambda device: limits)
+
+
+@pytest.fixture
 def real_place(place):
     """For inputs too large for the interpreter, and for memory, which it does not model."""
     if place.backend == "triton" and not GPU:

@@ -8,11 +8,13 @@ def wide(tensor):
     return None if tensor is None else tensor.detach().double().requires_grad_()
 
 
-def logits(hidden, weight, bias=None, logit_scale=1.0, softcap=None, vocab_size=None):
-    z = hidden @ weight[:vocab_size].T
-    if bias is not None:
-        z = z + bias[:vocab_size]
-    z = z * logit_scale
+def logits(hidden, weight, bias=None, **options):
+    raw = hidden @ weight.T
+    return finished(raw if bias is None else raw + bias, **options)
+
+
+def finished(raw, logit_scale=1.0, softcap=None, vocab_size=None):
+    z = raw[..., :vocab_size] * logit_scale
     return z if softcap is None else softcap * torch.tanh(z / softcap)
 
 

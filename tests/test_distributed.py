@@ -49,8 +49,10 @@ def check_the_worked_example(replica, replicas, shard, shards, context):
             grad_reduce=grad_reduce,
         )
         batch = ph.Batch(targets=mask, mask=mask, advantages=advantages, weights=weights)
-        loss = ph.policy_loss(-torch.ones(mask.shape), batch, objectives.dapo()).loss
-        assert_values(averaged(loss) * factor, 0.5)
+        logp = torch.tensor(-1.0, requires_grad=True)
+        loss = ph.policy_loss(logp.expand(mask.shape), batch, objectives.dapo()).loss
+        assert_values(averaged(torch.autograd.grad(loss, logp)[0]) * factor, 0.5)
+        assert_values(averaged(loss.detach()) * factor, 0.5)
 
 
 def check_the_collectives_of_a_step(context):

@@ -1,27 +1,42 @@
 """Small inputs that have broken other libraries' losses, with answers worked in float64."""
 
+import functools
+
 import pytest
 import torch
 
 import policyhead as ph
 from policyhead import objectives as o
-from tests.helpers import assert_values
+from tests.helpers import Place, assert_values
 
 MASK = torch.tensor([[1, 0, 0, 0], [1, 1, 1, 0]])
 SIGNS = torch.tensor([1.0, -1.0])
 
 
-def run(objective, mask, advantages, logp=None, weights=None, **fields):
-    """The output, and d loss / d logp."""
+def run(objective, mask, advantages, logp=None, weights=None, place=None, **fields):
+    """The output, and d loss / d logp. With a `place`, logp comes from a head of two tokens."""
     mask = torch.as_tensor(mask)
     logp = (-torch.ones(mask.shape) if logp is None else torch.as_tensor(logp)).requires_grad_()
-    batch = ph.Batch(
-        targets=mask, mask=mask, advantages=torch.as_tensor(advantages),
-        weights=ph.loss_weights(mask, "token_mean") if weights is None else weights,
-        **{name: torch.as_tensor(value) for name, value in fields.items()},
-    )  # fmt: skip
-    out = ph.policy_loss(logp, batch, objective)
+    weights = ph.loss_weights(mask, "token_mean") if weights is None else weights
+    fields |= {"targets": mask, "mask": mask, "advantages": advantages, "weights": weights}
+    device = place and place.device
+    batch = ph.Batch(**{name: torch.as_tensor(x, device=device) for name, x in fields.items()})
+    if place is None:
+        out = ph.policy_loss(logp, batch, objective)
+    else:
+        hidden = (logp - (-logp.expm1()).log()).to(device)[..., None]
+        weight = place.tensor([[0.0], [1.0]])
+        out = ph.linear_policy_loss(hidden, weight, batch, objective, compute=place.compute())
     return out, torch.autograd.grad(out.loss, logp)[0]
+
+
+@pytest.fixture(params=[None, "torch", "triton"])
+def route(request, one_row_chunks):
+    """`run` from given log-probabilities, and in the single pass on each backend."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return functools.partial(run, place=request.param and Place(request.param, device))
 
 
 def check(result, loss, grad=None):
@@ -42,11 +57,37 @@ def test_micro_batches_share_the_count_of_their_step(copies):
     assert_values(grads, [[-0.25, 0, 0, 0], [0.25, 0.25, 0.25, 0]])
 
 
+@pytest.mark.parametrize("preset", [o.dapo, o.cispo, o.vespo])
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_each_optimizer_step_of_a_generation_batch_has_its_own_count(preset, micro_batches):
+    for mask, signs in zip(MASK.repeat(2, 1).chunk(2), SIGNS.repeat(2).chunk(2), strict=True):
+        masks = mask.chunk(micro_batches)
+        parts = zip(
+            masks, signs.chunk(micro_batches), ph.loss_weights(masks, preset().reduction),
+            strict=True,
+        )  # fmt: skip
+        outs, grads = zip(*(run(preset(), m, a, weights=w) for m, a, w in parts), strict=True)
+        # The last two are -A * logp, where the first is -A * ratio.
+        assert_values(sum(out.loss for out in outs), 0.5 if preset is o.dapo else -0.5)
+        assert_values(torch.cat(grads), [[-0.25, 0, 0, 0], [0.25, 0.25, 0.25, 0]])
+
+
+@pytest.mark.parametrize("preset", [o.grpo, o.sapo, o.dr_grpo, o.luspo])
+def test_four_sequences_split_one_and_three(preset):
+    mask, signs = (torch.arange(3) < torch.tensor([1, 3, 2, 3])[:, None]).long(), SIGNS.repeat(2)
+    options = {"max_length": 8} if preset is o.dr_grpo else {}
+    weights = ph.loss_weights(mask.split([1, 3]), preset().reduction, **options)
+    parts = zip(mask.split([1, 3]), signs.split([1, 3]), weights, strict=True)
+    grad = torch.cat([run(preset(), m, a, weights=w)[1] for m, a, w in parts])
+    divisor = {o.dr_grpo: 8, o.luspo: 1}.get(preset, mask.sum(1, keepdim=True))
+    assert_values(grad, -signs[:, None] * mask / (4 * divisor), 2e-6)
+
+
 @pytest.mark.parametrize(("padding", "copies"), [(0, 1), (12, 1), (0, 2)])
-def test_dr_grpo_ignores_padding_and_batch_size(padding, copies):
+def test_dr_grpo_ignores_padding_and_batch_size(route, padding, copies):
     mask = torch.nn.functional.pad(MASK, (0, padding)).repeat(copies, 1)
     weights = ph.loss_weights(mask, "fixed_length", max_length=8)
-    check(run(o.dr_grpo(), mask, SIGNS.repeat(copies), weights=weights), 0.125)
+    check(route(o.dr_grpo(), mask, SIGNS.repeat(copies), weights=weights), 0.125)
 
 
 def test_prompt_mean_is_not_token_mean():
@@ -56,18 +97,18 @@ def test_prompt_mean_is_not_token_mean():
     check(run(o.dapo(), mask, SIGNS.repeat(2)), 1 / 3)
 
 
-def test_the_callers_own_weights():
-    check(run(o.dapo(), [[1, 1]], [1.0], policy_weights=[[0.5, 0.01]]), -0.255, [[-0.25, -0.005]])
+def test_the_callers_own_weights(route):
+    check(route(o.dapo(), [[1, 1]], [1.0], policy_weights=[[0.5, 0.01]]), -0.255, [[-0.25, -0.005]])
 
 
 @pytest.mark.parametrize(
     ("ratio", "loss", "grad"),
     [("token", 0.285546, [0.610701, -0.204683]), ("sequence", 0.258300, [0.445211, -0.195211])],
 )
-def test_bias_corrected_kl(ratio, loss, grad):
+def test_bias_corrected_kl(route, ratio, loss, grad):
     objective = o.with_kl(o.gspo(), 1.0, ratio=ratio)
     fields = {"logp": [[-1.0, -2.0]], "old_logp": [[-1.2, -1.8]], "ref_logp": [[-2.0, -1.5]]}
-    check(run(objective, [[1, 1]], [0.0], **fields), loss, [grad])
+    check(route(objective, [[1, 1]], [0.0], **fields), loss, [grad])
 
 
 def test_ratio_weighted_k1():
@@ -83,9 +124,10 @@ def test_a_long_rollouts_sampler_weight(level, weight):
     check(run(objective, logp.long().abs(), [1.0], logp, sampler_logp=logp + 0.003), -weight)
 
 
-def test_a_log_ratio_of_100():
-    masked = run(o.grpo(), [[1, 1, 0]], [1.0], old_logp=[[-1.0, -1.0, -101.0]])
-    check(masked, -1, [[-0.5, -0.5, 0]])
+def test_a_log_ratio_of_100(route):
+    for junk in (-101.0, torch.nan, torch.inf, -torch.inf):
+        masked = route(o.grpo(), [[1, 1, 0]], [1.0], old_logp=[[-1.0, -1.0, junk]])
+        check(masked, -1, [[-0.5, -0.5, 0]])
     for objective, advantage, loss in [
         (o.grpo(), 1.0, -1.2),
         (o.grpo(), 0.0, 0),
@@ -96,12 +138,12 @@ def test_a_log_ratio_of_100():
         (o.dppo(), 1.0, 0),
         (o.vespo(), 1.0, 0),
     ]:
-        check(run(objective, [[1]], [advantage], old_logp=[[-101.0]]), loss, [[0]])
+        check(route(objective, [[1, 1]], [advantage], old_logp=[[-101.0] * 2]), loss, [[0, 0]])
 
 
-def test_a_dropped_token_cannot_overflow_into_the_gradient():
+def test_a_dropped_token_cannot_overflow_into_the_gradient(route):
     fields = {"old_logp": [[-101.0, -1.0]], "policy_weights": [[0.0, 1.0]]}
-    check(run(o.grpo(), [[1, 1]], [-9.0], **fields), 4.5, [[0, 4.5]])
+    check(route(o.grpo(), [[1, 1]], [-9.0], **fields), 4.5, [[0, 4.5]])
 
 
 def test_a_huge_kl():
@@ -123,8 +165,8 @@ def test_k3_in_fp16_and_near_zero():
     assert out.loss.item() == pytest.approx(5e-9, rel=1e-4, abs=0)
 
 
-def test_advantages_are_per_sequence_when_b_equals_t():
-    check(run(o.dapo(), [[1, 1], [1, 1]], [1.0, 3.0]), -2, [[-0.25, -0.25], [-0.75, -0.75]])
+def test_advantages_are_per_sequence_when_b_equals_t(route):
+    check(route(o.dapo(), [[1, 1], [1, 1]], [1.0, 3.0]), -2, [[-0.25, -0.25], [-0.75, -0.75]])
 
 
 @pytest.mark.parametrize("objective", [o.dapo(), o.gspo(), o.gmpo(), o.sapo(), o.cispo()])
