@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from policyhead._kernels import aggregate, backend, settings
+from policyhead._kernels import aggregate, backend, completions, settings
 from policyhead._operands import LogitRows, Projection, Rows, Slopes
 
 GPUS = {
@@ -64,6 +64,8 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.partition(ids > 0, ids, V)
         kernels.logit_sums(logits, True)
         kernels.logit_grads(logits, vector, slopes, ids, out, ids)
+        tables = completions.score_rows(out[None], ids[None], ids[None] > 0, 1.0)
+        completions.write_grads(out[None], tables, vector[None], vector[None], out)
 
 
 def launch_aggregate():

@@ -31,9 +31,9 @@ def padded_width(width: int) -> int:
 
 
 def padded_empty(height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_strided(
-        (height, width), (padded_width(width), 1), dtype=dtype, device=device
-    )
+    """The last row is padded too, because cuBLAS reads whole 16-byte words."""
+    whole = torch.empty(height, padded_width(width), dtype=dtype, device=device)
+    return whole if whole.shape[1] == width else whole[:, :width]
 
 
 def as_rows(tensor: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

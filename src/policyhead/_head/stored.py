@@ -9,6 +9,7 @@ from policyhead._head import softmax
 from policyhead._head.job import Operands
 from policyhead._head.matrices import Selection, size, spans, within
 from policyhead._head.softmax import Upstream
+from policyhead._head.transfer import Transfer
 from policyhead._operands import Sums
 
 
@@ -49,19 +50,6 @@ def zero_grads(operands: Operands) -> Grads:
     return grads
 
 
-class Transfer:
-    """An integer on its way to the host. Work queued meanwhile hides the wait."""
-
-    def __init__(self, number: Tensor) -> None:
-        self._number = number.to("cpu", non_blocking=number.is_cuda)
-        self._arrival = torch.cuda.current_stream().record_event() if number.is_cuda else None
-
-    def wait(self) -> int:
-        if self._arrival is not None:
-            self._arrival.synchronize()  # a host sync: the matmuls' sizes depend on it
-        return int(self._number)
-
-
 class Activity:
     """Which of some rows carry a gradient. If it would not pay to ask, all are taken to."""
 
@@ -73,6 +61,7 @@ class Activity:
             self._count = Transfer(numbers[0])
 
     def _wait(self) -> int:
+        """The matmuls' sizes depend on it."""
         return size(self._rows) if self._count is None else self._count.wait()
 
     def rows(self) -> Selection:

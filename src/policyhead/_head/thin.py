@@ -9,7 +9,8 @@ from policyhead import _checks
 from policyhead._head import stored
 from policyhead._head.job import Operands
 from policyhead._head.matrices import size, spans, within
-from policyhead._head.stored import Block, Grads, Transfer
+from policyhead._head.stored import Block, Grads
+from policyhead._head.transfer import Transfer
 
 _STAND_INS = 1024  # dropped rows of the weight whose mean stands in for all of them
 _UNIT = 64  # columns are kept in whole cache lines

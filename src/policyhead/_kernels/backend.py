@@ -22,7 +22,6 @@ _MASS = {"ROWS": 32, "BLOCK": 128, "num_warps": 4}
 _KEEP = {"ROWS": 2, "BLOCK": 1024, "num_warps": 4}
 _PICK = {"IDS": 16, "BLOCK": 256, "num_warps": 4}
 _SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
-_GRADS = {"BLOCK": 8192, "num_warps": 8}
 
 
 class _Matmul:
@@ -232,8 +231,8 @@ class TritonBackend:
         out: Tensor,
         out_rows: Tensor,
     ) -> None:
-        v = rows.logits.shape[1]
-        logit_kernels.grads_kernel[(len(slots) * cdiv(v, _GRADS["BLOCK"]),)](
+        v, launch = rows.logits.shape[1], logit_kernels.GRADS_LAUNCH
+        logit_kernels.grads_kernel[(len(slots) * cdiv(v, launch["BLOCK"]),)](
             *rows, shift, *slopes, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
-            **_GRADS,
+            **launch,
         )  # fmt: skip

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from policyhead._kernels.elementwise import LN2, LOG2E, finite, narrow, unsafe, with_entropy
 
+GRADS_LAUNCH = {"BLOCK": 4096, "num_warps": 4}
 _FORWARD = ["places", "targets", "scales", "shifts", "gaps", "others", "moments"]
 _BACKWARD = ["places", "targets", "scales", "shifts", "constants", "linears", "at_targets"]
 
@@ -73,6 +74,35 @@ def sums_kernel(
     tl.store(moments + i, moment * LN2)
 
 
+@triton.jit
+def block_grads(
+    row: tl.tensor,
+    columns: tl.tensor,
+    v: tl.tensor,
+    step: tl.tensor,
+    target: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    factor: tl.tensor,
+    linear: tl.tensor,
+    at_target: tl.tensor,
+) -> tl.tensor:
+    """A row whose slopes are all 0 is not read."""
+    grad = tl.zeros(columns.shape, tl.float32)
+    active = (factor != 0) | (at_target != 0)
+    if linear is not None:
+        active |= linear != 0
+    if active:
+        x = (_read(row, columns, v, step) - shift) * (scale * LOG2E)
+        odds = tl.exp2(x)
+        if linear is not None:
+            odds *= with_entropy(factor, linear, x)
+        else:
+            odds *= factor
+        grad = tl.where(columns != target.to(tl.int32), odds, at_target)
+    return grad
+
+
 @triton.jit(do_not_specialize_on_alignment=[*_BACKWARD, "slots", "out_rows"])
 def grads_kernel(
     logits: tl.tensor,
@@ -92,26 +122,19 @@ def grads_kernel(
     out_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write row `out_rows[p]` from live row `slots[p]`. One that is -1 or flat is not read."""
+    """Write row `out_rows[p]` from live row `slots[p]`, or zeros if that is -1."""
     blocks = tl.cdiv(v, BLOCK)
     position = tl.program_id(0) // blocks
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    i = tl.load(slots + position)
-    grad = tl.zeros((BLOCK,), tl.float32)
-    factor = tl.load(constants + i, i >= 0, 0.0)
-    at_target = tl.load(at_targets + i, i >= 0, 0.0)
-    active = (factor != 0) | (at_target != 0)
+    slot = tl.load(slots + position)
+    live, i = slot >= 0, tl.maximum(slot, 0)
+    linear = None
     if linears is not None:
-        linear = tl.load(linears + i, i >= 0, 0.0)
-        active |= linear != 0
-    if active:
-        row = logits + tl.load(places + i) * stride
-        x = (_read(row, columns, v, step) - tl.load(shifts + i)) * (tl.load(scales + i) * LOG2E)
-        odds = tl.exp2(x)
-        if linears is not None:
-            odds *= with_entropy(factor, linear, x)
-        else:
-            odds *= factor
-        grad = tl.where(columns != tl.load(targets + i).to(tl.int32), odds, at_target)
+        linear = tl.load(linears + i, live, 0.0)
+    grad = block_grads(
+        logits + tl.load(places + i) * stride, columns, v, step, tl.load(targets + i),
+        tl.load(scales + i), tl.load(shifts + i), tl.load(constants + i, live, 0.0), linear,
+        tl.load(at_targets + i, live, 0.0),
+    )  # fmt: skip
     pointers = out + tl.load(out_rows + position) * out_stride + columns
     tl.store(pointers, narrow(grad, out.dtype.element_ty), columns < v)

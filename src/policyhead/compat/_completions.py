@@ -15,7 +15,7 @@ from policyhead._head.logits import token_logprobs
 from policyhead._head.records import Compute
 from policyhead._live import Census
 from policyhead._operands import Sums
-from policyhead.compat._fused import Fused, Loss, Scored
+from policyhead.compat._fused import Fused, Loss, Scored, faulty
 
 
 def scored_shape(logits: Tensor) -> torch.Size:
@@ -96,8 +96,9 @@ class Completions:
             return scores.logp[:, :-1].contiguous()
         if self._recording:
             return self.results(_Logp(), [], overwrite)[0]
-        logp = softmax.scores(Sums(*self._scored.table[1:5].unbind()), False)[0]
-        if self._scored.faulty():
+        sums = Sums(*self._scored.table[1:5].unbind())
+        logp = softmax.scores(sums, False)[0]
+        if faulty(sums):  # the call's one host sync
             self._values.check()
         return logp
 
@@ -108,12 +109,9 @@ class Completions:
         if self._scored is None or not fusable:
             constants = [x.detach().to(self.dtype) for x in inputs]
             return loss(self.logp(overwrite), self.live, constants)
-        results = Fused.apply(
-            self.logits, self._scored, loss, inputs, overwrite, self._values.check
+        return Fused.apply(
+            self.logits, self._scored, loss, inputs, overwrite, self._values.check, self._recording
         )
-        if not self._recording and self._scored.faulty():
-            self._values.check()
-        return results
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._first_order import first_order
 from policyhead._head import backend as backends
 from policyhead._head import softmax
+from policyhead._head.transfer import Transfer
 from policyhead._loss import evaluate
-from policyhead._operands import LogitRows, Slopes, Sums
+from policyhead._operands import Sums
 from policyhead.compat import _replay
 
 
@@ -46,14 +46,15 @@ class Scored(NamedTuple):
         """`[6, B, T]`: scales, the four `Sums`, and 1 where live."""
         return self.floats[:, :, :-1]
 
-    def faulty(self) -> bool:
-        """Whether an id or the mask may be wrong. The call's one host sync."""
-        return bool(self.floats[2].isnan().any())
+
+def faulty(sums: Sums) -> Tensor:
+    """Whether an id or the mask may be wrong."""
+    return sums.gap.isnan().any()
 
 
 @dataclass(frozen=True)
 class _WithSlopes:
-    """The loss's results, then `[differentiable, 2, B, T]`: each one's `Slopes`."""
+    """Whether it is faulty; the loss's results; and `[B, T, 2]` slopes for each of the first."""
 
     loss: Loss
 
@@ -66,11 +67,12 @@ class _WithSlopes:
             totals = [result.sum() for result in results[: self.loss.differentiable]]
         grads = torch.stack([evaluate.differentiate(total, scores).logp for total in totals])
         constant, _, target = softmax.slopes(sums, scales, softmax.Upstream(grads, None))
-        return [*(result.detach() for result in results), torch.stack([constant, target], 1)]
+        slopes = torch.stack([constant, target], -1)
+        return [faulty(sums), *(result.detach() for result in results), *slopes]
 
 
 class Fused(torch.autograd.Function):
-    """Takes the call's `check`, which raises for wrong values, and returns the loss's results."""
+    """`check` raises for wrong values: in the forward, or with `defer` in the backward."""
 
     @staticmethod
     def forward(
@@ -81,11 +83,15 @@ class Fused(torch.autograd.Function):
         inputs: Sequence[Tensor],
         overwrite: bool,
         check: Callable[[], None],
+        defer: bool,
     ) -> tuple[Tensor, ...]:
         with backends.working_on(logits.device):
-            *results, slopes = _replay.call(_WithSlopes(loss), scored.table, inputs)
-        ctx.overwrite, ctx.check = overwrite, check
-        ctx.save_for_backward(logits, slopes, *scored)
+            fault, *rest = _replay.call(_WithSlopes(loss), scored.table, inputs)
+            ctx.overwrite, ctx.check, ctx.fault = overwrite, check, Transfer(fault)
+        if not defer and ctx.fault.wait():
+            check()
+        results = rest[: -loss.differentiable]
+        ctx.save_for_backward(logits, *scored, *rest[-loss.differentiable :])
         ctx.mark_non_differentiable(*results[loss.differentiable :])
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -93,21 +99,22 @@ class Fused(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        logits, slopes, integers, floats = ctx.saved_tensors
-        terms = [slopes[i] * grad for i, grad in enumerate(grads) if grad is not None]
+        from policyhead._kernels.completions import write_grads
+
+        logits, integers, floats, *slopes = ctx.saved_tensors
+        terms = [
+            (each, grad) for each, grad in zip(slopes, grads, strict=False) if grad is not None
+        ]
         if not terms:
-            return (None,) * 6
-        constant, target = F.pad(sum(terms[1:], terms[0]), (0, 1)).unbind()
-        places, targets, slots = integers.unbind()
-        out, vocab = logits.detach() if ctx.overwrite else torch.empty_like(logits), logits.shape[2]
-        # `floats` starts with the scales, and the kernel reads every vector as flat.
-        rows = LogitRows(logits.view(-1, vocab), places, targets, floats)
+            return (None,) * 7
+        if len(terms) > 1:
+            parts = [each[:, : logits.shape[1] - 1] * grad[..., None] for each, grad in terms]
+            terms = [(torch.stack(parts).sum(0), floats.new_ones(()))]
+        out = logits.detach() if ctx.overwrite else torch.empty_like(logits)
         with backends.working_on(logits.device):
-            backends.create("triton", 0).logit_grads(
-                rows, floats[1], Slopes(constant, None, target), slots, out.view(-1, vocab), places
-            )
+            write_grads(logits, (integers, floats), *terms[0], out)
         if ctx.overwrite:  # a kernel's writes are invisible to autograd
             torch.autograd.graph.increment_version(logits)
-        if Scored(integers, floats).faulty():  # only now, when the GPU has its last large kernel
+        if ctx.fault.wait():  # only now, when the GPU has its last large kernel
             ctx.check()
-        return out, *(None,) * 5
+        return out, *(None,) * 6

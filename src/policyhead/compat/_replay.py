@@ -61,7 +61,7 @@ def call(function: Function, first: Tensor, rest: Sequence[Tensor]) -> list[Tens
     """`function` of one fp32 table: `first` [K, B, T], then each of `rest` [B, T].
 
     The table is padded with zeros along T, so that few lengths need a graph of their own. Results
-    that are not scalars come back cut to T.
+    with two axes come back cut to T.
     """
     (count, rows, length), device = first.shape, first.device
     shape = (count + len(rest), rows, max(256, 1 << (length - 1).bit_length()))
@@ -76,4 +76,4 @@ def call(function: Function, first: Tensor, rest: Sequence[Tensor]) -> list[Tens
         except BaseException:
             _replay_for.cache_clear()  # the table may hold this call's values
             raise
-        return [(x[..., :length] if x.dim() else x).clone() for x in replay.results]
+        return [(x[..., :length] if x.dim() == 2 else x).clone() for x in replay.results]
