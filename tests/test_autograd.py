@@ -298,3 +298,16 @@ def test_the_output_is_a_copy_and_a_changed_batch_raises():
     batch.weights.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.loss.backward()
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_saved_tensors_may_come_back_with_other_strides(place, softcap):
+    """As they do from `save_on_cpu(pin_memory=True)`."""
+    problem = Problem.random(place, torch.bfloat16, shape=(9,), H=16, V=43, softcap=softcap)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        out = problem.ours(place.compute())
+    logp, entropy, twins = problem.exact()
+    exact = torch.autograd.grad((logp + entropy).sum(), twins)
+    for _ in range(2):
+        loss = (out.logp + out.entropy).sum()
+        assert_grads(torch.autograd.grad(loss, problem.leaves, retain_graph=True), exact)

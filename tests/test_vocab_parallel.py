@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import policyhead as ph
 from policyhead import objectives
 from tests import reference
+from tests.draws import Draw, check_logprobs
 from tests.helpers import Place, Problem, assert_grad, assert_values
 
 
@@ -71,6 +72,19 @@ def check_heads(place):
     far.bias.data[20] = -torch.inf
     far.targets[far.targets == 20] = 21
     check(place, far, 20)
+    for ban in (-torch.inf, torch.finfo().min, -1e11):  # of all of one rank's rows
+        banned = problem(bias=True, logit_scale=1.3)
+        banned.bias.data[20:] = ban
+        banned.targets %= 20
+        extra_ids = banned.lists()[1]
+        check(place, banned, 20, used=[0, 1, 2], extra_ids=extra_ids.clamp(max=19))
+    banned.bias.data[20:] = -torch.inf
+    banned.targets[0] = 30
+    check(place, banned, 20, used=[1], extra_ids=extra_ids)
+    half = problem(torch.float16, bias=True)  # the targets' rank lies far below an extra id
+    half.bias.data[20:] -= 42
+    half.targets.clamp_(min=20)
+    check(place, half, 20, used=[0, 2], extra_ids=half.lists()[1])
     listed = problem(bias=True, softcap=5.0)
     support, extra_ids = listed.lists()
     check(place, listed, 31, used=[0], support=support)
@@ -139,6 +153,8 @@ def rank_main(rank, place, store):
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     torch.manual_seed(0)
     check_heads(place)
+    for seed in range(2 if place.backend == "triton" else 20):
+        check_logprobs(Draw(place, seed, (24, 16, 70), dist.group.WORLD))
     check_the_worked_example(place)
     check_a_tensor_parallel_dtensor(Place("torch", torch.device("cpu")))
     check_mistakes()

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from policyhead._head import stored, two_pass
+from policyhead._head import shards, stored, two_pass
 from policyhead._head.job import Job, Operands
-from policyhead._head.matrices import spans
+from policyhead._head.matrices import padded_empty, spans
 from policyhead._head.scoring import Gradients, Swept
 from policyhead._head.softmax import Entries, Upstream
 
@@ -14,6 +14,11 @@ class HiddenSource:
     def __init__(self, job: Job, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.request = self.job = job
         self.operands = Operands(job, hidden, weight, bias)
+        self.offset: Tensor | None = None
+        projection = self.operands.projection
+        if job.shard is not None and job.vocab and job.cap is None and projection.bias is not None:
+            bias, self.offset = shards.lifted(projection.bias, job.scales.dtype)
+            self.operands.projection = projection._replace(bias=bias)
 
     def sweep(self) -> Swept:
         return two_pass.forward(self.operands)
@@ -27,12 +32,16 @@ class HiddenSource:
                 operands.rows(rows).hidden, operands.projection, ids[rows], logits[rows],
                 None if slopes is None else slopes[rows],
             )  # fmt: skip
+        if self.offset is not None:
+            logits += self.offset.where(ids >= 0, 0.0)
         return logits, slopes
 
     def dense(self, swept: Swept, upstream: Upstream, again: bool) -> Gradients:
         if swept.odds is not None:
-            # We restore what we overwrite, so autograd need not object.
-            swept = swept._replace(odds=(odds := swept.odds.data))
+            odds = swept.odds.data  # we restore what we overwrite, so autograd need not object
+            if odds.stride(0) % 8 or odds.stride(1) != 1:  # `save_on_cpu` drops the rows' padding
+                odds = padded_empty(len(odds), odds.shape[1], odds.dtype, odds.device).copy_(odds)
+            swept = swept._replace(odds=odds)
             if again:
                 two_pass.refill(self.operands, odds)
         return two_pass.backward(self.operands, swept, upstream)

@@ -52,6 +52,8 @@ def _rows_are_distinct(logits: Tensor) -> bool:
 
 
 class LogitSource:
+    offset = None
+
     def __init__(self, request: Request, overwrite: bool, logits: Tensor) -> None:
         self.request, self.overwrite, self.logits = request, overwrite, logits
         matrix = as_rows(logits.detach(), request.live.index)

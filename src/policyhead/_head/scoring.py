@@ -35,6 +35,10 @@ class Source(Protocol):
     @property
     def request(self) -> Request: ...
 
+    @property
+    def offset(self) -> Tensor | None:
+        """What a shard's sweep has left out of every logit, before the scale."""
+
     def sweep(self) -> Swept: ...
 
     def pick(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -137,11 +141,10 @@ def _whole_vocabulary(source: Source) -> tuple[Scores, Callable[[], Tensor], Sav
     saved = Saved(*sums, *kept)
     if request.shard is None or request.owned is None:
         return Scores(logp, entropy), lambda: softmax.normaliser(sums, request.scales), saved
-    mine = (
-        softmax.normaliser(sums, request.scales),
-        logp,
-        sums.moment if entropy is None else entropy,
-    )
+    normaliser = softmax.normaliser(sums, request.scales)
+    if source.offset is not None:
+        normaliser = normaliser + source.offset * request.scales
+    mine = (normaliser, logp, sums.moment if entropy is None else entropy)
     shards = request.shard.gathered(torch.stack([*mine, request.owned.to(logp.dtype)]))
     ranks = _Ranks(request, shards)
     return Scores(*ranks.scores()), lambda: ranks.choice.normaliser, saved._replace(shards=shards)
@@ -207,7 +210,8 @@ def _overrides(request: Request, saved: Saved, upstream: Upstream, direct: Entri
     spread = gradient(x.exp(), x, columns.where(found, -1), slopes)
     if saved.cap_slopes is not None:
         spread *= saved.cap_slopes.gather(1, order)
-    return Entries(ids, values + spread)
+    # Another rank's logit gives any value here, which would set fp16's scale for the gradient.
+    return Entries(ids, (values + spread).masked_fill_(ids < 0, 0.0))
 
 
 def _own_part(source: Source, saved: Saved, grads: Scores, again: bool) -> Gradients:

@@ -53,6 +53,16 @@ def local_part(name: str, tensor: Any, group: "_ranks.ProcessGroup", cut: bool =
     return tensor.to_local()
 
 
+def lifted(bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A bias that bans all of a shard's rows, less its largest entry; and that entry, or else 0.
+
+    Logits that are all -inf, or too low for `dtype` to tell apart, have no softmax of their own.
+    """
+    top = bias.max()
+    offset = top.where(top.to(dtype) < -1 / torch.finfo(dtype).eps, 0.0)
+    return (bias - offset).masked_fill_(bias == offset, 0.0), offset.to(dtype)
+
+
 def locate(
     group: "_ranks.ProcessGroup",
     start: int | None,
