@@ -178,3 +178,21 @@ def test_a_live_nan_reaches_the_gradient_where_guards_can_see_it(objective):
 def test_flattened_per_token_advantages_are_not_read_as_per_sequence():
     with pytest.raises(ValueError, match="advantages has 6 entries for 2 sequences"):
         run(o.dapo(), [[1] * 6], [1.0, 1, 1, -1, -1, -1], seq_ids=[[0, 0, 0, 1, 1, 1]])
+    with pytest.raises(ValueError, match="advantages has 4 entries for 3 sequences"):
+        run(o.dapo(), [[1] * 4], [1.0, 1, -1, 2], seq_ids=[[0, 0, 1, 2]])
+
+
+def test_as_many_sequences_as_positions_are_not_taken_for_that():
+    check(run(o.dapo(), [[1, 0, 0]], [2.0, 5, 7], seq_ids=[[0, 1, 2]]), -2, [[-2, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("objective", "advantage"),
+    [(o.reinforce(), 0), (o.vespo(), 0), (o.dapo(), 0), (o.cispo(), -1), (o.dppo(), 1)],
+    ids=["reinforce", "vespo", "dapo", "cispo", "dppo"],
+)
+def test_a_banned_token_whose_term_has_no_weight_adds_nothing(objective, advantage):
+    fields = {"logp": [[-torch.inf], [-1.0]], "old_logp": [[-1.0], [-1.0]]}
+    out, grad = run(objective, [[1], [1]], [advantage, 1.0], **fields)
+    assert abs(out.loss) == 0.5
+    assert_values(grad, [[0], [-0.5]])

@@ -6,6 +6,7 @@ advantage of 0. Statistics cover the rewards passed in, so gather a group that s
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -170,11 +171,17 @@ def gdpo(
     return _like(_divided(total.nan_to_num(), _Spread.of(total).variance().sqrt() + eps), rewards)
 
 
-class Estimates(NamedTuple):
-    """Per token, and 0 where masked."""
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """The result of `gae`: per token, and 0 where masked.
+
+    Attributes:
+        advantages: whitened, if that was asked for.
+        returns: the value head's targets.
+    """
 
     advantages: Tensor
-    returns: Tensor  # the value head's targets
+    returns: Tensor
 
 
 def _from_the_end(terms: Tensor, carries: Tensor) -> Tensor:

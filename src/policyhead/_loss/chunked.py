@@ -24,7 +24,7 @@ def cut(job: Job, hidden: Tensor, tokens: LiveBatch) -> list[slice] | None:
     sequences = tokens.sequences
     if sequences is None or sequences.group is not None:  # ranks would cut at different places
         return None
-    ends = sorted(set(sequences.offsets.tolist()))  # a host sync: chunk sizes depend on it
+    ends = list(dict.fromkeys(sequences.host_offsets))
     step = job.plan.single_pass_rows(n, max(b - a for a, b in itertools.pairwise(ends)))
     if step is None:
         return None

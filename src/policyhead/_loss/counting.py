@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ class MicroBatch:
     real: list[bool]  # whether each sequence counts
     prompts: list[int] | None
     has_sequences: bool  # False for a flat mask without seq_ids, which is taken as one piece
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(self.lengths)
 
 
 def read(
@@ -104,7 +109,7 @@ def _prompt_lengths(batch: MicroBatch) -> list[tuple[int, int]]:
 def total(batches: list[MicroBatch], group: "_ranks.ProcessGroup | None", owner: bool) -> Totals:
     """Of the ranks that share sequences, only the `owner` reports them."""
     mine = (
-        sum(sum(batch.lengths) for batch in batches),
+        sum(batch.tokens for batch in batches),
         sum(sum(batch.real) for batch in batches),
         sum(any(batch.real) for batch in batches),
         [entry for batch in batches for entry in _prompt_lengths(batch)],

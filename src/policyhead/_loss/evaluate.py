@@ -93,13 +93,19 @@ class LiveBatch:
 
     def _check_entries(self, name: str, values: Tensor, sequences: Sequences) -> None:
         check_entries(name, len(values), sequences.count)
-        # Spare entries are for sequences with no live token, but not as many as there are tokens.
-        like_tokens = abs(len(values) - self.live.shape.numel()) <= 1
-        if like_tokens and len(values) > 2 * sequences.count > 0 and not sequences.group:
-            raise ValueError(
-                f"{name} has {len(values)} entries for {sequences.count} sequences. If it is "
-                f"per token, give it the shape of targets, {tuple(self.live.shape)}"
-            )
+        seq_ids, entries, positions = self.batch.seq_ids, len(values), self.live.shape.numel()
+        if seq_ids is None or sequences.group is not None or abs(entries - positions) > 1:
+            return
+        if 0 < sequences.count < entries:
+            # A host sync, for this rare shape alone. Sequences with no position have spare entries,
+            # which cannot be told from a flattened per-token tensor, shifted or not.
+            count = int(seq_ids.max()) + 1
+            if entries > (count if entries == positions else 2 * count):
+                raise ValueError(
+                    f"{name} has {entries} entries for {count} sequences. If it is per token, give "
+                    f"it the shape of targets, {tuple(self.live.shape)}; if it is per sequence, "
+                    f"pass its first {count}"
+                )
 
     def _gathered(self, name: str, values: Tensor) -> Tensor:
         if batches.is_per_token(self.batch, name, values) or self.sequences is None:

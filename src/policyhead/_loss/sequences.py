@@ -1,5 +1,6 @@
 """Sums over each sequence's live tokens: in a fixed order, and across context-parallel ranks."""
 
+from bisect import bisect_left, bisect_right
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +23,16 @@ class Sequences:
         self.ids, self.count, self.group = ids, count, group
 
     def part(self, rows: slice) -> "Sequences":
-        return Sequences(self.ids[rows], self.count, self.group)
+        """Whole sequences, numbered afresh so that a chunk does no work for the others."""
+        if rows == slice(0, len(self.ids)):
+            return self
+        first = bisect_right(self.host_offsets, rows.start) - 1
+        end = bisect_left(self.host_offsets, rows.stop)
+        return Sequences(self.ids[rows] - first, end - first, None)
+
+    @cached_property
+    def host_offsets(self) -> list[int]:
+        return self.offsets.tolist()  # a host sync: chunk sizes depend on it
 
     @cached_property
     def offsets(self) -> Tensor:

@@ -33,7 +33,7 @@ _RULES = {
     ),
     "microbatch_mean": _Rule(
         lambda totals: totals.micro_batches,
-        lambda batch, i, _: sum(batch.lengths),
+        lambda batch, i, _: batch.tokens,
         per_sequence=False,
     ),
     "sum": _Rule(lambda totals: 1, per_sequence=False),

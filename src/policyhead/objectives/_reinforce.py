@@ -14,8 +14,13 @@ from policyhead.objectives._clipped import clip_metrics
 from policyhead.objectives._ratios import log_ratio
 
 
+def _score_term(logp: Tensor, factor: Tensor) -> Tensor:
+    """`-factor * logp`, which is 0 at a factor of 0 even for a banned token's logp of -inf."""
+    return -factor * logp.masked_fill(logp.isneginf() & (factor == 0), 0.0)
+
+
 def _reinforce(tokens: Tokens) -> Tensor:
-    return -tokens.advantages * tokens.logp
+    return _score_term(tokens.logp, tokens.advantages)
 
 
 def reinforce() -> Objective:
@@ -24,7 +29,7 @@ def reinforce() -> Objective:
 
 
 def cispo_term(logp: Tensor, ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    return ratio.detach().clamp(low, high) * (-advantages * logp)
+    return _score_term(logp, ratio.detach().clamp(low, high) * advantages)
 
 
 def _cispo(tokens: Tokens, *, low: float, high: float) -> Terms:
@@ -54,7 +59,8 @@ def _dppo(tokens: Tokens, *, divergence: str, low: float, high: float, max_ratio
     too_low = (tokens.advantages < 0) & (new < old) & (distance > low)
     too_high = (tokens.advantages > 0) & (new > old) & (distance > high)
     weight = d.exp().clamp(max=max_ratio).masked_fill(too_low | too_high, 0.0)
-    return Terms(weight * _reinforce(tokens), metrics=clip_metrics(too_low, too_high))
+    policy = _score_term(tokens.logp, weight * tokens.advantages)
+    return Terms(policy, metrics=clip_metrics(too_low, too_high))
 
 
 def dppo(
@@ -105,7 +111,7 @@ class Vespo:
             self.k_pos * y - self.lambda_pos * y.expm1(),
             self.k_neg * y - self.lambda_neg * y.expm1(),
         ).exp()
-        policy = (phi * _reinforce(tokens)).masked_fill(dropped, 0.0)
+        policy = _score_term(tokens.logp, phi * tokens.advantages).masked_fill(dropped, 0.0)
         return Terms(policy, metrics={"vespo_weight": phi}, weighted=True)
 
 
