@@ -1,8 +1,8 @@
 """`tile_kernel` for Hopper and 16-bit operands, in Gluon, with the epilogue off the critical path.
 
 One warp loads operands. Two warpgroups each own 64 rows of a 128 x 256 tile and share its weight
-block. They do not wait for each other, so one multiplies while the other is in its epilogue, and
-the loader runs on into the next tile.
+block. Each finishes the left half of its accumulators at once, and holds the right half in spare
+registers until the next tile's first products are running.
 """
 
 from typing import Any
@@ -21,6 +21,8 @@ COLUMNS = gl.constexpr(256)
 HALF = gl.constexpr(128)  # columns stored at a time; shared memory has room for no more
 DEPTH = gl.constexpr(64)
 STAGES = gl.constexpr(4)
+_WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.value, 16]))
+_HALVED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
@@ -45,22 +47,58 @@ def _loader(
 
 
 @gluon.jit
-def _multiply(
-    ring: gl.tuple, turn: gl.tensor, steps: gl.tensor, SIDE: gl.constexpr, LAYOUT: gl.constexpr
+def _start_product(
+    ring: gl.tuple, turn: gl.tensor, running: gl.tensor, SIDE: gl.constexpr
 ) -> gl.tensor:
-    """One tile's accumulators. A stage is released as soon as its product is done."""
-    lefts, rights, full, empty = ring
-    running = hopper.warpgroup_mma_init(gl.zeros((ROWS, COLUMNS), gl.float32, LAYOUT))
-    for step in range(steps):
-        stage = (turn + step) & (STAGES - 1)
-        mbarrier.wait(full.index(stage), (turn + step) // STAGES & 1)
-        left, right = lefts.index(stage).slice(SIDE * ROWS, ROWS), rights.index(stage)
-        running = hopper.warpgroup_mma(left, right.permute((1, 0)), running, is_async=True)
-        running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(running,)))
-        mbarrier.arrive(empty.index((stage - 1) & (STAGES - 1)), pred=step > 0)
-    raw = hopper.warpgroup_mma_wait(0, deps=(running,))
-    mbarrier.arrive(empty.index((turn + steps - 1) & (STAGES - 1)))
+    lefts, rights, full, _ = ring
+    stage = turn & (STAGES - 1)
+    mbarrier.wait(full.index(stage), turn // STAGES & 1)
+    left, right = lefts.index(stage).slice(SIDE * ROWS, ROWS), rights.index(stage)
+    return hopper.warpgroup_mma(left, right.permute((1, 0)), running, is_async=True)
+
+
+@gluon.jit
+def _release(ring: gl.tuple, turn: gl.tensor, running: gl.tensor, LEFT: gl.constexpr) -> gl.tensor:
+    """Waits until only LEFT products run, and gives the stage of `turn` back to the loader."""
+    raw = hopper.warpgroup_mma_wait(LEFT, deps=(running,))
+    mbarrier.arrive(ring[3].index(turn & (STAGES - 1)))
     return raw
+
+
+@gluon.jit
+def _finish_half(
+    raw: gl.tensor,
+    spot: gl.tuple,
+    per_row: gl.tuple,
+    earlier: gl.tuple,
+    shared: gl.tuple,
+    out: gl.tensor,
+    bias: gl.tensor,
+    parts: gl.tensor,
+    cap: gl.tensor,
+    EPILOGUE: gl.constexpr,
+    ENTROPY: gl.constexpr,
+    ROUNDED: gl.constexpr,
+    RIGHT: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the half's sums. The right half adds the `earlier` ones, and stores them."""
+    top, j, masked = spot
+    buffer, n, v, tiles_n = shared
+    start = j * COLUMNS + RIGHT * HALF
+    result, total, moment = finish(
+        raw, per_row, start + gl.arange(0, HALF, gl.SliceLayout(0, _HALVED)), v, masked, bias, cap,
+        EPILOGUE, ENTROPY, ROUNDED, buffer.dtype,
+    )  # fmt: skip
+    if out is not None:
+        tma.store_wait(0)
+        gl.thread_barrier()  # only the thread that sent the last store has waited for it
+        buffer.store(result)
+        hopper.fence_async_shared()
+        tma.async_copy_shared_to_global(out, [top, start], buffer)
+    if RIGHT and parts is not None:
+        rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, _HALVED))
+        store_parts(parts, earlier[0] + total, earlier[1] + moment, rows, n, j, tiles_n, ENTROPY)
+    return total, moment
 
 
 @gluon.jit
@@ -87,42 +125,56 @@ def _worker(
     GROUP: gl.constexpr,
     SIDE: gl.constexpr,
 ) -> None:
-    whole: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
-    halved: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
+    HOLD: gl.constexpr = bias is None and cap is None  # these two need the spare registers
     tiles_m, tiles_n, steps = sizes
-    buffer = staging.index(SIDE)
+    shared = (staging.index(SIDE), n, v, tiles_n)
+    offsets = gl.arange(0, ROWS, gl.SliceLayout(1, _HALVED))
+    # What the previous tile left. Before the first, these stand in and nothing is due.
+    held = gl.zeros((ROWS, HALF), gl.float32, _HALVED)
+    per_row = load_rows(offsets, n, targets, scales, shifts, constants, linears, at_targets)
+    sums = (offsets.to(gl.float32), offsets.to(gl.float32))
+    spot = (n, n, n)
     turn = 0
     for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
         m, j = place(tile, tiles_m, tiles_n, GROUP)
         top = (2 * m + SIDE) * ROWS
-        rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, halved))
-        per_row = load_rows(rows, n, targets, scales, shifts, constants, linears, at_targets)
-        masked = 1
+        running = hopper.warpgroup_mma_init(gl.zeros((ROWS, COLUMNS), gl.float32, _WHOLE))
+        running = _start_product(ring, turn, running, SIDE)
+        running = _start_product(ring, turn + 1, running, SIDE)
+        if HOLD and turn > 0:
+            _finish_half(
+                held, spot, per_row, sums, shared, out, bias, parts, cap,
+                EPILOGUE, ENTROPY, ROUNDED, 1,
+            )  # fmt: skip
+        per_row = load_rows(
+            top + offsets, n, targets, scales, shifts, constants, linears, at_targets
+        )
+        masked = gl.to_tensor(1)
         if needs_mask is not None:
             masked = gl.load(needs_mask + m * tiles_n + j)
-        raw = _multiply(ring, turn, steps, SIDE, whole)
+        spot = (top, j, masked)
+        running = hopper.warpgroup_mma_init(_release(ring, turn, running, 1))
+        for now in range(turn + 2, turn + steps):
+            running = _start_product(ring, now, running, SIDE)
+            running = hopper.warpgroup_mma_init(_release(ring, now - 1, running, 1))
         turn += steps
+        raw = _release(ring, turn - 1, running, 0)
 
         halves = raw.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
-        total = gl.zeros((ROWS,), gl.float32, gl.SliceLayout(1, halved))
-        moment = total
-        for i in gl.static_range(2):
-            start = j * COLUMNS + i * HALF
-            result, first, second = finish(
-                gl.convert_layout(halves[i], halved, assert_trivial=True), per_row,
-                start + gl.arange(0, HALF, gl.SliceLayout(0, halved)), v, masked, bias, cap,
-                EPILOGUE, ENTROPY, ROUNDED, buffer.dtype,
+        sums = _finish_half(
+            gl.convert_layout(halves[0], _HALVED, assert_trivial=True), spot, per_row, sums,
+            shared, out, bias, parts, cap, EPILOGUE, ENTROPY, ROUNDED, 0,
+        )  # fmt: skip
+        held = gl.convert_layout(halves[1], _HALVED, assert_trivial=True)
+        if not HOLD:
+            _finish_half(
+                held, spot, per_row, sums, shared, out, bias, parts, cap,
+                EPILOGUE, ENTROPY, ROUNDED, 1,
             )  # fmt: skip
-            total += first
-            moment += second
-            if out is not None:
-                tma.store_wait(0)
-                gl.thread_barrier()  # only the thread that sent the last store has waited for it
-                buffer.store(result)
-                hopper.fence_async_shared()
-                tma.async_copy_shared_to_global(out, [top, start], buffer)
-        if parts is not None:
-            store_parts(parts, total, moment, rows, n, j, tiles_n, ENTROPY)
+    if HOLD:
+        _finish_half(
+            held, spot, per_row, sums, shared, out, bias, parts, cap, EPILOGUE, ENTROPY, ROUNDED, 1
+        )
     tma.store_wait(0)
 
 
@@ -159,7 +211,8 @@ def overlapped_kernel(
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
     ring = (lefts, rights, full, empty)
-    sizes = (gl.cdiv(n, 2 * ROWS), gl.cdiv(v, COLUMNS), gl.cdiv(k, DEPTH))
+    steps = gl.maximum(2, gl.cdiv(k, DEPTH))  # a tile starts with two; TMA reads zeros past k
+    sizes = (gl.cdiv(n, 2 * ROWS), gl.cdiv(v, COLUMNS), steps)
     gl.warp_specialize(
         [
             (_worker, (ring, sizes, staging, out, bias, targets, scales, shifts, constants, linears,
@@ -171,7 +224,7 @@ def overlapped_kernel(
             (_loader, (hidden, weight, ring, sizes, GROUP)),
         ],
         [4, 1],
-        [232, 40],
+        [240, 24],
     )  # fmt: skip
 
 

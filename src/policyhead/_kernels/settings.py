@@ -62,7 +62,7 @@ def tiling(gpu: Gpu, dtype: torch.dtype, tma: bool) -> Tiling:
 
 def group(row_tile_bytes: int) -> int:
     """How many row tiles cross the vocabulary together: as many as stay in L2 meanwhile."""
-    return 32 if row_tile_bytes <= 1 << 20 else 16
+    return 32 if row_tile_bytes <= 1 << 18 else 16 if row_tile_bytes < 1 << 20 else 8
 
 
 def precision(gpu: Gpu, dtype: torch.dtype) -> str | None:
