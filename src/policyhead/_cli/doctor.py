@@ -142,6 +142,8 @@ def run(options: argparse.Namespace) -> None:
         if chosen == "triton":
             _show("matmul", _matmul(device, dtype))
         fault = None if _passes(device, options.dtype, chosen) else "disagrees with float64"
+    except BrokenPipeError:
+        raise
     except Exception:
         traceback.print_exc()  # not the user's mistake, and what a bug report needs
         fault = "does not run"
