@@ -5,15 +5,17 @@ import weakref
 
 import pytest
 import torch
+import torch._functorch.config
 
 import policyhead as ph
 from policyhead import objectives
 from policyhead._head import ops, two_pass
 from policyhead._loss import traced
 from tests import steps
-from tests.helpers import Place, Problem, assert_grads, assert_values
+from tests.helpers import Place, Problem, assert_grad, assert_values
 
 CPU = Place("torch", torch.device("cpu"))
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -33,11 +35,12 @@ def assert_same(ours, eager, leaves):
     assert set(ours.metrics) == set(eager.metrics) - {"gradient_share"}
     for name, value in ours.metrics.items():
         assert_values(value, eager.metrics[name], 1e-6)
-    grads, expected = (torch.autograd.grad(out.loss, leaves) for out in (ours, eager))
-    if expected[0].any():
-        assert_grads(grads, [grad.double() for grad in expected])
-    else:
-        assert not any(grad.any() for grad in grads)
+    grads = (torch.autograd.grad(x.loss, leaves, materialize_grads=True) for x in (ours, eager))
+    for grad, expected in zip(*grads, strict=True):
+        if expected.any():
+            assert_grad(grad, expected.double())
+        else:
+            assert not grad.any()
 
 
 def check_lengths(place, route, backend):
@@ -63,12 +66,13 @@ def check_lengths(place, route, backend):
         assert_same(whole(*arguments), loss(*arguments), problem.leaves)
 
 
-@pytest.mark.parametrize("route", ["two calls", "one call", "logits"])
-def test_one_graph_serves_every_length(place, route):
-    check_lengths(place, route, "aot_eager")
+@pytest.mark.parametrize("route", ["one call", "logits"])
+def test_one_graph_serves_every_length(route):
+    """The backend is chosen inside an opaque op, and `opcheck` below runs that on both."""
+    check_lengths(Place("auto", DEVICE), route, "aot_eager")
 
 
-def test_inductor(real_place):
+def test_two_calls_under_inductor(real_place):
     check_lengths(real_place, "two calls", "inductor")
 
 
@@ -86,10 +90,13 @@ def test_each_kind_of_objective(name):
     seq_ids = torch.randint(3, (3, 15)) if name in ("vespo", "every modifier") else None
     batch = problem.batch(drift=1e-4, seq_ids=seq_ids, sampler_logp=problem.exact()[0].detach())
 
-    def loss(hidden):
-        return ph.linear_policy_loss(hidden, problem.head, batch, objective)
+    def loss(scores):
+        return ph.policy_loss(scores, batch, objective)
 
-    assert_same(compiled(loss)(problem.hidden), loss(problem.hidden), problem.leaves)
+    scores = problem.ours(None, entropy=objective.needs_entropy)
+    leaves = [x.detach().requires_grad_() for x in (scores.logp, scores.entropy) if x is not None]
+    scores = ph.LogProbs(*leaves)
+    assert_same(compiled(loss)(scores), loss(scores), leaves)
 
 
 def test_everything_may_be_made_inside_the_graph_and_under_autocast():
@@ -111,10 +118,8 @@ def test_everything_may_be_made_inside_the_graph_and_under_autocast():
 
 
 def test_wrong_values_still_raise():
-    problem = Problem.random(CPU)
-    whole = compiled(
-        lambda batch: ph.linear_policy_loss(problem.hidden, problem.head, batch, objectives.gspo())
-    )
+    problem, gspo = Problem.random(CPU), objectives.gspo()
+    whole = compiled(lambda batch: ph.linear_policy_loss(problem.hidden, problem.head, batch, gspo))
     batch = problem.batch(seq_ids=torch.zeros(3, 15, dtype=torch.int64))
     with pytest.raises(ValueError, match="targets must lie"):
         whole(dataclasses.replace(batch, targets=batch.targets + 301))
@@ -122,6 +127,7 @@ def test_wrong_values_still_raise():
         whole(dataclasses.replace(batch, seq_ids=batch.seq_ids + 3))
 
 
+@torch._functorch.config.patch(donated_buffer=False)  # for a second backward
 def test_the_backward_uses_the_kept_odds_once_and_nothing_outlives_the_graph(monkeypatch):
     problem, kept, forward = Problem.random(CPU), [], two_pass.forward
 
@@ -131,7 +137,6 @@ def test_the_backward_uses_the_kept_odds_once_and_nothing_outlives_the_graph(mon
         return swept
 
     monkeypatch.setattr(two_pass, "forward", recorded)
-    monkeypatch.setattr(torch._functorch.config, "donated_buffer", False)  # for a second backward
     whole = compiled(lambda: problem.ours(None).logp.sum())
     loss = whole()
     first = torch.autograd.grad(loss, problem.leaves, retain_graph=True)

@@ -1,5 +1,7 @@
 """Imported only while `torch.compile` traces, because it imports Dynamo."""
 
+import dataclasses
+
 import torch
 
 
@@ -9,6 +11,13 @@ def is_required() -> bool:
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
-        return bool(InstructionTranslator.current_tx().one_graph)
+        tracer = InstructionTranslator.current_tx()
+        if tracer.one_graph and torch.__version__.startswith("2.9."):
+            # Later releases allow shapes that depend on values in such a graph by themselves.
+            shapes = tracer.output.shape_env
+            shapes.settings = dataclasses.replace(
+                shapes.settings, allow_dynamic_output_shape_ops=True
+            )
+        return bool(tracer.one_graph)
     except (ImportError, AttributeError):
         return True  # always right, if slower
