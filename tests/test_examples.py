@@ -1,0 +1,55 @@
+"""Each script in `examples/` runs and learns. `test_train_command.py` runs `examples/train/`."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def rewards_of(tmp_path, monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return [float(x) for x in re.findall(r"\breward[': ]+([-.\d]+)", capsys.readouterr().out)]
+
+    return run
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    from tests import training
+
+    model = training.save_model(tmp_path / "model", attention_dropout=0.0)
+    return "--model", str(model), "--steps", "6", "--learning-rate", "0.03"
+
+
+def test_every_script_has_a_test():
+    assert {f"test_{script.stem}" for script in EXAMPLES.glob("*.py")} <= globals().keys()
+
+
+def test_custom_objective(rewards_of):
+    rewards = rewards_of("custom_objective.py")
+    assert rewards[0] < 0.6
+    assert rewards[-1] > 0.9
+
+
+def test_own_loop(rewards_of, tiny):
+    rewards = rewards_of("own_loop.py", *tiny)
+    assert len(rewards) == 6
+    assert rewards[-1] > rewards[0] / 2
+
+
+def test_trl_patch(rewards_of, tiny):
+    pytest.importorskip("trl")
+    from tests import trl_runs
+
+    with trl_runs.without_trls_head():
+        rewards = rewards_of("trl_patch.py", *tiny)
+    assert len(rewards) == 6
+    assert rewards[-1] > rewards[0] / 2
