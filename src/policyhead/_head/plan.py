@@ -144,6 +144,10 @@ class Plan:
         work = rows * self.costs.vocab * self.costs.width
         return work < 12 * self.limits.lead_work and not self.thins
 
+    def early_jacobian(self, n: int) -> bool:
+        """Whether to save d logp / d hidden beside all odds, which keeps the device busy."""
+        return self.outruns_host(n) and 2 * n * self.costs.working_row <= self.room
+
     def scoring_rows(self, stored_rows: int = 0) -> int:
         """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
         room = self.room - stored_rows * self.costs.stored_row

@@ -22,7 +22,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 class Swept(NamedTuple):
-    """What a sweep leaves for the backward. At most one of the last two is set."""
+    """What a sweep leaves for the backward."""
 
     sums: Sums
     odds: Tensor | None = None  # of the first rows

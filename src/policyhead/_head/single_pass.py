@@ -65,9 +65,7 @@ def _sweep(
         sums = operands.backend.odds(operands.rows(rows), operands.projection, job.entropy, odds)
         jacobian = None
         if rows.start == 0 and logp_only and job.wanted.hidden and job.plan.outruns_host(height):
-            # The host is not yet a chunk ahead, and this product does not wait for the objective.
-            jacobian = operands.accumulators(size(rows), operands.width)
-            operands.multiply(odds, operands.projection.weight, jacobian)
+            jacobian = stored.jacobian(operands, odds)  # the host is not yet a chunk ahead
         if rows.start == 0:  # only now, when the GPU has work
             grads = stored.new_grads(operands, job.scales.dtype)
         upstream = differentiate(rows, *softmax.scores(sums, job.entropy))

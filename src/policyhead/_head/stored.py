@@ -100,6 +100,13 @@ def to_block(
     return Block(odds, None, rows)
 
 
+def jacobian(operands: Operands, odds: Tensor) -> Tensor:
+    """d logp / d hidden, each row short of its factor. It need not wait for the objective."""
+    out = operands.accumulators(len(odds), operands.width)
+    operands.multiply(odds, operands.projection.weight, out)
+    return out
+
+
 def put_hidden_grad(
     operands: Operands, summed: Tensor, factors: Tensor | None, rows: Selection, out: Tensor
 ) -> None:

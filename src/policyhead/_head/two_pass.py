@@ -50,13 +50,15 @@ def forward(operands: Operands) -> Swept:
         if job.plain and not job.wanted.head and (step := job.plan.jacobian_rows(n)):
             return _forward_frozen(operands, step)
         kept = job.plan.kept_rows(n)
-    odds, parts = None, []
+    odds, jacobian, parts = None, None, []
     if kept:
         odds = padded_empty(kept, job.vocab, job.odds_dtype, operands.device)
         parts.append(refill(operands, odds))
+        if job.plain and job.wanted.hidden and job.plan.early_jacobian(n):
+            jacobian = stored.jacobian(operands, odds)
     for part in spans(n - kept, job.plan.scoring_rows(kept)):
         parts.append(_score(operands, slice(kept + part.start, kept + part.stop), None))
-    return Swept(Sums.joined(parts), odds)
+    return Swept(Sums.joined(parts), odds, jacobian)
 
 
 def _writes_directly(job: Job, d_weight: Tensor | None, terms: int) -> bool:
@@ -151,22 +153,16 @@ def _sweep_rest(
         )
 
 
-def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
-    """Consumes `saved.odds`; `refill` restores them."""
+def _fill(operands: Operands, saved: Swept, upstream: Upstream, grads: Grads) -> None:
+    """From the odds that were kept, and by recomputing the rest."""
     job, n, sums = operands.job, len(operands.job.live), saved.sums
-    grads = stored.new_grads(operands, operands.weight.dtype)
-    if saved.jacobian is not None and upstream.logp_only and grads.hidden is not None:
-        factors = softmax.row_factors(sums, job.scales, upstream.logp)
-        stored.put_hidden_grad(operands, saved.jacobian, factors, slice(0, n), grads.hidden)
-        return grads
-
     first = slice(0, 0 if saved.odds is None else len(saved.odds))
     last, early = slice(first.stop, n), upstream.part(first)
     activity = stored.Activity(operands, early, first)
     later = stored.Activity(operands, upstream.part(last), last)
     held = first.stop * job.plan.costs.stored_row
     if saved.jacobian is not None:
-        held = saved.jacobian.nbytes
+        held += saved.jacobian.nbytes
     kept, thinned, step = None, None, job.plan.hidden_rows(held)
     if saved.odds is not None:
         block = stored.to_block(operands, saved.odds, first, sums.part(first), early)
@@ -184,4 +180,16 @@ def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
         grads.weight.zero_()
     if kept is not None and thinned is not None:
         thin.add_grads(operands, kept, thinned, grads, step)
+
+
+def backward(operands: Operands, saved: Swept, upstream: Upstream) -> Grads:
+    """Consumes `saved.odds`; `refill` restores them."""
+    job, grads = operands.job, stored.new_grads(operands, operands.weight.dtype)
+    if saved.jacobian is None or not upstream.logp_only or grads.hidden is None:
+        _fill(operands, saved, upstream, grads)
+        return grads
+    if job.wanted.head:
+        _fill(operands, saved, upstream, grads._replace(hidden=None))
+    factors = softmax.row_factors(saved.sums, job.scales, upstream.logp)
+    stored.put_hidden_grad(operands, saved.jacobian, factors, slice(0, len(factors)), grads.hidden)
     return grads
