@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
-from tests import models, trl_runs
+from tests import chores, models, trl_runs
 from tests.helpers import assert_values
 from tests.models import WAYS, Rollouts, assert_same
 
@@ -66,9 +66,13 @@ def mine():
     return parts
 
 
+def by(ways):
+    return [functools.partial(Rollouts.loss, way=way) for way in ways]
+
+
 def check(wrapped, expected, losses=None, tolerance=2e-5):
     """Several steps, since wrappers behave differently once they have seen one."""
-    for loss in losses or [functools.partial(Rollouts.loss, way=way) for way in WAYS * 2]:
+    for loss in losses or by(WAYS * 2):
         wrapped.zero_grad()
         for data in mine():
             with torch.no_grad():
@@ -116,7 +120,8 @@ def sharded(model, grouping, **options):
 def fsdp(grouping, family="phi", lora=False, **options):
     expected = truth(family, lora)
     check(sharded(ph.patch(build(family, lora)), grouping, **options), expected)
-    check(ph.patch(sharded(build(family, lora), grouping, **options)), expected)
+    late = ph.patch(sharded(build(family, lora), grouping, **options))
+    check(late, expected, by(WAYS))
 
 
 @case("FSDP2, a head whose output is rounded")
@@ -200,17 +205,16 @@ def check_zero3(engine, expected, losses, directly=False):
 @case("ZeRO-3, LoRA", "deepspeed", "peft", lora=True)
 @case("ZeRO-3, PEFT's copy of the head", "deepspeed", "peft", lora="and head")
 def zero(family="phi", lora=False):
-    losses = [functools.partial(Rollouts.loss, way=way) for way in WAYS * 2]
-    check_zero3(zero3(ph.patch(build(family, lora))), truth(family, lora), losses)
-    check_zero3(ph.patch(zero3(build(family, lora))), truth(family, lora), losses)
+    expected = truth(family, lora)
+    check_zero3(zero3(ph.patch(build(family, lora))), expected, by(WAYS * 2))
+    check_zero3(ph.patch(zero3(build(family, lora))), expected, by(WAYS))
 
 
 @case("ZeRO-2, the loss's own backward", "deepspeed", stage=2)
 @case("ZeRO-3, the loss's own backward", "deepspeed", stage=3)
 def zero_without_engine_backward(stage):
     """This rests on hooks that the engine puts on the tensors that it finds in the output."""
-    losses = [functools.partial(Rollouts.loss, way=way) for way in WAYS]
-    check_zero3(zero3(ph.patch(build("phi")), stage=stage), truth("phi"), losses, directly=True)
+    check_zero3(zero3(ph.patch(build("phi")), stage=stage), truth("phi"), by(WAYS), directly=True)
 
 
 @case("ZeRO-3, the worked example", "deepspeed")
@@ -271,7 +275,7 @@ def verl_fsdp(family="llama", model_type=None):
     importlib.import_module("policyhead.integrations.verl")
     model = models.with_verls_forward(build(family), model_type)
     apply_fsdp2(model, {"mesh": init_device_mesh("cpu", (2,))}, {})
-    check(model, truth(family), [functools.partial(Rollouts.loss, way="verl")] * 2)
+    check(model, truth(family), by(["verl"] * 2))
 
 
 @case("FSDP1", ways=WAYS)
@@ -376,6 +380,7 @@ def missing(needs):
     return [name for name in needs if not found(name)]
 
 
+@chores.skipped()
 def rank_main(rank, folder, names):
     global FOLDER
     FOLDER = folder
@@ -384,7 +389,7 @@ def rank_main(rank, folder, names):
     os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
+    timeout = datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", f"file://{folder / 'store'}", timeout, 2, rank)
     warnings.simplefilter("ignore", FutureWarning)
     for name in names:

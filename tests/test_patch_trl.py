@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import policyhead as ph
-from tests import models, trl_runs
+from tests import chores, models, trl_runs
 from tests.helpers import assert_values
 from tests.models import Rollouts, assert_same, gradients
 
@@ -20,7 +20,8 @@ def _fresh_accelerate():
     """Its state is process-wide, and would bind whichever test comes next."""
     from accelerate.state import AcceleratorState
 
-    yield
+    with chores.skipped():
+        yield
     AcceleratorState._reset_state(True)
 
 
@@ -185,6 +186,13 @@ def test_a_head_that_we_cannot_serve_stays_with_trl(tmp_path):
     trainer = trl_runs.trainer(tmp_path)
     trainer.model.lm_head.__class__ = trainer.ref_model.lm_head.__class__ = Scaled
     assert_left_to_trl(trainer, "Scaled, not a plain torch.nn.Linear")
+
+
+def test_an_adapter_on_the_head_is_never_ignored(tmp_path):
+    trainer = trl_runs.trainer(tmp_path, beta=0.0)
+    trainer.model = models.with_lora(trainer.model, target_modules=["lm_head"])
+    with pytest.warns(UserWarning, match="head carries an adapter"):
+        ph.patch(trainer)
 
 
 def test_a_changed_contract_stays_with_trl(tmp_path, monkeypatch):

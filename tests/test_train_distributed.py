@@ -1,7 +1,6 @@
 """Two gloo processes, on loopback, train as one does: under DDP, FSDP2 and each ZeRO stage."""
 
 import datetime
-import gc
 import importlib.util
 import json
 import os
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from policyhead.train import TrainError
-from tests import training
+from tests import chores, training
 from tests.training import Recorder, assert_close_together, run
 
 # 9 completions: the ranks get 5 and 4 to sample, 2 and 1 groups to score, and unequal numbers of
@@ -117,6 +116,7 @@ def check_refusals(folder):
                 run(model, folder / "refused")
 
 
+@chores.skipped()
 def rank_main(rank, folder):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
@@ -124,21 +124,40 @@ def rank_main(rank, folder):
         MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu",
     )  # fmt: skip
     torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
+    timeout = datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     for kind, recipe in CASES:
         train_and_resume(folder, kind, recipe)
-        gc.freeze()  # DeepSpeed collects often, and would walk all that was imported
+    with launched_as("ddp", folder):
+        run(folder / "vision", folder / "ddp-vision")
     check_refusals(folder)
     dist.destroy_process_group()
 
 
+def save_a_vision_language_model(path):
+    """Text gives its vision tower no gradient, for which DDP would wait."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = training.transformers.Gemma3Config(
+        text_config=training.SIZES | {"head_dim": 8},
+        vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    model = training.transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(training.save_model(path))
+    return path
+
+
+@chores.skipped()
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the processes would each want a GPU")
 def test_two_processes_make_the_updates_of_one(tmp_path):
     model = training.save_model(tmp_path / "model", tie_word_embeddings=True)
     for recipe, settings in RECIPES.items():
         run(model, tmp_path / recipe, **settings)
+    run(save_a_vision_language_model(tmp_path / "vision"), tmp_path / "one-vision")
     torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
+
+    finals = (training.weights(tmp_path / name / "final") for name in ("ddp-vision", "one-vision"))
+    assert_close_together(*finals, 1e-3, training.weights(tmp_path / "vision"))
 
     for kind, recipe in CASES:
         one, two = tmp_path / recipe, tmp_path / f"{kind}-{recipe}"

@@ -3,11 +3,13 @@
 import copy
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from policyhead.train import Config, train
+from tests import chores
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -38,7 +40,7 @@ def on_the_cpu():
     """A GPU's backward pass rounds differently from run to run."""
     from accelerate.state import AcceleratorState
 
-    with pytest.MonkeyPatch.context() as patches:
+    with pytest.MonkeyPatch.context() as patches, chores.skipped():
         patches.setenv("ACCELERATE_USE_CPU", "true")
         AcceleratorState._reset_state(reset_partial_state=True)
         yield
@@ -114,8 +116,10 @@ class Recorder:
 
 
 def run(model, folder, **settings):
+    """Drawing the plot would take as long as the run. The command's tests draw it."""
     given = {"model": model, "output_dir": folder, "prompts": ROWS, "reward": Recorder()}
-    return train(Config(**given | SETTINGS | settings))
+    with mock.patch("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch()):
+        return train(Config(**given | SETTINGS | settings))
 
 
 def token_logp(model, prompt, completion, temperature=1.0):
