@@ -22,12 +22,13 @@ FULL = {
     "micro_batch_size": 1, "reference": True, "kl_coef": 0.5, "reference_tau": 0.3,
     "weight_decay": 0.1, "decay_biases_and_norms": False, "max_grad_norm": 0.5, "warmup_steps": 1,
     "eval_prompts": training.ROWS[:1], "checkpoint_every": 2,
+    "max_completion_length": 4,  # sharded weights are gathered for every sampled token
 }  # fmt: skip
 RECIPES = {
     "full": FULL,
     "lora": FULL | {
-        "lora_rank": 2, "objective": "grpo", "micro_batch_size": None, "pack_length": 16,
-        "mini_batches": 1, "sample_batch_size": 5,
+        "lora_rank": 2, "objective": "grpo", "micro_batch_size": None, "pack_length": 12,
+        "mini_batches": 1, "sample_batch_size": 5, "lora_modules": ["v_proj", "down_proj"],
     },
 }  # fmt: skip
 ZERO = {
@@ -150,7 +151,7 @@ def save_a_vision_language_model(path):
 @chores.skipped()
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the processes would each want a GPU")
 def test_two_processes_make_the_updates_of_one(tmp_path):
-    model = training.save_model(tmp_path / "model", tie_word_embeddings=True)
+    model = training.save_model(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=1)
     for recipe, settings in RECIPES.items():
         run(model, tmp_path / recipe, **settings)
     run(save_a_vision_language_model(tmp_path / "vision"), tmp_path / "one-vision")
