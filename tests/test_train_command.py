@@ -164,6 +164,7 @@ def test_only_the_built_in_task_changes_the_defaults():
         ("", "reference = 1", "must be true or false"),
         ("", 'dtype = "fp8"', "one of auto, float32"),
         ("", "steps = 3\nsteps 4", "not valid TOML.*line 2"),
+        ("", "steps =\xa03", "not valid TOML.*no-break spaces"),
         ("", "kl_coef = 0\nkl-coef = 0", "given twice"),
         ("", 'prompts = ["a.csv", "b.csv"]', "c.toml: prompts must be text, got"),
         ("", "new_key = 1\nformat = 2", "c.toml has format 2, but this policyhead reads up to 1"),
@@ -171,7 +172,7 @@ def test_only_the_built_in_task_changes_the_defaults():
     ],
 )
 def test_a_mistake_ends_in_one_line_before_any_model_loads(words, toml, message, capsys):
-    Path("c.toml").write_text(toml)
+    Path("c.toml").write_text(toml, "utf-8")
     with mock.patch("policyhead._train.loop.run") as run:
         assert main(["train", "--config", "c.toml", *TASK, *words.split()]) == 1
     assert re.fullmatch(f"policyhead: .*{message}.*\n", capsys.readouterr().err)

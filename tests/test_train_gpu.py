@@ -19,6 +19,7 @@ def test_a_short_run_on_the_triton_kernels(dtype, lora_rank, tmp_path, monkeypat
         "dtype": dtype, "lora_rank": lora_rank, "batch_size": 32, "epochs": 2, "pack_length": 128,
         "reference": True, "kl_coef": 0.01, "sampler_correction": 2, "fused_adamw": True,
         "log_entropy": True, "eval_prompts": training.ROWS * 4, "eval_on_start": True,
+        "reduction": "prompt_mean" if lora_rank else None,
     }  # fmt: skip
     run(model, tmp_path / "run", steps=8, **settings)
     rows = run(model, tmp_path / "run", steps=16, resume=True, **settings).metrics

@@ -199,10 +199,10 @@ def test_a_models_router_loss_is_added(tmp_path):
     ],
 )
 def test_schedules(settings, factors):
-    from policyhead._train import policy
+    from policyhead._train import adamw
 
     config = training.Config(prompts="p", reward="r.py:f", steps=4, learning_rate=2, **settings)
-    assert policy.learning_rates(config) == pytest.approx([2 * factor for factor in factors])
+    assert adamw.learning_rates(config) == pytest.approx([2 * factor for factor in factors])
 
 
 def test_samples_follow_the_whole_tempered_distribution(model, tmp_path):

@@ -78,7 +78,7 @@ def collate(samples: Sequence[Sample], packed: bool, device: torch.device) -> Mi
         seq_ids=joined("seq_ids", -1),
         advantages=joined("advantages"),
         sampler_logp=joined("sampler_logp"),
-        groups=torch.tensor([sample.group for sample in samples], dtype=torch.int64),
+        groups=torch.tensor([sample.group for sample in samples], dtype=torch.int64, device=device),
     )
 
 

@@ -9,7 +9,17 @@ import transformers
 from torch import Tensor
 
 import policyhead as ph
-from policyhead._train import batches, export, interrupts, packing, policy, prompts, task
+from policyhead._train import (
+    adamw,
+    batches,
+    encoding,
+    export,
+    interrupts,
+    packing,
+    policy,
+    prompts,
+    scoring,
+)
 from policyhead._train.checkpoints import Checkpoints
 from policyhead._train.devices import Devices
 from policyhead._train.errors import TrainError, note
@@ -38,18 +48,18 @@ class _Run:
 
         self.tokenizer, context = policy.load_text_side(config)
         limits = {"the model's context": context}
-        self.held_out = task.encode(inputs.eval_prompts, self.tokenizer, config, limits)
+        self.held_out = encoding.encode(inputs.eval_prompts, self.tokenizer, config, limits)
         limits["pack_length"] = config.pack_length
-        self.problems = task.encode(inputs.prompts, self.tokenizer, config, limits)
+        self.problems = encoding.encode(inputs.prompts, self.tokenizer, config, limits)
 
         model = policy.load(config, devices)
-        optimizer = policy.optimizer_for(model, config)
+        optimizer = adamw.build(model, config)
         self.is_half_updated = False  # from a step's first change to the weights until its end
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_half_updated", True))
         model, optimizer = devices.prepare(model, optimizer)
         model.eval()  # dropout would make two passes over the same tokens disagree
         self.learner = Learner(model, optimizer, inputs.objective, config, devices)
-        self.learning_rates = policy.learning_rates(config)
+        self.learning_rates = adamw.learning_rates(config)
         self.reference = Reference(model, devices) if config.reference else None
         self.checkpoints = Checkpoints(inputs.out, self.learner, self.reference)
         if inputs.checkpoint:
@@ -86,7 +96,7 @@ class _Run:
             raise KeyboardInterrupt
 
     def _attempt(
-        self, problems: Sequence[task.Problem], seed: str, group_size: int
+        self, problems: Sequence[encoding.Problem], seed: str, group_size: int
     ) -> tuple[list[Completion], Tensor]:
         self._stop_if_asked()
         # For the reward function and the objective, which may use the global generators.
@@ -94,7 +104,7 @@ class _Run:
         completions = self.sampler([problem.ids for problem in problems], seed)
         self._stop_if_asked()
         try:
-            rewards = task.score(
+            rewards = scoring.score(
                 self.inputs.reward, problems, completions, self.tokenizer, self.devices, group_size
             )
         except TrainError as error:
@@ -134,7 +144,7 @@ class _Run:
         self.is_half_updated = False
         tied = (advantages.view(groups, size) == 0).all(1)
         return {
-            **task.summary(completions, rewards),
+            **scoring.summary(completions, rewards),
             "tied_fraction": float(tied.double().mean()),
             **learnt,
             "seconds": time.perf_counter() - started,
@@ -145,7 +155,7 @@ class _Run:
         is_due = _is_multiple(step, config.eval_every) if step else config.eval_on_start
         if self.held_out and (is_due or step == config.steps) and not report.has_evaluated(step):
             # The same draws every time, so that a change in the score is the model's.
-            summary = task.summary(*self._attempt(self.held_out, f"{config.seed} eval", 1))
+            summary = scoring.summary(*self._attempt(self.held_out, f"{config.seed} eval", 1))
             report.log(step, {f"eval_{name}": value for name, value in summary.items()})
 
     def train(self, report: Report) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from policyhead._train import tables
 from policyhead._train.config import Prompts
 from policyhead._train.errors import TrainError
+from policyhead._train.tables.columns import PROMPT_COLUMNS, plain
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def _is_blank(value: Any) -> bool:
 def _message(given: Any, where: str) -> dict[str, Any]:
     # Parquet gives every message the keys of all of them, with None for those it lacked.
     items = given.items() if isinstance(given, Mapping) else ()
-    message = {tables.plain(str(key)): value for key, value in items if value is not None}
+    message = {plain(str(key)): value for key, value in items if value is not None}
     has_body = isinstance(message.get("content"), str | list) or "tool_calls" in message
     if not (isinstance(message.get("role"), str) and has_body):
         raise TrainError(f"{where}: a message needs a role and text as content, got {given!r:.80}")
@@ -77,11 +78,11 @@ def _prompt(row: Any, where: str, spellings: dict[str, str]) -> Prompt:
         row = {"prompt": row}
     cells: dict[str, Any] = {}
     for name, value in row.items():
-        if (key := tables.plain(str(name))) in cells:
+        if (key := plain(str(name))) in cells:
             raise TrainError(f"{where}: two columns are called {key}")
         cells[key] = value
         spellings.setdefault(key, str(name).strip())
-    present = [key for key in tables.PROMPT_COLUMNS if key in cells]
+    present = [key for key in PROMPT_COLUMNS if key in cells]
     if not present:
         raise TrainError(f"{where}: no column is called prompt; found {', '.join(map(str, row))}")
     chosen = next((key for key in present if cells[key] is not None), present[0])

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from policyhead._train import tables, user_code
+from policyhead._train import user_code
 from policyhead._train.errors import TrainError
 from policyhead._train.prompts import Prompt
+from policyhead._train.tables.columns import plain
 
-OURS = ("prompts", "completions", "completion_ids", "truncated")
+_OURS = ("prompts", "completions", "completion_ids", "truncated")
 
 
 def _reply(text: str) -> list[dict[str, str]]:
@@ -34,17 +35,17 @@ class Reward:
 
     def _sources(self, columns: Iterable[str]) -> dict[str, str]:
         """For each keyword to pass, the column that it comes from."""
-        by_plain_name = {tables.plain(name): name for name in (*OURS, *columns)}
+        by_plain_name = {plain(name): name for name in (*_OURS, *columns)}
         sources = by_plain_name | {name: name for name in columns} if self.takes_any else {}
         for parameter in self.named:
-            if source := by_plain_name.get(tables.plain(parameter.name)):
+            if source := by_plain_name.get(plain(parameter.name)):
                 sources[parameter.name] = source
         return sources
 
     def check(self, prompt: Prompt) -> None:
         """That the function can be called with the columns of this prompt's file."""
         for name in prompt.columns:
-            if tables.plain(name) in OURS:
+            if plain(name) in _OURS:
                 raise TrainError(
                     f"{prompt.where}: the column {name} has the name of an argument that the "
                     "reward function gets anyway; rename it"
@@ -56,7 +57,7 @@ class Reward:
             if parameter.name not in sources and parameter.default is parameter.empty:
                 raise TrainError(
                     f"reward {self.name} needs {parameter.name}, which is not a column at "
-                    f"{prompt.where}; it can have {', '.join((*OURS, *prompt.columns))}"
+                    f"{prompt.where}; it can have {', '.join((*_OURS, *prompt.columns))}"
                 )
 
     def __call__(

@@ -107,4 +107,5 @@ class Sampler:
 
     def _cut(self, prompt: list[int], ids: list[int], logp: list[float]) -> Completion:
         end = next((i for i, token in enumerate(ids, 1) if token in self.ends), None)
-        return Completion(prompt, ids[:end], logp[:end], truncated=end is None)
+        # `generate` may run a step too many and take its token back, but not from `logp`.
+        return Completion(prompt, ids[:end], logp[: end or len(ids)], truncated=end is None)

@@ -17,10 +17,12 @@ def _parse(path: Path) -> dict[str, Any]:
     else:
         require("tomli")
         import tomli as tomllib
+    content = text.decode(text.read_bytes(path), path)
     try:
-        return tomllib.loads(text.decode(text.read_bytes(path), path))
+        return tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:
-        raise TrainError(f"{path} is not valid TOML: {one_line(error)}") from error
+        hint = "; it holds no-break spaces, so retype them" * ("\N{NO-BREAK SPACE}" in content)
+        raise TrainError(f"{path} is not valid TOML: {one_line(error)}{hint}") from error
 
 
 def read(path: Path) -> dict[str, Any]:

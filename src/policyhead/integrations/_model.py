@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from policyhead._eager import eager
 from policyhead._head.records import Compute
-from policyhead.integrations import _finish, _layers, _outputs
+from policyhead.integrations import _layers, _outputs, _probe
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._head_call import Fn, HeadCall
 
@@ -89,7 +89,7 @@ class Forward:
         layers = _layers.linear_layers(head)
         state = id(head), layers[0].out_features, [*head._forward_hooks], _numbers(self.model)
         if self._measured is None or self._measured[0] != state:
-            self._measured = state, _finish.measure(self.model, head, layers[0])
+            self._measured = state, _probe.measure(self.model, head, layers[0])
             self._confirmed = False  # hooks and replaced forwards show only in a real call
         return layers, self._measured[1]
 

@@ -15,7 +15,7 @@ from verl.utils.experimental.torch_functional import FusedLinearForPPO
 from policyhead._eager import eager
 from policyhead._head.linear import linear_logprobs
 from policyhead._head.records import Head, LogProbs
-from policyhead.integrations import _finish, _layers
+from policyhead.integrations import _layers, _probe
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._head_call import Fn, HeadCall
 
@@ -35,7 +35,7 @@ class _Backend(str):
     def _measure(self, head: nn.Module, layer: nn.Linear) -> Finish:
         if type(self.model).forward is not dense_common.forward_with_torch_backend:
             return Finish.none(layer)  # verl wrote this forward for the family, which has none
-        return _finish.measure(self.model, head, layer, self.own_forward)
+        return _probe.measure(self.model, head, layer, self.own_forward)
 
     def run(self, fn: Fn, hidden: Tensor) -> LogProbs:
         head = _layers.head_of(self.model)

@@ -1,0 +1,115 @@
+"""Finds out a model's `Finish`: its scale, soft cap and real vocabulary.
+
+Configs name these in many ways, and one name divides in one model and multiplies in the next. So we
+measure: the model's own `forward` runs with a head that returns known logits. No weight is read,
+and the model may be sharded, offloaded or still on the meta device.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from policyhead.integrations._finish import Finish, Unservable, ramp
+
+_TINY, _HUGE = 2.0**-20, 2.0**40
+
+
+class _Output:
+    """A backbone's output, with hidden states and nothing else."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class _Probe:
+    """A weightless twin of a model."""
+
+    def __init__(self, head: nn.Module, width: int, logits: Tensor) -> None:
+        self.head, self.logits, self.head_calls = head, logits, 0
+        self.hidden = torch.ones(1, logits.shape[1], width, device="cpu")
+        self.other_calls, self.follows_backbone = 0, False
+
+    def twin(self, module: nn.Module | None) -> Any:
+        if module is None:
+            return None
+        inside = list(module.modules())
+        holds_head = any(part is self.head for part in inside[1:])
+        # FSDP1 moves the head's parameters to a module above it.
+        if module is self.head or (not holds_head and any(part._parameters for part in inside)):
+            return _Stub(self, module)
+        twin = object.__new__(type(module))
+        nn.Module.__init__(twin)  # no hooks
+        bound = ("forward", "_compiled_call_impl")  # to the real module
+        own = {name: x for name, x in vars(module).items() if name not in bound}
+        vars(twin).update(own | vars(twin), _buffers=dict(module._buffers), training=False)
+        twin._modules.update({name: self.twin(part) for name, part in module._modules.items()})
+        return twin
+
+    def answer(self, module: nn.Module, first: object) -> Any:
+        if self.head_calls:
+            raise Unservable(f"it runs a {type(module).__name__} after its head")
+        if module is self.head:
+            self.head_calls += 1
+            unchanged = isinstance(first, Tensor) and bool((first == 1).all())
+            self.follows_backbone = unchanged and self.other_calls == 1
+            return self.logits.clone()
+        self.other_calls += 1
+        is_layer = isinstance(first, Tensor) and first.is_floating_point()
+        return self.hidden if is_layer or isinstance(module, nn.Embedding) else _Output(self.hidden)
+
+
+class _Stub:
+    """Stands in for a module that has weights."""
+
+    def __init__(self, probe: _Probe, module: nn.Module) -> None:
+        self._probe, self._module = probe, module
+        self.weight = probe.hidden  # some models read its dtype or device
+
+    def __call__(self, first: object = None, *args: Any, **kwargs: Any) -> Any:
+        return self._probe.answer(self._module, first)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        return self._probe.twin(value) if isinstance(value, nn.Module) else value
+
+
+def measure(
+    model: nn.Module, head: nn.Module, layer: nn.Linear, replaced: Callable[..., Any] | None = None
+) -> Finish:
+    """`head` is the module that `model` calls, and `layer` the linear layer in it.
+
+    `replaced` is the class's own forward, if another has taken its place that hands the backbone's
+    output straight to the head.
+    """
+    known = ramp(layer.out_features, "cpu").double()
+    logits = torch.cat([known, torch.full_like(known, _TINY), torch.full_like(known, _HUGE)], 1)
+    probe = _Probe(head, layer.in_features, logits)
+    ids = torch.zeros(logits.shape[:2], dtype=torch.long, device="cpu")
+    try:
+        with torch.no_grad():
+            twin, forward = probe.twin(model), replaced or type(model).forward
+            final = forward(twin, input_ids=ids, use_cache=False, return_dict=True).logits
+    except Unservable:
+        raise
+    except Exception as error:
+        raise Unservable(
+            f"its forward could not be traced from token ids to logits ({error!r})"
+        ) from error
+    if not probe.head_calls or final.shape[:-1] != ids.shape:
+        raise Unservable("its forward does not get one row of logits per token from its head")
+    if replaced and not probe.follows_backbone:
+        raise Unservable("it changes its hidden states between its backbone and its head")
+    # The slope at 0, less float64's rounding; and the value far out.
+    scale, limit = float(f"{final[0, 1, 0] / _TINY:.12g}"), float(final[0, 2, 0])
+    capped = limit < scale * _HUGE / 2
+    finish = Finish(scale, limit if capped else None, final.shape[-1])
+    finish.check(final[:, :1], 1e-5)
+    return finish
