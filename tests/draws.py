@@ -39,6 +39,8 @@ class Draw:
         self.mask.view(-1)[rng.randrange(self.mask.numel())] = True
         self.targets = self.ids(*self.shape)
         self.temperature = rng.choice([1.0, 0.7, 1.6, 0.5 + self.rand(*self.shape)])
+        # Too small to show, yet enough to drop the columns that a bias bans.
+        self.tolerance = 1e-15 if seed % 3 == 0 else 0.0
         self.lists = {}
         if self.chance(0.25):
             support = self.ids(*self.shape, rng.randint(1, 20), padding=0.3)
@@ -179,8 +181,8 @@ class Draw:
     def run(self, call):
         """`call(compute)`, in a workspace between nearly none and more than enough."""
         share = self.rng.choice([None, None, 1.0, 2.0, 4.0, 10.0])
-        options = {"overwrite_logits": len(self.inputs) == 1 and self.chance(0.4)}
-        self.overwrites = options["overwrite_logits"]
+        self.overwrites = len(self.inputs) == 1 and self.chance(0.4)
+        options = {"overwrite_logits": self.overwrites, "tolerance": self.tolerance}
         with mock.patch.object(plan, "limits_for", return_value=self.limits):
             if share is not None:
                 with pytest.raises(ValueError, match="too small") as refusal:

@@ -128,3 +128,13 @@ def test_check_objective_takes_extras_and_leaves_the_generator_alone():
     state = torch.get_rng_state()
     ph.testing.check_objective(objective, extras=lambda shape: {"x": torch.rand(shape)})
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_check_objective_gives_extra_logp_to_one_that_reads_it():
+    def check(fn):
+        objective = ph.Objective(fn, reduction="sum", scope="token")
+        ph.testing.check_objective(objective, num_extra_ids=3)
+
+    check(lambda t: t.advantages * t.extra_logp[:, 2])
+    with pytest.raises(AssertionError, match="wrong scope"):
+        check(lambda t: t.logp * t.extra_logp.mean())

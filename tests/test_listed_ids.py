@@ -1,12 +1,14 @@
 """`support` and `extra_ids`, from hidden states and from logits."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import policyhead as ph
 from policyhead import objectives
+from policyhead._head import thin
 from tests import reference
 from tests.helpers import DTYPES, Problem, assert_grads, assert_values
 
@@ -80,6 +82,17 @@ def test_a_small_workspace_and_frozen_inputs(place, use, frozen):
     if frozen:
         getattr(problem, frozen).requires_grad_(False)
     check(problem, place.compute(workspace_bytes=14_000), use)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("use", ["extra", "extra unused"])
+def test_a_tolerance_keeps_the_columns_of_unlikely_extra_ids(place, use):
+    problem = Problem.random(place, shape=(2, 5), H=16, bias=True)
+    problem.bias.data[30:] -= 40
+    problem.targets %= 30
+    with mock.patch.object(thin, "add_grads", wraps=thin.add_grads) as thinned:
+        check(problem, place.compute(tolerance=1e-9), use)
+    assert thinned.called
 
 
 def test_the_ratio_is_one_under_top_k(place):

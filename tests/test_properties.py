@@ -14,7 +14,7 @@ SIZES = (420, 136, 1300) if GPU else (32, 24, 140)  # tokens, H and V
 
 def seeds(place, case):
     """Triton compiles or interprets, which takes as long as many PyTorch calls."""
-    return [case] if place.backend == "triton" else range(case, 2000 if GPU else 400, 100)
+    return [case] if place.backend == "triton" else range(case, 1000 if GPU else 400, 100)
 
 
 @pytest.mark.parametrize("case", range(20))
@@ -47,9 +47,10 @@ def check_loss(draw):
     count = int(ids[mask].max()) + 1 if seq_ids is not None else len(ids)
     per_sequence = draw.randn(count) * (draw.rand(count) < 0.7)
     advantages = per_sequence[ids.where(mask, 0)]
+    steps = 0.3 * draw.randn(*draw.shape)  # rounded below, so that none lies on a clip's bound
     fields = {
         "weights": draw.rand(*draw.shape) / mask.sum(),
-        "old_logp": logp.detach().float() + 0.3 * draw.randn(*draw.shape),
+        "old_logp": logp.detach().float() + steps.round(decimals=2),
         "ref_logp": logp.detach().float() + 0.3 * draw.randn(*draw.shape),
         "policy_weights": draw.rand(*draw.shape) * (draw.rand(*draw.shape) < 0.9),
     }

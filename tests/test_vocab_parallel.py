@@ -82,7 +82,7 @@ def check_heads(place):
     banned.targets[0] = 30
     check(place, banned, 20, used=[1], extra_ids=extra_ids)
     half = problem(torch.float16, bias=True)  # the targets' rank lies far below an extra id
-    half.bias.data[20:] -= 42
+    half.bias.data[20:] -= 35
     half.targets.clamp_(min=20)
     check(place, half, 20, used=[0, 2], extra_ids=half.lists()[1])
     listed = problem(bias=True, softcap=5.0)

@@ -1,6 +1,7 @@
 """A check for objectives of your own."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -24,10 +25,13 @@ class _Case:
     objective: Objective
     logp: Tensor
     entropy: Tensor
+    extra_logp: Tensor
     batch: Batch
 
     @classmethod
-    def random(cls, objective: Objective, extras: _MakeExtras | None, drift: float) -> "_Case":
+    def random(
+        cls, objective: Objective, extras: _MakeExtras | None, num_extra_ids: int, drift: float
+    ) -> "_Case":
         logp = -4 * torch.rand(_SHAPE) - 0.5
         old_logp, ref_logp, sampler_logp = logp + drift * torch.randn(3, *_SHAPE)
         mask = torch.arange(_SHAPE[1]) < torch.tensor([9, 5, 7, 1, 8, 0])[:, None]
@@ -42,12 +46,18 @@ class _Case:
             group="local",
             extras=None if extras is None else extras(_SHAPE),
         )
-        return cls(objective, logp, 3 * torch.rand(_SHAPE), batch)
+        extra_logp = -4 * torch.rand(*_SHAPE, num_extra_ids) - math.log1p(num_extra_ids)
+        return cls(objective, logp, 3 * torch.rand(_SHAPE), extra_logp, batch)
 
     def run(self, dtype: torch.dtype = torch.float64, **changes: Tensor | None) -> Tensor:
-        """The loss, then its gradients for logp and for the entropy, as one vector."""
-        inputs = [x.to(dtype, copy=True).requires_grad_() for x in (self.logp, self.entropy)]
-        logprobs = LogProbs(inputs[0], inputs[1] if self.objective.needs_entropy else None)
+        """The loss, then its gradients for the head's three results, as one vector."""
+        given = (self.logp, self.entropy, self.extra_logp)
+        logp, entropy, extra = inputs = [x.to(dtype, copy=True).requires_grad_() for x in given]
+        logprobs = LogProbs(
+            logp,
+            entropy if self.objective.needs_entropy else None,
+            extra if extra.numel() else None,
+        )
         batch = replace(self.batch, **changes)  # type: ignore[arg-type]
         with torch.random.fork_rng(devices=[]):  # the same draws for an objective that samples
             loss = policy_loss(logprobs, batch, self.objective).loss
@@ -123,7 +133,9 @@ def _check_masks(case: _Case) -> None:
     )
 
 
-def check_objective(objective: Objective, *, extras: _MakeExtras | None = None) -> None:
+def check_objective(
+    objective: Objective, *, extras: _MakeExtras | None = None, num_extra_ids: int = 0
+) -> None:
     """Raise AssertionError if an objective has a wrong scope, a mask leak or a non-finite gradient.
 
     It runs small seeded batches on the CPU, and leaves torch's generator as it was.
@@ -131,16 +143,18 @@ def check_objective(objective: Objective, *, extras: _MakeExtras | None = None) 
     Args:
         objective: the one to check.
         extras: if it reads `Tokens.extras`: makes them, given the shape of `targets`.
+        num_extra_ids: if it reads `Tokens.extra_logp`: how many ids each token has.
 
     Example:
         >>> from policyhead import objectives
         >>> check_objective(objectives.gspo())
     """
     _checks.instance("objective", objective, Objective)
+    _checks.count("num_extra_ids", num_extra_ids, at_least=0)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for drift in (0.3, 1e-4):  # most tokens are clipped at one, and few at the other
-            case = _Case.random(objective, extras, drift)
+            case = _Case.random(objective, extras, num_extra_ids, drift)
             try:
                 case.run()
             except ValueError as error:

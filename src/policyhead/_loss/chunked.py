@@ -9,7 +9,7 @@ from policyhead._head import single_pass
 from policyhead._head.job import Job
 from policyhead._head.matrices import spans
 from policyhead._head.softmax import Scores, Upstream
-from policyhead._loss import evaluate
+from policyhead._loss import early
 from policyhead._loss.evaluate import Evaluation, LiveBatch
 
 
@@ -60,9 +60,9 @@ class Chunks:
     def __call__(self, rows: slice, logp: Tensor, entropy: Tensor | None) -> Upstream:
         scores = Scores(logp, entropy)
         leaves = scores.map(lambda x: x.detach().requires_grad_())
-        with torch.enable_grad(), evaluate.private_graph():
+        with torch.enable_grad(), early.private_graph():
             result = self.tokens.evaluate(rows, leaves)
-            upstream = Upstream(*evaluate.differentiate(result.loss, leaves)[:2])
+            upstream = Upstream(*early.differentiate(result.loss, leaves)[:2])
         if not _has_other_leaves(result.loss, leaves):
             result = result._replace(loss=result.loss.detach())
         self._parts.append((result, scores, upstream))

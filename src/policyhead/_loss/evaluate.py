@@ -1,6 +1,5 @@
 """Applies an objective to a batch's live tokens, all at once or a chunk at a time."""
 
-import contextlib
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -179,31 +178,3 @@ class LiveBatch:
             gap = (old_logp - sampler_logp).abs().masked_fill(shared["sampler_missing"], 0.0)
             shared |= {"sampler_gap": gap, "sampler_gap_max": gap}
         return Metrics._of(shared | own)
-
-
-def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
-    tensor, version = saved
-    if tensor._version != version:  # autograd skips this check for tensors that hooks have saved
-        raise RuntimeError(
-            "a tensor that the loss's backward needs has been modified by an inplace operation; "
-            "leave the Batch and the log-probabilities as they are until backward has run"
-        )
-    return tensor
-
-
-def private_graph() -> contextlib.AbstractContextManager[object]:
-    """For a graph that is differentiated at once, so that checkpointing must not drop it."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unchanged)
-
-
-def differentiate(loss: Tensor, scores: Scores) -> Scores:
-    """The loss's gradient for the head's outputs. Leaves the graph as it is."""
-    inputs = [x for x in scores if x is not None and x.requires_grad]
-    grads: dict[int, Tensor | None] = {}
-    if inputs and loss.requires_grad:
-        # Waking autograd's worker thread takes longer than this small graph does.
-        with torch.autograd.set_multithreading_enabled(False):
-            found = torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
-        grads = dict(zip(map(id, inputs), found, strict=True))
-    logp, *rest = (grads.get(id(x)) for x in scores)
-    return Scores(torch.zeros_like(scores.logp) if logp is None else logp, *rest)

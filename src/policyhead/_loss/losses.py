@@ -14,7 +14,7 @@ from policyhead._head.records import Compute, Head, LogProbs, spread
 from policyhead._head.request import Query
 from policyhead._head.single_pass import SinglePass
 from policyhead._head.softmax import Scores
-from policyhead._loss import chunked, evaluate
+from policyhead._loss import chunked, early, evaluate
 from policyhead._loss.batch import Batch
 from policyhead._loss.evaluate import Evaluation, LiveBatch
 from policyhead._loss.metrics import Metrics
@@ -54,9 +54,9 @@ def _whole(tokens: LiveBatch, scores: Scores) -> LossOutput:
     scores, rows = scores.map(lambda x: x.view_as(x)), slice(0, len(scores.logp))
     if not (torch.is_grad_enabled() and scores.logp.requires_grad):
         return _output(tokens, tokens.evaluate(rows, scores), scores, None)
-    with evaluate.private_graph():
+    with early.private_graph():
         result = tokens.evaluate(rows, scores)
-    active = evaluate.differentiate(result.loss, scores).active()
+    active = early.differentiate(result.loss, scores).active()
     if not result.loss.requires_grad:  # a constant: the backward must still reach the model
         result = result._replace(loss=result.loss + scores.logp[:0].sum())
     return _output(tokens, result, scores, active)

@@ -11,7 +11,7 @@ from policyhead._first_order import first_order
 from policyhead._head import backend as backends
 from policyhead._head import softmax
 from policyhead._head.transfer import Transfer
-from policyhead._loss import evaluate
+from policyhead._loss import early
 from policyhead._operands import Sums
 from policyhead.compat import _replay
 
@@ -62,10 +62,10 @@ class _WithSlopes:
         scales, shift, gap, others, moment, live, *inputs = table
         sums = Sums(shift, gap, others, moment)
         scores = softmax.Scores(softmax.scores(sums, False)[0].requires_grad_())
-        with torch.enable_grad(), evaluate.private_graph():
+        with torch.enable_grad(), early.private_graph():
             results = self.loss(scores.logp, live != 0, inputs)
             totals = [result.sum() for result in results[: self.loss.differentiable]]
-        grads = torch.stack([evaluate.differentiate(total, scores).logp for total in totals])
+        grads = torch.stack([early.differentiate(total, scores).logp for total in totals])
         constant, _, target = softmax.slopes(sums, scales, softmax.Upstream(grads, None))
         slopes = torch.stack([constant, target], -1)
         return [faulty(sums), *(result.detach() for result in results), *slopes]
