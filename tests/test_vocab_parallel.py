@@ -81,10 +81,11 @@ def check_heads(place):
     banned.bias.data[20:] = -torch.inf
     banned.targets[0] = 30
     check(place, banned, 20, used=[1], extra_ids=extra_ids)
-    half = problem(torch.float16, bias=True)  # the targets' rank lies far below an extra id
-    half.bias.data[20:] -= 35
-    half.targets.clamp_(min=20)
-    check(place, half, 20, used=[0, 2], extra_ids=half.lists()[1])
+    for gap in (35, 42):  # the targets' rank lies far below an extra id
+        half = problem(torch.float16, bias=True)
+        half.bias.data[20:] -= gap
+        half.targets.clamp_(min=20)
+        check(place, half, 20, used=[0, 2], extra_ids=half.lists()[1])
     listed = problem(bias=True, softcap=5.0)
     support, extra_ids = listed.lists()
     check(place, listed, 31, used=[0], support=support)

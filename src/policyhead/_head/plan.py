@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from policyhead._head.matrices import padded_width, size, spans, within
+from policyhead._head.matrices import padded_width, spans
 
 MIB = 1 << 20
 
@@ -136,8 +136,8 @@ class Plan:
 
     def weight_slabs(self, lead: int) -> list[slice]:
         """The rest of d weight, as the single pass adds to it."""
-        rest = slice(lead, self.costs.vocab)
-        return [within(rest, part) for part in spans(size(rest), self.limits.slab or rest.stop)]
+        parts = spans(self.costs.vocab - lead, self.limits.slab or self.costs.vocab)
+        return [slice(lead + part.start, lead + part.stop) for part in parts]
 
     def outruns_host(self, rows: int) -> bool:
         """Whether a chunk's first matmul ends before the host can have launched the objective."""
