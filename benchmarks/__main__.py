@@ -16,7 +16,7 @@ _head = functools.partial(functools.partial, head.contest)
 
 
 def _thinned(title: str, shape: Shape) -> functools.partial[timing.Contest]:
-    return _head(f"Tolerance of 0.003, {title}", shape, tolerance=0.003)
+    return _head(f"Tolerance, {title}", shape, tolerances=(0.003, 0.004, 0.005))
 
 
 GPU_CASES = {

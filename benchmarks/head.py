@@ -59,6 +59,8 @@ class Contenders:
 
     def floor(self) -> Run:
         hidden, weight = self.data.hidden.detach()[self.data.mask], self.data.weight.detach()
+        if len(weight) % 64:  # cuBLAS is several times slower on an odd vocabulary
+            weight = F.pad(weight, (0, 0, 0, -len(weight) % 64))
         if self.mode != "score":
             # Operands change a power-limited card's speed, so these look like real gradients.
             grad = torch.cat([(part @ weight.T).softmax(-1) for part in hidden.split(4096)])
@@ -138,17 +140,19 @@ def contest(
     device: torch.device,
     mode: Mode = "train",
     entropy: bool = True,
-    **compute: float,
+    workspace_bytes: int | None = None,
+    tolerances: tuple[float, ...] = (),
 ) -> Contest:
     """Peers that lack one of the shape's options are left out."""
     data = Inputs(shape, device)
-    them = Contenders(data, mode, ph.Compute(**compute), entropy)
+    them = Contenders(data, mode, ph.Compute(workspace_bytes=workspace_bytes), entropy)
     contenders = {"floor": them.floor}
     if mode != "score":
         contenders["policyhead"] = them.one_call
     contenders |= {"policyhead, linear_logprobs": them.logprobs, "TRL": them.trl}
-    if "tolerance" in compute:
-        contenders["policyhead, exact"] = Contenders(data, mode, ph.Compute()).one_call
+    for tolerance in tolerances:
+        thinned = Contenders(data, mode, ph.Compute(tolerance=tolerance))
+        contenders[f"policyhead, tolerance={tolerance}"] = thinned.one_call
     if not shape.top_k:
         contenders |= {"eager": lambda: them.through(them.plain), "torch.compile": them.compiled}
     if device.type == "cuda" and not (shape.top_k or shape.softcap):

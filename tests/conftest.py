@@ -41,7 +41,7 @@ def lead_work():
 @pytest.fixture
 def small_chunks(monkeypatch, lead_work):
     """Makes a few dozen rows take the schedules that many thousands take in real use."""
-    sizes = {"chunk": 16, "least_chunk": 4, "tile": 128, "slab": 96}
+    sizes = {"chunk": 16, "least_chunk": 4, "tile": 128}
     limits = plan.Limits(1 << 24, 1 << 20, skip_work=0, lead_work=lead_work, **sizes)
     monkeypatch.setattr(plan, "limits_for", lambda device: limits)
 

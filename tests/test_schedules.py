@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import policyhead as ph
 from policyhead import _measure, objectives
-from tests.helpers import Place, Problem
+from policyhead._head import matrices
+from tests.helpers import Place, Problem, assert_values
 
 N, H, V = 96, 16, 400
 
@@ -18,12 +19,13 @@ class Matmuls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.work = 0
+        self.work, self.lefts = 0, []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             left, right = [arg for arg in args if isinstance(arg, torch.Tensor)][-2:]
             self.work += left.numel() * right.shape[1]
+            self.lefts.append(left.shape)
         return op(*args, **kwargs or {})
 
 
@@ -90,6 +92,22 @@ class TestMatmuls:
     def test_rows_without_a_gradient_skip_the_backward(self, objective, workspace, expected):
         advantages = torch.tensor([0.0, 1, 0, 0, 0, 0, -1, 0])
         assert matmuls(dense_problem(), objective, workspace, advantages=advantages) == expected
+
+
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("vocab", [401, 407])
+def test_an_odd_vocabulary_is_multiplied_in_whole_words(vocab, transposed, add):
+    """Otherwise cuBLAS takes a slow kernel."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    odds = matrices.padded_empty(N, vocab, torch.bfloat16, device).normal_()
+    left = odds.T if transposed else odds
+    right = torch.randn(left.shape[1], H, device=device).bfloat16()
+    out = torch.ones(len(left), H, device=device)
+    with Matmuls() as counter:
+        matrices.multiply(left, right, out, 1 << 20, add)
+    assert {max(shape) for shape in counter.lefts if max(shape) > N} == {400}
+    assert_values(out, left.double() @ right.double() + add, 1e-4)
 
 
 @pytest.mark.parametrize("workspace", [3 << 20, 12 << 20, 28 << 20])

@@ -25,10 +25,13 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
 def peak_bytes(run: Callable[[], T], device: torch.device) -> tuple[int, T]:
     """The most tensor memory that `run` holds at once, its result included; and that result."""
     if device.type == "cuda":
+        # A cached block may be 1 MiB larger than was asked for, depending on what ran before.
+        kind = "requested" if torch.cuda.get_allocator_backend() == "native" else "allocated"
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)[f"{kind}_bytes.all.current"]
         result = run()
-        return torch.cuda.max_memory_allocated(device) - before, result
+        return torch.cuda.memory_stats(device)[f"{kind}_bytes.all.peak"] - before, result
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = run()

@@ -67,8 +67,23 @@ def sums_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
+def _last_word(length: int) -> int:
+    """Where a long 16-bit axis's unfinished 16-byte word starts, or 0."""
+    return length // 8 * 8 if length > 128 and length % 8 else 0
+
+
 def multiply(left: Tensor, right: Tensor, out: Tensor, spare_bytes: int, add: bool = False) -> None:
     """`out = left @ right`, or `+=`. Narrower operands are widened by the device or in pieces."""
+    # cuBLAS is five times slower unless the contiguous axis is whole 16-byte words, so the last
+    # few columns of an odd vocabulary get a matmul of their own.
+    if left.dtype.itemsize == 2:
+        height, depth = left.shape
+        if left.stride(0) == 1 and (cut := _last_word(height)):
+            multiply(left[:cut], right, out[:cut], spare_bytes, add)
+            left, out = left[cut:], out[cut:]
+        elif left.stride(1) == 1 and out.dtype != left.dtype and (cut := _last_word(depth)):
+            multiply(left[:, :cut], right[:cut], out, spare_bytes, add)
+            left, right, add = left[:, cut:], right[cut:], True
     same = left.dtype == right.dtype
     if same and left.dtype == out.dtype:
         torch.addmm(out, left, right, beta=int(add), out=out)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from policyhead._head.matrices import padded_width, spans
+from policyhead._head.matrices import padded_width
 
 MIB = 1 << 20
 
@@ -20,12 +20,11 @@ class Limits(NamedTuple):
     skip_work: int  # the rows * V * H from which finding zero gradients repays a host sync
     lead_work: int  # the rows * columns * H of a matmul that lasts as long as that sync
     odds: int = 0  # a chunk grows to hold this many, so that it outlasts the host's work on it
-    slab: int = 0  # rows of d weight that one matmul adds to; 0 for all
 
 
 # Whole waves of 128-row tiles on 132 processors. For other sizes cuBLAS may pick a slower tile.
 _WAVE = 132 * 128
-GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 38, _WAVE << 23, 600 * MIB, 3 * _WAVE)
+GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 38, _WAVE << 23, 600 * MIB)
 CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, 0, 0)
 
 
@@ -133,11 +132,6 @@ class Plan:
         """The columns of d weight to compute while waiting to learn which rows to skip."""
         columns = min(self.limits.lead_work // (rows * self.costs.width), self.costs.vocab // 4)
         return _aligned(columns) if self.skipping_pays(rows) and not self.thins else 0
-
-    def weight_slabs(self, lead: int) -> list[slice]:
-        """The rest of d weight, as the single pass adds to it."""
-        parts = spans(self.costs.vocab - lead, self.limits.slab or self.costs.vocab)
-        return [slice(lead + part.start, lead + part.stop) for part in parts]
 
     def outruns_host(self, rows: int) -> bool:
         """Whether a chunk's first matmul ends before the host can have launched the objective."""

@@ -46,8 +46,7 @@ def _add_chunk(
         if hidden is None or block is not whole:
             del hidden
             hidden = stored.weight_operand(operands, block)
-        for slab in operands.job.plan.weight_slabs(lead):
-            operands.multiply(block.matrix[:, slab].T, hidden, grads.weight[slab], add)
+        operands.multiply(block.matrix[:, lead:].T, hidden, grads.weight[lead:vocab], add)
         del hidden
     if grads.hidden is not None:
         stored.hidden_grad(operands, block, grads.hidden, len(block.matrix))
