@@ -50,6 +50,10 @@ def check_entries(name: str, entries: int, sequences: int) -> None:
         )
 
 
+def _part(values: Tensor | None, rows: slice) -> Tensor | None:
+    return None if values is None else values[rows]
+
+
 class Columns(NamedTuple):
     weights: Tensor
     advantages: Tensor
@@ -135,19 +139,16 @@ class LiveBatch:
         return self.sequences.part(rows)
 
     def evaluate(self, rows: slice, scores: Scores) -> Evaluation:
-        def part(values: Tensor | None) -> Tensor | None:
-            return None if values is None else values[rows]
-
         columns, logp = self.columns, scores.logp
         ones = None
-        policy_weights = part(columns.policy_weights)
+        policy_weights = _part(columns.policy_weights, rows)
         if policy_weights is None:
             policy_weights = ones = torch.ones_like(logp)
         tokens = Tokens(
             logp=logp,
             old_logp=logp.detach() if columns.old_logp is None else columns.old_logp[rows],
-            ref_logp=part(columns.ref_logp),
-            sampler_logp=part(columns.sampler_logp),
+            ref_logp=_part(columns.ref_logp, rows),
+            sampler_logp=_part(columns.sampler_logp, rows),
             advantages=columns.advantages[rows],
             entropy=scores.entropy,
             extra_logp=scores.extra_logp,
