@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from policyhead._head import backend
 from policyhead.compat import liger
-from tests import reference
+from tests import ranks, reference
 from tests.compat_originals import liger as original
 from tests.helpers import assert_grad, assert_grads, assert_values
 
@@ -448,16 +447,15 @@ def test_the_kernel_compiles_once_for_all_lengths_with_wide_loads():
 
 
 def rank_main(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.manual_seed(rank)
     data = Data.random()
     data.mask[: 3 * rank] = 0
     alone = data.theirs(num_items_in_batch=(15 + 4) / 2), data.theirs(num_items_in_batch=30)
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    ranks.join(rank, store)
     for entry in ("hidden", "logits"):
         assert_same(data.ours(entry), alone[0])
         assert_same(data.ours(entry, num_items_in_batch=60), alone[1])
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 def test_two_ranks_share_the_token_count(tmp_path):

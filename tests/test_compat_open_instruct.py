@@ -1,8 +1,6 @@
 """`compat.open_instruct` against its formulas in float64."""
 
 import enum
-import os
-import sys
 import warnings
 from types import SimpleNamespace
 
@@ -13,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from policyhead._head import plan
 from policyhead.compat import open_instruct as oi
-from tests import models, reference
+from tests import models, ranks, reference
 from tests.helpers import assert_grad, assert_grads, assert_values
 
 DEVICE, PAD = models.DEVICE, 5
@@ -281,12 +279,11 @@ def test_calculate_token_counts():
 
 
 def rank_main(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    ranks.join(rank, store)
     data, alone = counted(*[(3, 5, 2), (9, 0, 4)][rank]), dist.new_subgroups(1)[0]
     assert oi.calculate_token_counts(2, data, "cpu") == {0: 14, 2: 4}
     assert oi.calculate_token_counts(2, data, "cpu", alone) == [{0: 6, 2: 1}, {0: 8, 2: 3}][rank]
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 def test_token_counts_span_the_ranks(tmp_path):

@@ -1,8 +1,6 @@
 """`compat.rl_kernel` against its formulas in float64."""
 
 import itertools
-import os
-import sys
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ import torch.distributed as dist
 
 from policyhead._head import backend
 from policyhead.compat import rl_kernel
-from tests import reference
+from tests import ranks, reference
 from tests.helpers import assert_grad, assert_grads, assert_values
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -165,8 +163,7 @@ def test_linear_logp_ignores_nothing():
 
 
 def rank_main(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    ranks.join(rank, store)
     torch.manual_seed(0)
     (hidden, weight, bias), ids, upstream, exact, grads = linear_problem("cpu")
     rows = [slice(0, 17), slice(17, V)][rank]
@@ -181,7 +178,7 @@ def rank_main(rank, store):
         )
         with pytest.raises(ValueError, match="target_ids must lie in"):
             rl_kernel.linear_logp(hidden, weight, ids * 0 + V, **shard, global_vocab_size=size)
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 def test_linear_logp_over_two_shards(tmp_path):

@@ -1,7 +1,5 @@
 """Real gloo processes, on loopback, give the one-process gradient."""
 
-import datetime
-import os
 from unittest import mock
 
 import pytest
@@ -13,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 import policyhead as ph
 from policyhead import objectives
 from policyhead._head import plan
-from tests import steps
+from tests import ranks, steps
 from tests.helpers import assert_grads, assert_values
 
 EVERYONE = list(range(steps.SEQUENCES))
@@ -76,11 +74,8 @@ def check_a_sharded_weight_is_refused():
 
 
 def rank_main(rank, replicas, shards, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
     plan.limits_for = lambda device: plan.Limits(1 << 24, 1 << 20, 8, 4, 128, 0, 0)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, replicas * shards, rank)
+    ranks.join(rank, store, replicas * shards)
     replica, shard = divmod(rank, shards)
     context = dist.new_subgroups(shards)[0] if shards > 1 else None
     step = steps.Step(0)
@@ -108,7 +103,7 @@ def rank_main(rank, replicas, shards, store):
     if context:
         with pytest.raises(ValueError, match="group must include the ranks of context_group"):
             ph.loss_weights(torch.ones(1, 2), "token_mean", group="local", context_group=context)
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 @pytest.mark.parametrize(("replicas", "shards"), [(2, 1), (1, 2), (2, 2)])

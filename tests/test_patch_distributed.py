@@ -4,7 +4,6 @@ Starting the pair costs more than the cases do, so one test runs them all.
 """
 
 import contextlib
-import datetime
 import functools
 import importlib.util
 import os
@@ -23,7 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
-from tests import chores, models, trl_runs
+from tests import chores, models, ranks, trl_runs
 from tests.helpers import assert_values
 from tests.models import WAYS, Rollouts, assert_same
 
@@ -384,20 +383,17 @@ def missing(needs):
 def rank_main(rank, folder, names):
     global FOLDER
     FOLDER = folder
-    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in ranks.items()})
+    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in launch.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(minutes=10)
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", timeout, 2, rank)
+    ranks.join(rank, folder / "store")
     warnings.simplefilter("ignore", FutureWarning)
     for name in names:
         try:
             CASES[name][1]()
         except Exception as error:
             raise AssertionError(f"the case {name!r} failed") from error
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 def test_every_wrapper_gives_the_one_process_gradient(tmp_path):

@@ -1,6 +1,5 @@
 """Two gloo processes, on loopback, train as one does: under DDP, FSDP2 and each ZeRO stage."""
 
-import datetime
 import importlib.util
 import json
 import os
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from policyhead.train import TrainError
-from tests import chores, training
+from tests import chores, ranks, training
 from tests.training import Recorder, assert_close_together, run
 
 # 9 completions: the ranks get 5 and 4 to sample, 2 and 1 groups to score, and unequal numbers of
@@ -120,19 +119,16 @@ def check_refusals(folder):
 @chores.skipped()
 def rank_main(rank, folder):
     os.environ.update(
-        GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2",
         MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu",
     )  # fmt: skip
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(minutes=10)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    ranks.join(rank, folder / "store")
     for kind, recipe in CASES:
         train_and_resume(folder, kind, recipe)
     with launched_as("ddp", folder):
         run(folder / "vision", folder / "ddp-vision")
     check_refusals(folder)
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 def save_a_vision_language_model(path):

@@ -1,7 +1,5 @@
 """A vocabulary cut over gloo processes, on loopback, gives the float64 answer on every rank."""
 
-import datetime
-import os
 from unittest import mock
 
 import pytest
@@ -12,7 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import policyhead as ph
 from policyhead import objectives
-from tests import reference
+from tests import ranks, reference
 from tests.draws import Draw, check_logprobs
 from tests.helpers import Place, Problem, assert_grad, assert_values
 
@@ -149,9 +147,7 @@ def check_mistakes():
 
 
 def rank_main(rank, place, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    ranks.join(rank, store)
     torch.manual_seed(0)
     check_heads(place)
     for seed in range(2 if place.backend == "triton" else 20):
@@ -159,7 +155,7 @@ def rank_main(rank, place, store):
     check_the_worked_example(place)
     check_a_tensor_parallel_dtensor(Place("torch", torch.device("cpu")))
     check_mistakes()
-    dist.destroy_process_group()
+    ranks.leave()
 
 
 def test_two_ranks_give_the_whole_heads_answer(place, tmp_path):
