@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,10 @@ from policyhead._head import plan
 from tests.helpers import Place
 
 GPU = torch.cuda.is_available()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers hold
 
 
 def pytest_runtest_setup(item):
