@@ -19,11 +19,18 @@ def check(name: str, group: object, *, local: bool = True) -> None:
         raise TypeError(f"{name} must be {options}, got {group!r}")
 
 
+def has_default_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if has_default_group() else 1
+
+
 def resolve(group: Group, purpose: str) -> "ProcessGroup | None":
     """The group to talk to, or None for this rank alone."""
     check("group", group)
-    distributed = dist.is_available() and dist.is_initialized()
-    if group is None and distributed and dist.get_world_size() > 1:
+    if group is None and world_size() > 1:
         raise ValueError(
             f"group is required in a job of several ranks: pass the ranks {purpose} "
             "(often torch.distributed.group.WORLD), or group='local' for this rank alone"

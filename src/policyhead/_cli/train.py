@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch.distributed as dist
 
+from policyhead import _ranks
 from policyhead._cli.errors import UserError
 from policyhead._train import locations, sums, toml
 from policyhead._train.config import flag
-from policyhead._train.errors import note
+from policyhead._train.errors import is_first_process, note
 from policyhead._train.fields import kinds
 from policyhead._train.folder import Folder
 from policyhead._train.saved import OBJECT
@@ -73,7 +73,6 @@ def add_to(commands: Any) -> None:
         + ".",
         usage="%(prog)s [--config FILE.toml] [--prompts FILE --reward FILE.py:FUNCTION] [options]",
         argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,  # a later flag would change what an abbreviation means
     )
     parser.add_argument(
         "--config",
@@ -146,16 +145,15 @@ def _summary(result: Result) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    is_first = os.environ.get("RANK", "0") == "0"
     try:
         config = _config(options)
-        if config.prompts == sums.TASK["prompts"] and is_first:
+        if config.prompts == sums.TASK["prompts"] and is_first_process():
             print(sums.ABOUT, flush=True)
         result = train(config)
     except TrainError as error:
         raise UserError(str(error)) from error
     finally:
-        if dist.is_available() and dist.is_initialized():
+        if _ranks.has_default_group():
             dist.destroy_process_group()
-    if is_first:
+    if is_first_process():
         print(_summary(result))

@@ -13,7 +13,7 @@ from policyhead._live import Census, Live
 from policyhead._loss import batch as batches
 from policyhead._loss.batch import Batch
 from policyhead._loss.metrics import Metrics
-from policyhead._loss.objective import Objective, Tokens, terms_of
+from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
 from policyhead._loss.sequences import Sequences, check_ids
 
 
@@ -160,8 +160,7 @@ class LiveBatch:
         )
         with without_autocast(logp.device):
             terms = terms_of(self.objective.fn, tokens)
-            per_token = terms.policy if terms.penalty is None else terms.policy + terms.penalty
-            loss = (columns.weights[rows] * per_token).sum()
+            loss = (columns.weights[rows] * loss_of(terms)).sum()
         return Evaluation(loss, {name: x.detach() for name, x in (terms.metrics or {}).items()})
 
     def metrics(self, own: dict[str, Tensor], scores: Scores, active: Tensor | None) -> Metrics:

@@ -147,3 +147,8 @@ def terms_of(fn: ObjectiveFn, tokens: Tokens) -> Terms:
         # A token that a mask has dropped stays out even if its term overflowed.
         policy = tokens.policy_weights * torch.where(tokens.policy_weights == 0, 0.0, policy)
     return Terms(policy, penalty=terms.penalty, metrics=metrics, weighted=True)
+
+
+def loss_of(terms: Terms) -> Tensor:
+    """Each token's loss, from what `terms_of` returned."""
+    return terms.policy if terms.penalty is None else terms.policy + terms.penalty

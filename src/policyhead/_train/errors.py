@@ -27,7 +27,12 @@ def require(*modules: str, in_extra: bool = True) -> None:
         raise TrainError(f"training needs more packages: run `pip install {missing}`{extra}")
 
 
+def is_first_process() -> bool:
+    """Also before the processes have joined."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def note(message: str) -> None:
     """Tell the user, once per job, of something that is not an error."""
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         print(f"policyhead: {message}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, objectives
+from policyhead import _checks, _ranks, objectives
 from policyhead._loss.objective import Objective, Reduction, Terms, Tokens, terms_of
 from policyhead.objectives._clipped import Clipped
 from policyhead.objectives._modified import Modifier, reporting
@@ -122,19 +122,15 @@ def policy_weights(ratio: Tensor, live: Tensor, loss_type: str) -> Tensor:
     return each if shape == live.shape else each.where(live.cumsum(1) == 1, 1.0)
 
 
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def mask_decides(reduction: Reduction, num_items_in_batch: Tensor | float | None) -> bool:
     """Whether `divisors` needs only this call's mask, however that is padded."""
     if reduction == "token_mean":
-        return num_items_in_batch is None and _world_size() == 1
+        return num_items_in_batch is None and _ranks.world_size() == 1
     return reduction != "fixed_length"
 
 
 def _tokens_per_rank(live: Tensor, given: Tensor | float | None, dtype: torch.dtype) -> Tensor:
-    ranks = _world_size()
+    ranks = _ranks.world_size()
     if given is None:
         count = live.sum()
         if ranks > 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head.backend import without_autocast
-from policyhead._loss.objective import Objective, Tokens, terms_of
+from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
 from policyhead._loss.sequences import Sequences
 from policyhead.compat._liger_losses import divisors
 
@@ -66,7 +66,7 @@ class PaddedLoss:
         )
         with without_autocast(logp.device):
             terms = terms_of(self.objective.fn, tokens)
-        loss = terms.policy if terms.penalty is None else terms.policy + terms.penalty
+        loss = loss_of(terms)
         metrics = {"clip_fraction": torch.zeros_like(loss), **(terms.metrics or {})}
         names = [name for name in ("kl", "clip_fraction") if name in metrics]
         reports = [metrics[name].detach().to(loss.dtype).view(live.shape) for name in names]

@@ -203,7 +203,7 @@ def calculate_token_counts(
     if not local:
         return {}
     counts = torch.stack(local)
-    if dist.is_available() and dist.is_initialized():
+    if _ranks.has_default_group():
         dist.all_reduce(counts, group=process_group)
     totals = counts.tolist()  # a host sync: the result is numbers
     return {i: float(sum(totals[i : i + step])) for i in range(0, len(totals), step)}
