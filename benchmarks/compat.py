@@ -19,18 +19,17 @@ BETA = 0.04
 
 def linear(shape: Shape, device: torch.device) -> Contest:
     data = Inputs(shape, device)
-    mask = data.mask.int()
+    mask, them = data.mask.int(), head.Contenders(data, "train", Compute())
 
     def through(make: Any, compiled: bool = True) -> Run:
         module = make(0.0, compiled, False, epsilon_low=CLIP_LOW, epsilon_high=CLIP_HIGH)
 
         def run() -> dict[str, Tensor]:
-            leaves = (data.hidden, data.weight)
             loss, _ = module(
-                *leaves, data.targets, mask, data.advantages, old_per_token_logps=data.old_logp
-            )
-            grads = torch.autograd.grad(loss, leaves)
-            return dict(zip(("d hidden", "d weight"), grads, strict=True))
+                data.hidden, data.weight, data.targets, mask, data.advantages,
+                old_per_token_logps=data.old_logp,
+            )  # fmt: skip
+            return them.grads(loss)
 
         return run
 
@@ -39,7 +38,7 @@ def linear(shape: Shape, device: torch.device) -> Contest:
         return through(peers.load(source, "LigerFusedLinearGRPOLoss"), compiled)
 
     contenders = {
-        "floor": head.Contenders(data, "train", Compute()).floor,
+        "floor": them.floor,
         "policyhead": lambda: through(liger.LigerFusedLinearGRPOLoss),
         "Liger, compiled=True": lambda: theirs(True),
         "Liger, compiled=False": lambda: theirs(False),
@@ -70,8 +69,7 @@ class _Logits(Logits):
             "policyhead": lambda: functools.partial(call, ours),
             peer: lambda: functools.partial(call, peers.load(source, name)),
         }
-        sizes = str(shape).replace(f"H = {shape.width}, ", "")
-        return Contest(f"{name}{', ragged' * shape.rollout} ({sizes})", contenders, truth)
+        return Contest(f"{name}{', ragged' * shape.rollout} ({self.sizes})", contenders, truth)
 
 
 def liger_loss(shape: Shape, device: torch.device) -> Contest:

@@ -34,6 +34,11 @@ class Shape:
         )
 
 
+def surrogate(ratio: Tensor, advantages: Tensor) -> Tensor:
+    clipped = ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH)
+    return -torch.minimum(ratio * advantages, clipped * advantages)
+
+
 def _operands(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
     tokens, width = shape.sequences * shape.length, shape.width
     if shape.logits == "normal":
@@ -92,8 +97,7 @@ class Inputs:
     def loss(self, logp: Tensor, entropy: Tensor | None, rows: int | slice = slice(None)) -> Tensor:
         log_ratio, advantages = logp - self.old_logp[rows], self.advantages[rows, None]
         ratio = (log_ratio.mean(-1, keepdim=True) if self.shape.gspo else log_ratio).exp()
-        clipped = ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH)
-        losses = -torch.minimum(ratio * advantages, clipped * advantages)
+        losses = surrogate(ratio, advantages)
         if self.shape.gspo:
             gap = self.ref_logp[rows] - logp
             losses = losses + KL_COEF * (gap.expm1() - gap) - ENTROPY_COEF * entropy

@@ -32,6 +32,7 @@ class Logits:
             self.advantages = torch.randn(rows)
             lengths = torch.linspace(length / 4 if shape.rollout else length, length, rows)
             self.mask = (torch.arange(length) < lengths[:, None]).int()
+        self.sizes = str(shape).replace(f"H = {shape.width}, ", "")
         self.checked = (-1, slice(min(_CHECKED, length)))
         self.logits.requires_grad_()
 
@@ -75,5 +76,5 @@ def contest(shape: Shape, device: torch.device) -> Contest:
         "policyhead": lambda: through(lambda *args: ph.token_logprobs(*args).logp),
         "torch.compile": lambda: through(torch.compile(_plain, dynamic=False)),
     }
-    title = f"token_logprobs ({str(shape).replace(f'H = {shape.width}, ', '')})"
+    title = f"token_logprobs ({data.sizes})"
     return Contest(title, contenders, {"logp": data.logp, "d logits": exact[0]})

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import policyhead as ph
 from benchmarks import peers
-from benchmarks.inputs import CLIP_HIGH, CLIP_LOW
+from benchmarks.inputs import CLIP_HIGH, CLIP_LOW, surrogate
 from benchmarks.timing import Contest, Run
 
 Forward = Callable[[], tuple[Tensor, Tensor | None]]  # the loss, and logp
@@ -95,9 +95,8 @@ class _Step:
         return step
 
     def dapo(self, logp: Tensor) -> tuple[Tensor, Tensor]:
-        ratio, advantages = (logp - self.old_logp).exp(), self.advantages[:, None]
-        clipped = ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH)
-        return -(torch.minimum(ratio * advantages, clipped * advantages) * self.weights).sum(), logp
+        losses = surrogate((logp - self.old_logp).exp(), self.advantages[:, None])
+        return (losses * self.weights).sum(), logp
 
     def floor(self) -> Run:
         """A head with one column."""
