@@ -21,6 +21,8 @@ class HeadCall:
     """One forward's worth of state."""
 
     is_head_call = True
+    # `installed` binds this object as a method, and whoever inspects a method expects a name.
+    __name__ = "forward"
 
     def __init__(self, fn: Fn, finish: Finish, compute: Compute | None) -> None:
         self.fn, self.finish, self.compute = fn, finish, compute
