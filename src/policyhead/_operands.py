@@ -84,3 +84,20 @@ class Partition(NamedTuple):
     numbers: Tensor  # [2]: the flags that are set, and those of them that break a rule
     order: Tensor  # the set positions, rising; then the others, falling
     ids: Tensor  # begins with the ids at the set positions, if there were ids
+
+
+class AttentionRules(NamedTuple):
+    """Who sees whom in a prefix tree, and how a dot product becomes a score."""
+
+    ends: Tensor  # [n] int32 on the host: key j is seen by query i if j <= i < ends[j]
+    positions: Tensor  # [n] int32 on the host: each token's depth
+    window: int | None  # and only if the key lies fewer than this many positions back
+    scale: float
+    softcap: float | None
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from ordinary host memory would wait for all the work that the GPU has queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -70,3 +70,39 @@ def precision(gpu: Gpu, dtype: torch.dtype) -> str | None:
     if dtype != torch.float32:
         return None
     return "tf32x3" if gpu.vendor == "cuda" else "ieee"
+
+
+class AttentionTiling(NamedTuple):
+    tile: int  # the tokens that a program owns
+    block: int  # the tokens of the other side that it takes at a time
+    warps: int
+    stages: int
+
+
+class AttentionTilings(NamedTuple):
+    forward: AttentionTiling
+    query_grad: AttentionTiling
+    key_grad: AttentionTiling
+
+
+# By the head's width, rounded up to a power of two. Up to 256, each is the fastest of four to ten
+# that were timed on an H200, on four of the benchmark's workloads.
+_HOPPER_ATTENTION = {
+    64: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    128: ((128, 32, 4, 4), (128, 64, 8, 3), (64, 64, 4, 2)),
+    256: ((64, 64, 4, 3), (128, 16, 8, 3), (64, 64, 8, 2)),
+}
+# These have not been timed. They fit the 99 KiB of shared memory that the smallest GPUs have.
+_PORTABLE_ATTENTION = {
+    64: ((64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 2)),
+    128: ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
+    256: ((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 8, 1)),
+    512: ((32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
+
+
+@functools.cache
+def attention_tilings(gpu: Gpu, width: int) -> AttentionTilings:
+    hopper = gpu.has_tma and gpu.generation == 9
+    table = _PORTABLE_ATTENTION | (_HOPPER_ATTENTION if hopper else {})
+    return AttentionTilings(*(AttentionTiling(*sizes) for sizes in table[max(width, 64)]))

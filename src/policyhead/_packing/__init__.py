@@ -1,0 +1,1 @@
+"""Lays sequences out so that a model runs each shared token once. It knows no model."""

@@ -1,0 +1,194 @@
+"""Causal attention over a prefix tree, as an operator that `torch.compile` takes whole.
+
+Tensors are `[tokens, heads, width]`. The Triton kernels serve 16-bit inputs on a GPU. Their twins
+here serve everything else, a tile of queries at a time, so that memory never grows with the square
+of the row's length.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from policyhead import _checks
+from policyhead._first_order import first_order
+from policyhead._head import backend as backends
+from policyhead._head.matrices import spans
+from policyhead._operands import AttentionRules, upload
+
+_TILE = 256  # queries
+_KERNELS_WIDEST = 512
+
+
+def _tiles(
+    query: Tensor, key: Tensor, rules: AttentionRules
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | float]]:
+    """Each tile's rows, the keys that any of them sees, their scores, and the cap's derivative.
+
+    `query` is `[key heads, group, tokens, width]` and `key` is `[key heads, 1, tokens, width]`.
+    """
+    ends, positions = rules.ends, rules.positions
+    for rows in spans(len(ends), _TILE):
+        keys = (ends[: rows.stop] > rows.start).nonzero()[:, 0]
+        if rules.window is not None:
+            keys = keys[positions[rows].min() - positions[keys] < rules.window]
+        queries = torch.arange(rows.start, rows.stop, device="cpu")[:, None]
+        seen = (keys <= queries) & (queries < ends[keys])
+        if rules.window is not None:
+            seen &= positions[rows, None] - positions[keys] < rules.window
+        keys = upload(keys, key.device)
+        scores = (query[:, :, rows] * rules.scale) @ key[:, :, keys].mT
+        slope: Tensor | float = 1.0
+        if rules.softcap is not None:
+            squashed = (scores / rules.softcap).tanh()
+            scores, slope = squashed * rules.softcap, 1 - squashed.square()
+        yield rows, keys, scores.masked_fill_(upload(~seen, key.device), -math.inf), slope
+
+
+def _grouped(key_heads: int, *tensors: Tensor) -> list[Tensor]:
+    """In the dtype of sums, as `[key heads, group, tokens, width]`."""
+    dtype = _checks.wide(tensors[0].dtype)
+    return [x.to(dtype).transpose(0, 1).unflatten(0, (key_heads, -1)) for x in tensors]
+
+
+def _ungrouped(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.flatten(0, 1).transpose(0, 1).to(dtype).contiguous()
+
+
+def plain_forward(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, rules: AttentionRules
+) -> tuple[Tensor, Tensor]:
+    """The output, and each row's log-sum-exp as `[heads, tokens]`."""
+    q, k, v = _grouped(key.shape[1], query, key, value)
+    out, log_sums = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3])
+    for rows, keys, scores, _ in _tiles(q, k, rules):
+        log_sum = scores.logsumexp(-1)
+        if sinks is not None:  # a sink is one more key, whose value is 0
+            log_sum = log_sum.logaddexp(sinks.to(q.dtype).view(*q.shape[:2], 1))
+        log_sums[:, :, rows] = log_sum
+        out[:, :, rows] = scores.sub_(log_sum[..., None]).exp_() @ v[:, :, keys]
+    return _ungrouped(out, query.dtype), log_sums.flatten(0, 1)
+
+
+def plain_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    d_out: Tensor,
+    rules: AttentionRules,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The three gradients, and each row's `out . d_out` as `[heads, tokens]`."""
+    q, k, v, mixed, grad = _grouped(key.shape[1], query, key, value, out, d_out)
+    deltas, log_sums = (mixed * grad).sum(-1), log_sums.view(q.shape[:3])
+    d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
+    for rows, keys, scores, slope in _tiles(q, k, rules):
+        p = scores.sub_(log_sums[:, :, rows, None]).exp_()
+        d_p = grad[:, :, rows] @ v[:, :, keys].mT
+        d_products = d_p.sub_(deltas[:, :, rows, None]).mul_(p).mul_(slope * rules.scale)
+        d_q[:, :, rows] = d_products @ k[:, :, keys]
+        # No key stands twice in `keys`, so these sums have a fixed order on any device.
+        d_k.index_add_(2, keys, (d_products.mT @ q[:, :, rows]).sum(1, keepdim=True))
+        d_v.index_add_(2, keys, (p.mT @ grad[:, :, rows]).sum(1, keepdim=True))
+    d_query, d_key, d_value = (_ungrouped(x, query.dtype) for x in (d_q, d_k, d_v))
+    return d_query, d_key, d_value, deltas.flatten(0, 1)
+
+
+def _implementation(backend: str, key: Tensor, value: Tensor) -> tuple[Callable[..., Any], ...]:
+    suits = key.dtype.itemsize == 2 and max(key.shape[2], value.shape[2]) <= _KERNELS_WIDEST
+    if suits and backends.choose(backend, key.device, key.dtype) == "triton":
+        from policyhead._kernels import attention_launch
+
+        return attention_launch.forward, attention_launch.backward
+    return plain_forward, plain_backward
+
+
+_RULES = "Tensor ends, Tensor positions, SymInt? window, float scale, float? softcap, str backend"
+_define = functools.partial(torch.library.custom_op, mutates_args=())
+
+
+@_define(
+    "policyhead::tree_attention",
+    schema=f"(Tensor query, Tensor key, Tensor value, Tensor? sinks, {_RULES}) -> (Tensor, Tensor)",
+)
+def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
+    *rules, backend = rest
+    with backends.working_on(query.device):
+        return _implementation(backend, key, value)[0](
+            query, key, value, sinks, AttentionRules(*rules)
+        )
+
+
+@_forward.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    tokens, heads, _ = query.shape
+    log_sums = query.new_empty(heads, tokens, dtype=_checks.wide(query.dtype))
+    return query.new_empty(tokens, heads, value.shape[2]), log_sums
+
+
+@_define(
+    "policyhead::tree_attention_backward",
+    schema="(Tensor query, Tensor key, Tensor value, Tensor out, Tensor log_sums, Tensor d_out, "
+    f"{_RULES}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+def _backward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    out, log_sums, d_out, *rules, backend = rest
+    with backends.working_on(query.device):
+        *grads, deltas = _implementation(backend, key, value)[1](
+            query, key, value, out, log_sums, d_out, AttentionRules(*rules)
+        )
+    return *grads, deltas.contiguous()
+
+
+@_backward.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sums: Tensor, *rest: Any) -> Any:
+    return tuple(x.new_empty(x.shape) for x in (query, key, value, log_sums))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.rest = inputs[4:]
+
+
+@first_order
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, sinks, out, log_sums = ctx.saved_tensors
+    *grads, deltas = _backward(query, key, value, out, log_sums, d_out, *ctx.rest)
+    d_sinks = None
+    if ctx.needs_input_grad[3]:
+        d_sinks = -((sinks[:, None] - log_sums).exp() * deltas).sum(1).to(sinks.dtype)
+    return *grads, d_sinks, *[None] * len(ctx.rest)
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rules: AttentionRules,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """What each token would get from causal attention over its own sequence alone.
+
+    Keys and values may have fewer heads than queries, and values another width. `sinks` holds one
+    logit per head that joins every softmax. Autocast applies as it does to torch's own attention.
+    """
+    dtype, device, width = value.dtype, value.device.type, value.shape[2]
+    if dtype != torch.float64 and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    # The kernels read whole 16-byte words. Zeros add nothing to a dot product.
+    operands = (
+        F.pad(x.to(dtype), (0, -x.shape[2] % 8)) if x.shape[2] % 8 else x.to(dtype)
+        for x in (query, key, value)
+    )
+    out = _forward(*operands, sinks, *rules, backend)[0]
+    return out[..., :width] if width % 8 else out

@@ -1,0 +1,162 @@
+"""Cuts a step's sequences into forward passes, and deals the passes out to the ranks.
+
+Everything here is arithmetic on lengths, and near linear in the number of sequences.
+"""
+
+import functools
+import itertools
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from policyhead import _checks
+from policyhead._packing import packs
+from policyhead._packing.packs import Entry, Pack
+
+# On an H200, a 1.7B model has left the host behind well before this size.
+_DEFAULT_TOKENS = 16_384
+# A token this deep spends about as long on attention as on the rest of a 1.7B model.
+_ATTENTION_DEPTH = 30_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    """How rollouts are cut into forward passes. No setting changes the gradient.
+
+    Args:
+        max_tokens: the most tokens in one pass, which bounds the memory. A longer rollout runs
+            alone. None means 16,384, or a quarter more than the longest rollout if that is more,
+            so that even a very long prompt is shared.
+        share: run a prefix that several rollouts have in common only once.
+        ties: what becomes of a rollout whose gradient is provably 0. `"score"` runs it without a
+            graph, so the loss and the metrics stay as they were. `"skip"` never runs it, so the
+            metrics cover the others only. `"train"` treats it as any other. The loss's
+            denominators always count it.
+    """
+
+    max_tokens: int | None = None
+    share: bool = True
+    ties: Literal["train", "score", "skip"] = "score"
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            _checks.count("max_tokens", self.max_tokens)
+        _checks.flag("share", self.share)
+        _checks.choice("ties", self.ties, ("train", "score", "skip"))
+
+
+def token_limit(packing: Packing, entries: Sequence[Entry]) -> int:
+    longest = max((entry.length for entry in entries), default=0)
+    return packing.max_tokens or max(_DEFAULT_TOKENS, longest * 5 // 4)
+
+
+class Pass(NamedTuple):
+    tokens: int  # padding included
+    work: float
+    pack: Callable[[], Pack]  # only the rank that runs it lays it out
+
+
+def _work(length: int) -> float:
+    """Of a sequence's first `length` tokens."""
+    return length + length * length / (2 * _ATTENTION_DEPTH)
+
+
+def _shared(entries: Sequence[Entry], share: bool) -> list[int]:
+    return packs.shared_lengths(entries) if share else [0] * len(entries)
+
+
+def _whole_rounds(passes: int, ranks: int) -> int:
+    return -(-passes // ranks) * ranks
+
+
+def cut_trees(entries: Sequence[Entry], share: bool, limit: int, ranks: int) -> list[Pass]:
+    """The fewest passes that give every rank as many, cut where little is shared, and evenly.
+
+    The prefix that is shared across a cut runs on both sides. A small pass costs as much as a
+    larger one, since the device then waits for the host.
+    """
+    entries = sorted(entries)
+    count, shared = len(entries), _shared(entries, share)
+    lengths = [entry.length for entry in entries]
+    # What the entries before each one add to the tree, in tokens and in work.
+    added = list(zip(lengths, shared, strict=True))
+    tokens = [0, *itertools.accumulate(length - common for length, common in added)]
+    work = [0.0, *itertools.accumulate(_work(length) - _work(common) for length, common in added)]
+    # Where a pass that starts at each entry must stop, and how many are needed from there on.
+    furthest, needed = [0] * count, [0] * (count + 1)
+    for start in reversed(range(count)):
+        room = max(limit, lengths[start]) - shared[start]
+        furthest[start] = bisect_right(tokens, tokens[start] + room) - 1
+        needed[start] = 1 + needed[furthest[start]]
+
+    passes, start, in_every_pass = [], 0, _work(min(shared[1:], default=0))
+    for later in reversed(range(min(_whole_rounds(needed[0], ranks), count))):
+        stop, before = count, work[start] - _work(shared[start])
+        if later:
+            even = (work[count] - before + later * in_every_pass) / (later + 1)
+            # A slight unevenness is free on one rank. With more, the others wait for the slowest.
+            _, stop = min(
+                (shared[end] + ranks * (work[end] - before - even) ** 2 / even, end)
+                for end in range(start + 1, min(furthest[start], count - later) + 1)
+                if needed[end] <= later
+            )
+        size = shared[start] + tokens[stop] - tokens[start]
+        pack = functools.partial(packs.as_tree, entries[start:stop], share)
+        passes.append(Pass(size, work[stop] - before, pack))
+        start = stop
+    return passes
+
+
+def cut_rows(entries: Sequence[Entry], share: bool, limit: int, ranks: int) -> list[Pass]:
+    """Rows of like length. With `share`, a sequence that begins a longer one has no row."""
+    entries = sorted(entries)
+    rows: list[list[Entry]] = []
+    for entry, common in zip(entries, _shared(entries, share), strict=True):
+        if not rows or common < rows[-1][-1].length:
+            rows.append([])
+        rows[-1].append(entry)
+    rows.sort(key=lambda row: -row[-1].length)
+
+    def width(batch: list[list[Entry]]) -> int:
+        return batch[0][-1].length
+
+    batches: list[list[list[Entry]]] = []
+    padding = 0
+    for row in rows:
+        if batches:
+            padding += width(batches[-1]) - row[-1].length
+        # One more pass is taken to cost what an eighth of a full one does.
+        if (
+            not batches
+            or (len(batches[-1]) + 1) * width(batches[-1]) > limit
+            or padding > limit / 8
+        ):
+            batches.append([])
+            padding = 0
+        batches[-1].append(row)
+    for _ in range(min(_whole_rounds(len(batches), ranks), len(rows)) - len(batches)):
+        largest = max((x for x in batches if len(x) > 1), key=lambda x: len(x) * width(x))
+        half = len(largest) // 2
+        batches.append(largest[half:])
+        del largest[half:]
+    return [
+        Pass(len(x) * width(x), len(x) * _work(width(x)), functools.partial(packs.as_rows, x))
+        for x in batches
+    ]
+
+
+def deal(passes: Sequence[Pass], ranks: int) -> list[list[Pass | None]]:
+    """Each rank's passes: equally many, and of like work in each round. None fills a gap.
+
+    Sharded ranks wait for each other in every pass, and the others at the end of the step.
+    """
+    heaviest_first = sorted(passes, key=lambda x: -x.work)
+    hands: list[list[Pass | None]] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for first in range(0, len(passes), ranks):
+        idlest_first = sorted(range(ranks), key=loads.__getitem__)
+        for rank, one in itertools.zip_longest(idlest_first, heaviest_first[first : first + ranks]):
+            hands[rank].append(one)
+            loads[rank] += 0 if one is None else one.work
+    return hands
