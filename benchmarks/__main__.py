@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import aggregate, compat, head, logits, peers, report, step, timing
+from benchmarks import aggregate, compat, head, logits, peers, report, step, timing, update
 from benchmarks.inputs import Shape
 
 _head = functools.partial(functools.partial, head.contest)
@@ -46,6 +46,7 @@ GPU_CASES = {
     "aggregate": aggregate.contest,
     **compat.CASES,
     **step.CASES,
+    **update.CASES,
 }
 CPU_CASES = {
     "small": _head("Dense", Shape(576, length=128, vocab=49_152, dtype=torch.float32)),
@@ -77,7 +78,7 @@ def main(arguments: list[str] | None = None) -> None:
     for name in options.cases or (GPU_CASES if device.type == "cuda" else CPU_CASES):
         contest = cases[name](device)
         if options.only:
-            starts = ("floor", *options.only.split(","))
+            starts = (next(iter(contest.contenders)), *options.only.split(","))
             contest.contenders = {
                 k: v for k, v in contest.contenders.items() if k.startswith(starts)
             }

@@ -13,12 +13,14 @@ def _error(name: str, value: float | None) -> str:
 
 def table(title: str, results: list[Result]) -> str:
     errors = list(dict.fromkeys(name for result in results for name in result.errors))
-    header = ["", "ms", "÷ floor", "spread", "peak GiB", *(f"{name} error" for name in errors)]
+    has_floor = results[0].name.startswith("floor")
+    ratio = "÷ floor" if has_floor else "speed-up"
+    header = ["", "ms", ratio, "spread", "peak GiB", *(f"{name} error" for name in errors)]
     rows = [header, ["---"] + ["---:"] * (len(header) - 1)]
     for r in results:
         if r.failure is None:
-            cells = [f"{r.milliseconds:.4g}", f"{r.ratio:.3f}", f"{r.spread:.0%}"]
-            cells.append(f"{r.peak_gib:.2f}")
+            cells = [f"{r.milliseconds:.5g}", f"{r.ratio if has_floor else 1 / r.ratio:.3f}"]
+            cells += [f"{r.spread:.0%}", f"{r.peak_gib:.2f}"]
             rows.append([r.name, *cells, *(_error(name, r.errors.get(name)) for name in errors)])
     lines = [f"### {title}", "", *(f"| {' | '.join(row)} |" for row in rows)]
     if missing := [f"{r.name} ({r.failure})" for r in results if r.failure]:
@@ -45,7 +47,7 @@ def plot(cases: dict[str, list[Result]], subtitle: str, path: Path) -> None:
                 handles[r.name] = axes.scatter(max(r.peak_gib, 1e-3), r.ratio, **style)
         axes.axhline(1, color="grey", linewidth=0.8, linestyle="--")
         axes.set_xscale("log", base=2)
-        axes.set(xlabel="peak memory, GiB", ylabel="time ÷ floor")
+        axes.set(xlabel="peak memory, GiB", ylabel=f"time ÷ {results[0].name.partition(':')[0]}")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.set_title(title.replace(" (", "\n("), fontsize=9)

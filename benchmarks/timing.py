@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -12,16 +13,18 @@ from policyhead import _measure
 
 Run = Callable[[], Mapping[str, Tensor]]
 _SETTLING_SECONDS = 0.3
+_TIMED_ONCE_ABOVE = 30.0  # seconds, against which a first call's compiling does not show
 
 
 @dataclass
 class Contest:
-    """One case. The first contender is the floor; each is built only when its turn comes."""
+    """One case. The first contender is the floor or the baseline. Each is built in its turn."""
 
     title: str
     contenders: dict[str, Callable[[], Run]]
-    truth: Mapping[str, Tensor]  # by the names that a run returns
+    truth: Mapping[str, Tensor] | None  # by the names that a run returns; None: the first's
     kernel_time: bool = False  # for work so short that wall time would show only the host
+    takes_seconds: bool = False  # so the clock settles within a call, and a turn is one call
 
 
 @dataclass
@@ -51,12 +54,14 @@ def _kernel_seconds(run: Run, device: torch.device, calls: int = 10) -> float:
 
 
 def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -> list[Result]:
-    results, runs = [], []
+    results, runs, truth = [], [], contest.truth
     for name, build in contest.contenders.items():
         result = Result(name)
         try:
             run = build()
-            run()  # compiles
+            if not contest.takes_seconds:
+                run()  # compiles
+            start = time.perf_counter()
             peak, outputs = _measure.peak_bytes(run, device)
         except ModuleNotFoundError as error:
             result.failure = f"needs {error.name}"
@@ -66,19 +71,25 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
             result.failure = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:80]}"
         else:
             result.peak_gib = peak / 2**30
-            result.errors = {key: _error(key, x, contest.truth[key]) for key, x in outputs.items()}
+            truth = outputs if truth is None else truth
+            result.errors = {key: _error(key, x, truth[key]) for key, x in outputs.items()}
             del outputs
-            runs.append((result, run, []))
+            first = time.perf_counter() - start  # reading an error has waited for the device
+            is_timed = contest.takes_seconds and first > _TIMED_ONCE_ABOVE
+            runs.append((result, None if is_timed else run, [first] * is_timed))
         results.append(result)
     clock = _kernel_seconds if contest.kernel_time else _measure.seconds
     for turn in range(rounds):
         # A card's clock answers to the last few tenths of a second, so no contender always
         # follows the same one, and each first runs until the clock has settled on its load.
         for _, run, times in random.Random(turn).sample(runs, len(runs)):
+            if run is None:
+                continue
             warmed = 0.0
-            while warmed < _SETTLING_SECONDS:
+            while warmed < _SETTLING_SECONDS and not contest.takes_seconds:
                 warmed += _measure.seconds(run, device)
-            times.append(statistics.median(clock(run, device) for _ in range(repeats)))
+            calls = 1 if contest.takes_seconds else repeats
+            times.append(statistics.median(clock(run, device) for _ in range(calls)))
     floor = statistics.median(runs[0][2])
     for result, _, times in runs:
         median = statistics.median(times)

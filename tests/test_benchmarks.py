@@ -1,14 +1,16 @@
-"""The training-step benchmark compares like with like."""
+"""The benchmarks of a whole step compare like with like."""
 
 import dataclasses
 
 import pytest
 import torch
 
-from benchmarks import step
+from benchmarks import step, update
+from benchmarks.workloads import WORKLOADS, Workload
 from tests import models
 
 pytest.importorskip("transformers")
+TINY = {"width": 32, "mlp_width": 48, "layers": 1, "heads": 2, "kv_heads": 1, "vocab": 301}
 
 
 @pytest.mark.parametrize(("name", "millions"), [("step-0.5b", 494), ("step-1.7b", 1721)])
@@ -20,8 +22,7 @@ def test_the_models_have_qwens_sizes(name, millions):
 @pytest.mark.parametrize("name", step.SHAPES)
 def test_every_head_gives_the_optimizer_the_same_gradient(name, monkeypatch):
     pytest.importorskip("trl.trainer.utils")  # or the benchmark puts a stand-in in its place
-    sizes = {"width": 32, "mlp_width": 48, "layers": 1, "heads": 2, "kv_heads": 1, "vocab": 301}
-    shape = dataclasses.replace(step.SHAPES[name], **sizes, sequences=2, prompt=3, completion=9)
+    shape = dataclasses.replace(step.SHAPES[name], **TINY, sequences=2, prompt=3, completion=9)
     seen, update = [], torch.optim.AdamW.step
 
     def watched(optimizer):
@@ -36,3 +37,29 @@ def test_every_head_gives_the_optimizer_the_same_gradient(name, monkeypatch):
         # Both bounds are a few roundings to bf16.
         torch.testing.assert_close(out["logp"], contest.truth["logp"], atol=1e-2, rtol=0)
         assert (grad - seen[-1]).norm() <= 2e-2 * seen[-1].norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    {
+        "alike": 16_384,
+        "short": 41_861,
+        "reasoning": 85_922,
+        "context": 100_460,
+        "agent": 202_911,
+    }.items(),
+)
+def test_the_workloads_are_those_that_the_manual_describes(name, tokens):
+    samples = WORKLOADS[name].samples(151_936)
+    assert sum(len(x.prompt) + len(x.completion) for x in samples) == tokens
+
+
+def test_every_way_to_update_gives_the_optimizer_the_same_gradient():
+    pytest.importorskip("trl.trainer.utils")
+    shape = dataclasses.replace(step.SHAPES["step-1.7b"], **TINY)
+    samples = Workload(3, 4, 3, 6, groups=2, group_size=2, turns=2).samples(shape.vocab)
+    made = update.Update(update.build(shape, models.DEVICE), samples, max_tokens=60)
+    exact = made.exact()["d model"]
+    for build in made.contenders().values():
+        # The bound is a few roundings to bf16.
+        assert (build()()["d model"] - exact).norm() <= 2e-2 * exact.norm()

@@ -18,9 +18,10 @@ LAYERS = [
     {"_eager", "_live"},
     {"_kernels"},
     {"_head"},
-    {"_loss"},
+    {"_loss", "_packing"},
     {"advantages", "objectives", "testing"},
     {"integrations"},
+    {"_update"},
     {"compat", "_train"},
     {"train"},
     {"_cli"},
@@ -64,9 +65,9 @@ def test_a_part_imports_only_what_lies_beneath_it(part):
     assert parts_used_by(part) <= allowed | ({"__init__"} if part in LEAVES else set())
 
 
-def test_the_package_takes_only_patch_and_unpatch_from_the_leaves():
+def test_the_package_takes_only_patch_unpatch_and_the_update_from_the_leaves():
     names = [name.split(".") for name in imported_by("__init__")]
-    assert {name[-1] for name in names if name[1] in LEAVES} == {"patch", "unpatch"}
+    assert {name[-1] for name in names if name[1] in LEAVES - {"_update"}} == {"patch", "unpatch"}
 
 
 @pytest.mark.parametrize("part", ["objectives", "advantages"])
@@ -74,7 +75,7 @@ def test_objectives_know_no_vocabulary(part):
     assert not parts_used_by(part) & {"_head", "_kernels", "_operands"}
 
 
-@pytest.mark.parametrize("part", sorted(DEPTH.keys() - LEAVES))
+@pytest.mark.parametrize("part", sorted(DEPTH.keys() - LEAVES | {"_update"}))
 def test_the_core_needs_only_torch(part):
     assert libraries_used_by(part) <= {"torch", "triton" if part == "_kernels" else "torch"}
 

@@ -1,4 +1,4 @@
-"""Hidden states to log-probabilities, policy losses and gradients, in three matmuls."""
+"""Rollouts to log-probabilities, policy losses and gradients, with each token computed once."""
 
 from policyhead import advantages, objectives, testing
 from policyhead._head.linear import linear_logprobs
@@ -10,6 +10,10 @@ from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead._loss.weights import loss_weights
+from policyhead._packing.plan import Packing
+from policyhead._update.api import forward_backward, score
+from policyhead._update.rollouts import Rollouts
+from policyhead._update.step import StepOutput, Work
 from policyhead.integrations._patch import patch, unpatch
 
 __version__ = "0.1.0"
@@ -22,9 +26,14 @@ __all__ = [
     "LossOutput",
     "Metrics",
     "Objective",
+    "Packing",
+    "Rollouts",
+    "StepOutput",
     "Terms",
     "Tokens",
+    "Work",
     "advantages",
+    "forward_backward",
     "linear_logprobs",
     "linear_policy_loss",
     "loss_weights",
@@ -32,6 +41,7 @@ __all__ = [
     "patch",
     "policy_loss",
     "ratio_clip_aggregate",
+    "score",
     "testing",
     "token_logprobs",
     "unpatch",

@@ -1,5 +1,6 @@
 """Process groups: what a `group` argument means, and small exchanges between ranks."""
 
+import io
 import json
 from typing import Any, Literal, TypeAlias
 
@@ -63,5 +64,29 @@ def gather(value: Any, group: "ProcessGroup | None") -> list[Any]:
     """Every rank's JSON value. `all_gather_object` would need NumPy."""
     if group is None or group.size() == 1:
         return [value]
-    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-    return [json.loads(bytes(part.tolist())) for part in gather_vectors(text, group)]
+    return [json.loads(part) for part in _gather_bytes(json.dumps(value).encode(), group)]
+
+
+def gather_tensors(nest: Any, group: "ProcessGroup") -> list[Any]:
+    """Every rank's dict or list of host tensors, in one exchange however many they are."""
+    file = io.BytesIO()
+    torch.save(nest, file)
+    parts = _gather_bytes(file.getvalue(), group)
+    return [torch.load(io.BytesIO(part), weights_only=True) for part in parts]
+
+
+def _gather_bytes(mine: bytes, group: "ProcessGroup") -> list[bytearray]:
+    parts = gather_vectors(torch.frombuffer(bytearray(mine), dtype=torch.uint8), group)
+    everyone = [bytearray(len(part)) for part in parts]
+    for buffer, part in zip(everyone, parts, strict=True):
+        torch.frombuffer(buffer, dtype=torch.uint8).copy_(part)
+    return everyone
+
+
+def summed(tensor: Tensor, group: "ProcessGroup | None") -> Tensor:
+    """The sum of every rank's tensor."""
+    if group is None or group.size() == 1:
+        return tensor
+    total = tensor.to(_device_for(group), copy=True)
+    dist.all_reduce(total, group=group)
+    return total.to(tensor.device)

@@ -17,6 +17,7 @@ from policyhead._loss.objective import Objective
 __all__ = ["check_objective"]
 
 _SHAPE = torch.Size([6, 9])
+_ADVANTAGES = (1.0, -0.7, 0.0, 0.4, -1.5, 0.9)
 _MakeExtras = Callable[[torch.Size], Mapping[str, Tensor]]
 
 
@@ -38,7 +39,7 @@ class _Case:
         batch = Batch(
             targets=torch.zeros(_SHAPE, dtype=torch.int64),
             mask=mask,
-            advantages=torch.tensor([1.0, -0.7, 0.0, 0.4, -1.5, 0.9]),
+            advantages=torch.tensor(_ADVANTAGES),
             weights=mask * (0.5 + torch.rand(_SHAPE)) / mask.sum(),
             old_logp=old_logp,
             ref_logp=ref_logp,
@@ -126,11 +127,26 @@ def _check_masks(case: _Case) -> None:
     _require(
         _same(
             case.run(policy_weights=silenced),
-            case.run(policy_weights=silenced, advantages=-2 * case.batch.advantages),
+            case.run(policy_weights=silenced, advantages=-2 * torch.tensor(_ADVANTAGES)),
         ),
         "mask leak: advantages still act where policy_weights are 0, so masks and corrections "
         "would not hold. Keep them in the policy term, and with weighted=True apply the weights",
     )
+
+
+def _check_promises(case: _Case) -> None:
+    _require(
+        case.objective.needs_advantages or _same(case.run(advantages=None), case.run()),
+        "false promise: it has needs_advantages=False, but the advantages change its result",
+    )
+    if case.objective.zero_at_ties:
+        tie = (case.batch.weights > 0) & (torch.tensor(_ADVANTAGES) == 0)[:, None]
+        for old_logp in case.batch.old_logp, None:
+            _require(
+                not case.run(mask=tie, old_logp=old_logp)[1:].any(),
+                "false promise: it has zero_at_ties=True, but a sequence whose advantage is 0 has "
+                "a gradient, as under a KL or an entropy bonus",
+            )
 
 
 def check_objective(
@@ -138,6 +154,7 @@ def check_objective(
 ) -> None:
     """Raise AssertionError if an objective has a wrong scope, a mask leak or a non-finite gradient.
 
+    It also verifies `zero_at_ties=True` and `needs_advantages=False`.
     It runs small seeded batches on the CPU, and leaves torch's generator as it was.
 
     Args:
@@ -164,3 +181,4 @@ def check_objective(
             _check_finite(case)
             _check_masks(case)
             _check_scope(case)
+            _check_promises(case)

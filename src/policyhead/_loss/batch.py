@@ -20,7 +20,7 @@ class Batch:
     Args:
         targets: token ids, already shifted.
         mask: 1 where a token counts. None means `targets != -100`.
-        advantages: per token or per sequence.
+        advantages: per token or per sequence. None for an objective that needs none.
         weights: per token, from `loss_weights`.
         old_logp: per token, under the policy at the start of the update. None means on-policy:
             the ratio is exactly 1.
@@ -38,7 +38,7 @@ class Batch:
 
     targets: Tensor
     mask: Tensor | None
-    advantages: Tensor
+    advantages: Tensor | None
     weights: Tensor
     old_logp: Tensor | None = None
     ref_logp: Tensor | None = None
@@ -54,7 +54,6 @@ class Batch:
     def __post_init__(self) -> None:
         device = _checks.integers("targets", self.targets).device
         _checks.floats("weights", self.weights, device)
-        _checks.tensor("advantages", self.advantages, device)
         for name, check in (
             ("mask", _checks.tensor),
             ("weights", _checks.floats),
@@ -77,9 +76,8 @@ class Batch:
 
 def flexible(batch: Batch) -> dict[str, Tensor]:
     """The tensors that may be per token or per sequence, by their names in messages."""
-    named = {"advantages": batch.advantages}
-    if batch.policy_weights is not None:
-        named["policy_weights"] = batch.policy_weights
+    optional = {"advantages": batch.advantages, "policy_weights": batch.policy_weights}
+    named = {name: value for name, value in optional.items() if value is not None}
     return named | {extra_name(key): value for key, value in (batch.extras or {}).items()}
 
 

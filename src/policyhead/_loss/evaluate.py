@@ -56,7 +56,7 @@ def _part(values: Tensor | None, rows: slice) -> Tensor | None:
 
 class Columns(NamedTuple):
     weights: Tensor
-    advantages: Tensor
+    advantages: Tensor | None
     policy_weights: Tensor | None
     old_logp: Tensor | None
     ref_logp: Tensor | None
@@ -140,7 +140,7 @@ class LiveBatch:
 
     def evaluate(self, rows: slice, scores: Scores) -> Evaluation:
         columns, logp = self.columns, scores.logp
-        ones = None
+        advantages, ones = _part(columns.advantages, rows), None
         policy_weights = _part(columns.policy_weights, rows)
         if policy_weights is None:
             policy_weights = ones = torch.ones_like(logp)
@@ -149,7 +149,7 @@ class LiveBatch:
             old_logp=logp.detach() if columns.old_logp is None else columns.old_logp[rows],
             ref_logp=_part(columns.ref_logp, rows),
             sampler_logp=_part(columns.sampler_logp, rows),
-            advantages=columns.advantages[rows],
+            advantages=torch.zeros_like(logp) if advantages is None else advantages,
             entropy=scores.entropy,
             extra_logp=scores.extra_logp,
             policy_weights=policy_weights,

@@ -18,7 +18,7 @@ from policyhead._loss import chunked, early, evaluate
 from policyhead._loss.batch import Batch
 from policyhead._loss.evaluate import Evaluation, LiveBatch
 from policyhead._loss.metrics import Metrics
-from policyhead._loss.objective import Objective
+from policyhead._loss.objective import Objective, check_advantages
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +74,7 @@ def _traced(given: Scores, batch: Batch, objective: Objective, dtype: torch.dtyp
 def _check(batch: Batch, objective: Objective) -> None:
     _checks.instance("batch", batch, Batch)
     _checks.instance("objective", objective, Objective)
+    check_advantages(objective, batch.advantages)
 
 
 def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> Scores:

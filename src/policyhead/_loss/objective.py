@@ -107,6 +107,9 @@ class Objective:
         scope: what one token's terms depend on: that `"token"` alone, its `"sequence"`, or the
             whole micro-`"batch"`. A narrower scope lets `linear_policy_loss` work in one pass.
         needs_entropy: `fn` reads `Tokens.entropy`.
+        needs_advantages: False lets a batch have none. `Tokens.advantages` is then 0.
+        zero_at_ties: a promise that a sequence whose advantages are all 0 gets no gradient, so
+            that `forward_backward` may leave out its backward. `check_objective` verifies it.
 
     Example:
         >>> reinforce = Objective(
@@ -119,13 +122,24 @@ class Objective:
     reduction: Reduction
     scope: Scope = "batch"
     needs_entropy: bool = False
+    needs_advantages: bool = True
+    zero_at_ties: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"fn must be callable, got {type(self.fn).__name__}")
         _checks.choice("reduction", self.reduction, REDUCTIONS)
         _checks.choice("scope", self.scope, SCOPES)
-        _checks.flag("needs_entropy", self.needs_entropy)
+        for name in ("needs_entropy", "needs_advantages", "zero_at_ties"):
+            _checks.flag(name, getattr(self, name))
+
+
+def check_advantages(objective: Objective, advantages: object) -> None:
+    if objective.needs_advantages and advantages is None:
+        raise TypeError(
+            "advantages is None, but this objective needs them. For supervised training, use "
+            "objectives.cross_entropy()"
+        )
 
 
 def terms_of(fn: ObjectiveFn, tokens: Tokens) -> Terms:

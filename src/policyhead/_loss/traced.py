@@ -81,7 +81,8 @@ class TracedBatch(LiveBatch):
     def __init__(self, batch: Batch, objective: Objective, dtype: torch.dtype) -> None:
         if batch.context_group is not None:
             raise ValueError("context_group needs a graph break; use fullgraph=False")
-        targets, entries = batch.targets, None
+        targets = batch.targets
+        entries: Any = None
         for name, values in batches.flexible(batch).items():
             if not batches.is_per_token(batch, name, values):
                 length = values.shape[0]

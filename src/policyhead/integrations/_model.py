@@ -87,7 +87,7 @@ class Forward:
         """On every call, since PEFT, resizing and wrappers change the head after patching."""
         head = _layers.head_of(self.model)
         layers = _layers.linear_layers(head)
-        state = id(head), layers[0].out_features, [*head._forward_hooks], _numbers(self.model)
+        state = id(head), layers[0].out_features, [*head._forward_hooks], numbers(self.model)
         if self._measured is None or self._measured[0] != state:
             self._measured = state, _probe.measure(self.model, head, layers[0])
             self._confirmed = False  # hooks and replaced forwards show only in a real call
@@ -107,7 +107,7 @@ class Forward:
         return result, outputs
 
 
-def _numbers(model: Any) -> list[tuple[str, float]]:
+def numbers(model: Any) -> list[tuple[str, float]]:
     """Wherever a model keeps its scale and its soft cap, they are among these."""
     holders = model, model.config, getattr(model.config, "text_config", model.config)
     return [item for x in holders for item in vars(x).items() if type(item[1]) in (int, float)]

@@ -8,12 +8,13 @@ from policyhead.objectives._corrections import (
 )
 from policyhead.objectives._covariance import clip_cov, kl_cov
 from policyhead.objectives._penalties import with_entropy, with_kl
-from policyhead.objectives._reinforce import cispo, dppo, reinforce, vespo
+from policyhead.objectives._reinforce import cispo, cross_entropy, dppo, reinforce, vespo
 
 __all__ = [
     "bnpo",
     "cispo",
     "clip_cov",
+    "cross_entropy",
     "dapo",
     "dppo",
     "dr_grpo",

@@ -53,7 +53,7 @@ class Clipped:
 
     def reduced_by(self, reduction: Reduction) -> Objective:
         scope: Scope = "token" if self.level == "token" else "sequence"
-        return Objective(self, reduction=reduction, scope=scope)
+        return Objective(self, reduction=reduction, scope=scope, zero_at_ties=True)
 
 
 def grpo(
@@ -146,7 +146,7 @@ def gmpo(*, clip_low: float = 0.4, clip_high: float = 0.4) -> Objective:
         low=_checks.number("clip_low", clip_low, at_least=0),
         high=_checks.number("clip_high", clip_high, at_least=0),
     )
-    return Objective(fn, reduction="sequence_mean", scope="sequence")
+    return Objective(fn, reduction="sequence_mean", scope="sequence", zero_at_ties=True)
 
 
 def _sapo(tokens: Tokens, *, tau_pos: float, tau_neg: float) -> Tensor:
@@ -161,4 +161,4 @@ def sapo(*, tau_pos: float = 1.0, tau_neg: float = 1.05) -> Objective:
         tau_pos=_checks.number("tau_pos", tau_pos, above=0),
         tau_neg=_checks.number("tau_neg", tau_neg, above=0),
     )
-    return Objective(fn, reduction="sequence_mean", scope="token")
+    return Objective(fn, reduction="sequence_mean", scope="token", zero_at_ties=True)

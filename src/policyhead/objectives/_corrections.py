@@ -108,7 +108,7 @@ def with_off_policy_mask(objective: Objective, threshold: float) -> Objective:
     """
     inner = inner_of(objective, _OffPolicyMask, "with_off_policy_mask")
     fn = _OffPolicyMask(inner, _checks.number("threshold", threshold, at_least=0))
-    return modified(objective, fn, "sequence")
+    return modified(objective, fn, "sequence", needs_advantages=True)
 
 
 @dataclass(frozen=True)

@@ -33,13 +33,22 @@ def inner_of(objective: Objective, kind: type[Modifier], name: str) -> Objective
 
 
 def modified(
-    objective: Objective, fn: ObjectiveFn, scope: Scope = "token", needs_entropy: bool = False
+    objective: Objective,
+    fn: ObjectiveFn,
+    scope: Scope = "token",
+    *,
+    needs_entropy: bool = False,
+    needs_advantages: bool = False,
+    penalises: bool = False,
 ) -> Objective:
+    """A penalty has a gradient whatever the advantage, so it leaves no rollout a tie."""
     return Objective(
         fn,
         reduction=objective.reduction,
         scope=max(objective.scope, scope, key=SCOPES.index),
         needs_entropy=objective.needs_entropy or needs_entropy,
+        needs_advantages=objective.needs_advantages or needs_advantages,
+        zero_at_ties=objective.zero_at_ties and not penalises,
     )
 
 

@@ -96,7 +96,7 @@ def with_kl(
         if bound is not None:
             _checks.number(name, bound, above=0)
     fn = _WithKL(inner, coef, estimator, ratio, max_gap, max_value)
-    return modified(objective, fn, ratio or "token")
+    return modified(objective, fn, ratio or "token", penalises=bool(coef))
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,5 @@ def with_entropy(objective: Objective, coef: float) -> Objective:
     At 0 the entropy is only reported. A negative `coef` makes it a penalty.
     """
     inner = inner_of(objective, _WithEntropy, "with_entropy")
-    return modified(
-        objective, _WithEntropy(inner, _checks.number("coef", coef)), needs_entropy=True
-    )
+    fn = _WithEntropy(inner, _checks.number("coef", coef))
+    return modified(objective, fn, needs_entropy=True, penalises=bool(coef))

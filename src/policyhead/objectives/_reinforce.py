@@ -1,4 +1,4 @@
-"""`-A * logp`, alone or times a weight that carries no gradient."""
+"""`-logp`: alone, times the advantage, or times that and a weight that carries no gradient."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,19 @@ def _reinforce(tokens: Tokens) -> Tensor:
 
 def reinforce() -> Objective:
     """REINFORCE: `-A * logp`, as a mean over all tokens of the step."""
-    return Objective(_reinforce, reduction="token_mean", scope="token")
+    return Objective(_reinforce, reduction="token_mean", scope="token", zero_at_ties=True)
+
+
+def _cross_entropy(tokens: Tokens) -> Tensor:
+    return -tokens.logp
+
+
+def cross_entropy() -> Objective:
+    """Supervised training: `-logp`, as a mean over all tokens of the step. It reads no advantages.
+
+    To weigh examples or tokens, pass `policy_weights`.
+    """
+    return Objective(_cross_entropy, reduction="token_mean", scope="token", needs_advantages=False)
 
 
 def cispo_term(logp: Tensor, ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
@@ -46,7 +58,7 @@ def cispo(*, max_ratio: float = 5.0, min_ratio: float | None = None) -> Objectiv
     high = _checks.number("max_ratio", max_ratio, above=0)
     low = 0.0 if min_ratio is None else min_ratio
     fn = partial(_cispo, low=_checks.number("min_ratio", low, at_least=0, at_most=high), high=high)
-    return Objective(fn, reduction="token_mean", scope="token")
+    return Objective(fn, reduction="token_mean", scope="token", zero_at_ties=True)
 
 
 def _dppo(tokens: Tokens, *, divergence: str, low: float, high: float, max_ratio: float) -> Terms:
@@ -87,7 +99,7 @@ def dppo(
         high=_checks.number("clip_high", clip_high, at_least=0),
         max_ratio=_checks.number("max_ratio", max_ratio, above=0),
     )
-    return Objective(fn, reduction="token_mean", scope="token")
+    return Objective(fn, reduction="token_mean", scope="token", zero_at_ties=True)
 
 
 @dataclass(frozen=True)
@@ -126,4 +138,4 @@ def vespo(
     The `_pos` pair applies where A >= 0.
     """
     fn = Vespo(k_pos, lambda_pos, k_neg, lambda_neg)
-    return Objective(fn, reduction="token_mean", scope="sequence")
+    return Objective(fn, reduction="token_mean", scope="sequence", zero_at_ties=True)

@@ -1,0 +1,1 @@
+"""A whole update: from rollouts to one optimizer step's gradient."""

@@ -1,0 +1,96 @@
+"""`forward_backward` and `score`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from policyhead import _checks, _ranks
+from policyhead._eager import eager
+from policyhead._head.records import Compute, LogProbs
+from policyhead._loss.objective import Objective
+from policyhead._packing.plan import Packing
+from policyhead._update.passes import Passes
+from policyhead._update.rollouts import Rollouts
+from policyhead._update.step import Step, StepOutput
+from policyhead.integrations._accumulation import Accumulation
+
+
+@eager
+def forward_backward(
+    model: nn.Module,
+    rollouts: Rollouts,
+    objective: Objective,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    max_length: int | None = None,
+    group: _ranks.Group = None,
+    backward: Callable[[Tensor], object] | None = None,
+    packing: Packing | None = None,
+    compute: Compute | None = None,
+) -> StepOutput:
+    """Add one optimizer step's gradient to the model's parameters. Then call `optimizer.step()`.
+
+    The gradient is that of running each rollout alone. But a prefix that rollouts share runs once,
+    nothing is padded, and a rollout whose gradient is provably 0 gets no backward. Whatever is
+    defined per micro-batch, such as an objective of batch scope, takes the whole step as one.
+
+    Args:
+        model: a Hugging Face causal model, bare or inside PEFT, DDP, FSDP, DeepSpeed or
+            `torch.compile`. It need not be patched, and is left as it was.
+        rollouts: this rank's rollouts for the step. Another rank may run them.
+        objective: from `policyhead.objectives`, or your own.
+        temperature: the one that the rollouts were sampled at.
+        entropy: report the entropy even if the objective does not need it.
+        max_length: for the `"fixed_length"` reduction, as in Dr. GRPO.
+        group: the ranks whose gradients the wrapper averages. Required in a job of several ranks;
+            `"local"` opts out.
+        backward: called on each pass's loss in place of its own `backward`, such as
+            `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`.
+        packing: the size of a pass, sharing, and what becomes of ties.
+        compute: backend and memory settings.
+
+    Raises:
+        ValueError: for a bad rollout, which it names, before any gradient is touched.
+    """
+    _checks.instance("objective", objective, Objective)
+    _checks.flag("entropy", entropy)
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            "forward_backward cannot run under no_grad or inference_mode. For log-probabilities "
+            "alone, call score"
+        )
+    passes = Passes(
+        model, rollouts, temperature=temperature, entropy=entropy or objective.needs_entropy,
+        group=group, packing=packing, compute=compute,
+    )  # fmt: skip
+    accumulation = Accumulation(model, backward, passes.group)
+    return Step(passes, objective, max_length).run(accumulation, rollouts._table)
+
+
+@eager
+def score(
+    model: nn.Module,
+    rollouts: Rollouts,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    group: _ranks.Group = None,
+    packing: Packing | None = None,
+    compute: Compute | None = None,
+) -> list[LogProbs]:
+    """Each completion's log-probabilities, without a graph: for `old_logp` or `ref_logp`.
+
+    Results run along each completion, are 0 where masked, and come in the order of `rollouts`.
+    Ties are scored too. The arguments are those of `forward_backward`.
+    """
+    with torch.no_grad():
+        passes = Passes(
+            model, rollouts, temperature=temperature, entropy=entropy, group=group,
+            packing=packing, compute=compute,
+        )  # fmt: skip
+        for one in passes.schedule(passes.entries()).mine:
+            with passes.running(one, passes.logprobs) as ran:
+                passes.keep(ran.result, ran.rows)
+        return passes.by_rollout()

@@ -1,0 +1,238 @@
+"""What `score` and `forward_backward` share: the plan of passes, running one, and the results.
+
+Every rank holds the rollouts of all ranks and makes the same plan. So a rank may run any rollout,
+the work can be balanced, and a prompt is shared even if its completions came from several ranks.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from policyhead import _checks, _ranks
+from policyhead._head.linear import linear_logprobs
+from policyhead._head.logits import token_logprobs
+from policyhead._head.records import Compute, Head, LogProbs, checked_compute
+from policyhead._operands import upload
+from policyhead._packing import packs, plan
+from policyhead._packing.packs import Entry, Pack
+from policyhead._packing.plan import Packing, Pass
+from policyhead._update import table as tables
+from policyhead._update.rollouts import Rollouts
+from policyhead._update.table import ID_LISTS
+from policyhead.integrations import _accumulation, _layers, _layout, _model
+from policyhead.integrations._finish import Unservable
+from policyhead.integrations._packed import Runner
+
+# Where rows add at most this share of tokens, the model's own attention repays them: on an H200,
+# cuDNN's forward takes two thirds of the time of the tree's.
+_PADDING_REPAID = 0.01
+
+# Takes the live tokens' hidden states and the head, or their logits and None; and their rows.
+Fn = Callable[[Tensor, Head | None, Tensor], Any]
+
+
+class Schedule(NamedTuple):
+    mine: list[Pass | None]  # None is a pass on no rollout, which keeps the ranks in step
+    tokens: int  # of all ranks
+    passes: int  # of all ranks
+    on_tree: bool
+
+
+class Ran(NamedTuple):
+    result: Any
+    rows: Tensor  # of the table's columns
+    router_sums: Tensor | None
+
+
+def _causal_model(wrapper: object) -> Any:
+    model = _layers.unwrapped(wrapper)
+    if model is None:
+        raise TypeError(
+            f"model must be a Hugging Face causal model, got {type(wrapper).__name__}. With any "
+            "other model, call linear_logprobs or linear_policy_loss on its hidden states"
+        )
+    try:
+        _layers.head_of(model)
+    except Unservable as reason:
+        raise _model.refusal(model, reason) from None
+    return model
+
+
+class Passes:
+    """One call's model, rollouts and results. Making one checks every rank's rollouts."""
+
+    def __init__(
+        self,
+        wrapper: Any,
+        rollouts: Rollouts,
+        *,
+        temperature: float,
+        entropy: bool,
+        group: _ranks.Group,
+        packing: Packing | None,
+        compute: Compute | None,
+    ) -> None:
+        model = _causal_model(wrapper)
+        _checks.instance("rollouts", rollouts, Rollouts)
+        _checks.flag("entropy", entropy)
+        self.temperature, self.entropy = (
+            _checks.number("temperature", temperature, above=0),
+            entropy,
+        )
+        self.packing = Packing() if packing is None else packing
+        _checks.instance("packing", self.packing, Packing)
+        if compute is None and (patched := _model.installed(model)) is not None:
+            compute = patched.compute
+        self.compute = checked_compute(compute)
+        self.group = _ranks.resolve(group, "that share this step's work")
+        if self.group is None and _ranks.world_size() > 1 and _accumulation.is_sharded(wrapper):
+            raise ValueError(
+                "the ranks of a sharded model must make the same passes, so group cannot be "
+                "'local'; pass the ranks that it is sharded over"
+            )
+        self.ranks, self.rank = (
+            (1, 0) if self.group is None else (self.group.size(), self.group.rank())
+        )
+
+        self.table = table = tables.gathered(rollouts._table, self.group)
+        first = sum(table.rank_sizes[: self.rank])
+        self.own = slice(first, first + len(rollouts))
+        self.layout = layout = _layout.layout_of(wrapper, model, self.group)
+        self.positions = _layout.Positions.of(model)
+        inputs = model.get_input_embeddings().num_embeddings
+        table.check_against(inputs, layout.outputs, self.positions.table)
+        self.runner = Runner(wrapper, model, self.compute, layout.finish, layout.recurrent)
+        self._regimes = [self.positions.regime(length) for length in table.lengths.tolist()]
+
+        self._dropped: Tensor | None = None
+        shapes = {"logp": (), "entropy": ()} if entropy else {"logp": ()}
+        if "extra_ids" in table.columns:
+            shapes["extra_logp"] = table.columns["extra_ids"].shape[1:]  # type: ignore[assignment]
+        dtype, rows = _checks.wide(layout.dtype), len(table.targets)
+        self._scores = {
+            name: torch.zeros(rows, *shape, dtype=dtype, device=layout.device)
+            for name, shape in shapes.items()
+        }
+
+    def entries(self, every_token: bool = False) -> list[Entry]:
+        """Each rollout as far as its last live token is predicted, if it has one.
+
+        `every_token` is for the router loss, which counts them all.
+        """
+        table, last = self.table, self.table.last_where(self.table.live)
+        whole = (packs.integers(self._regimes) > 0) | every_token | (self.layout.kind == "alone")
+        lengths = torch.where(whole, table.lengths, table.prompt_lengths + last)
+        first_scored = (table.prompt_lengths - 1) * (not every_token)
+        numbers = (x.tolist() for x in (table.starts, lengths, first_scored))
+        return list(
+            itertools.compress(
+                packs.entries_of(table.ids, *numbers), ((last >= 0) | every_token).tolist()
+            )
+        )
+
+    def schedule(self, entries: Sequence[Entry]) -> Schedule:
+        layout, by_regime = self.layout, dict[int, list[Entry]]()
+        for entry in entries:
+            by_regime.setdefault(self._regimes[entry.owner], []).append(entry)
+        share = self.packing.share and layout.share
+        limit = 1 if layout.kind == "alone" else plan.token_limit(self.packing, entries)
+
+        def cut(cutter: Callable[..., list[Pass]]) -> Schedule:
+            passes = [
+                x for part in by_regime.values() for x in cutter(part, share, limit, self.ranks)
+            ]
+            mine, tokens = plan.deal(passes, self.ranks)[self.rank], sum(x.tokens for x in passes)
+            return Schedule(mine, tokens, len(passes), cutter is plan.cut_trees)
+
+        rows = cut(plan.cut_rows)
+        if layout.kind != "tree":
+            return rows
+        trees = cut(plan.cut_trees)
+        saves = rows.tokens > trees.tokens * (1 + _PADDING_REPAID) or rows.passes > trees.passes
+        return trees if saves or not layout.own_attention_is_fast else rows
+
+    def _empty_pack(self) -> Pack:
+        """Two tokens, since some models take a single one for a step of generation."""
+        ids = torch.zeros(2, dtype=torch.int64, device="cpu")
+        pack = packs.as_rows([packs.entries_of(ids, [0], [2], [2])])
+        return pack._replace(entries=[])
+
+    def _live_tokens(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Their rows in the table, and the places in the pack that predict them."""
+        table, owners = self.table, packs.integers(entry.owner for entry in pack.entries)
+        counts = packs.integers(entry.length - entry.first_scored for entry in pack.entries)
+        firsts = packs.integers(entry.first_scored for entry in pack.entries)
+        predicted = packs.ranges(firsts + 1 - table.prompt_lengths[owners], counts)
+        owners = owners.repeat_interleave(counts)
+        inside = (predicted >= 0) & (predicted < table.completion_lengths[owners])
+        rows, places = (table.first_rows[owners] + predicted)[inside], pack.scored[inside]
+        return rows[table.live[rows]], places[table.live[rows]]
+
+    @contextlib.contextmanager
+    def running(self, one: Pass | None, fn: Fn, routers: bool = False) -> Iterator[Ran]:
+        """Make a forward pass. Its backward belongs inside the block."""
+        if self.positions.per_length and any(self._regimes):
+            with torch.no_grad():  # a short call resets the frequencies that the last one left
+                self.runner.run(self._empty_pack(), lambda states, _: LogProbs(states))
+        pack = self._empty_pack() if one is None else one.pack()
+        rows, places = self._live_tokens(pack)
+
+        def on_live_tokens(states: Tensor, head: Head | None) -> Any:
+            return fn(packs.take_rows(states, places, self.compute.backend), head, rows)
+
+        with contextlib.ExitStack() as stack:
+            if pack.tree is not None:
+                stack.enter_context(self.runner.on_trees())
+            result, outputs = self.runner.run(pack, on_live_tokens, routers=routers)
+            router = self.layout.router if routers else None
+            sums = None if router is None else router.sums(pack, outputs)
+            del outputs
+            yield Ran(result, rows, sums)
+
+    def on_device(self, columns: Mapping[str, Tensor], rows: Tensor | slice) -> dict[str, Any]:
+        device, widest = self.layout.device, _checks.widest(self.layout.device)
+        parts = ((name, column[rows]) for name, column in columns.items())
+        return {
+            name: upload(x.to(widest) if x.dtype == torch.float64 else x, device)
+            for name, x in parts
+        }
+
+    def logprobs(self, states: Tensor, head: Head | None, rows: Tensor) -> LogProbs:
+        lists = {name: x for name, x in self.table.columns.items() if name in ID_LISTS}
+        options = self.on_device(lists | {"targets": self.table.targets}, rows)
+        options |= {
+            "temperature": self.temperature,
+            "entropy": self.entropy,
+            "compute": self.compute,
+        }
+        if head is None:
+            return token_logprobs(states, **options)
+        return linear_logprobs(states, head, **options)
+
+    def keep(self, logprobs: LogProbs, rows: Tensor) -> None:
+        rows = upload(rows, self.layout.device)
+        for name, scores in self._scores.items():
+            scores[rows] = getattr(logprobs, name).detach().to(scores.dtype)
+
+    def note_dropped(self, logprobs: LogProbs) -> None:
+        """Call it after the backward, which is when a `tolerance` drops anything."""
+        if (share := logprobs.dropped_share) is not None:
+            self._dropped = share if self._dropped is None else self._dropped.maximum(share)
+
+    def all_scores(self) -> dict[str, Any]:
+        """What all ranks have kept, by the fields of `LogProbs`. Every rank must call it."""
+        return {name: _ranks.summed(x, self.group) for name, x in self._scores.items()}
+
+    def by_rollout(self) -> list[LogProbs]:
+        """The scores of the rollouts that this rank gave, in order. Every rank must call it."""
+        lengths, scores = self.table.completion_lengths.tolist(), self.all_scores()
+        parts = zip(*(x.split(lengths)[self.own] for x in scores.values()), strict=True)
+        shared: dict[str, Any] = {
+            "dropped_share": self._dropped,
+            "_unrestricted": "support" not in self.table.columns,
+        }
+        return [LogProbs(**dict(zip(scores, own, strict=True)) | shared) for own in parts]

@@ -1,0 +1,217 @@
+"""`Rollouts`: what a sampler returns, checked and copied into flat tensors."""
+
+import numbers
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from policyhead._loss.batch import extra_name
+from policyhead._packing.packs import integers
+from policyhead._update.table import ID_LISTS, Table
+
+# One entry for each rollout: a list, a tuple, a tensor or a NumPy array, as its entries may be.
+PerRollout: TypeAlias = Sequence[Any] | Tensor
+
+
+def _on_host(value: Any) -> Tensor:
+    return torch.as_tensor(value, device="cpu")
+
+
+def _ids(value: Any) -> Tensor:
+    if isinstance(value, list | tuple | range):
+        return integers(value)
+    ids = _on_host(value)
+    if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
+        raise TypeError(f"got {ids.dtype}")
+    return ids.long()
+
+
+def _numbers(value: Any) -> Tensor:
+    if isinstance(value, list | tuple) and value:
+        return torch.frombuffer(array("d", value), dtype=torch.float64)
+    return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+
+
+def _id_lists(value: Any) -> Tensor:
+    if not isinstance(value, list | tuple):
+        return _ids(value)
+    width = max(map(len, value), default=0)
+    padded = (token for ids in value for token in (*ids, *[-1] * (width - len(ids))))
+    return integers(padded).view(len(value), width)
+
+
+# How to read a field's entry for one rollout, the axes that it may have, and what it is in words.
+_Kind: TypeAlias = tuple[Callable[[Any], Tensor], range, str]
+_TOKEN_IDS: _Kind = _ids, range(1, 2), "a list of token ids"
+_PER_TOKEN: _Kind = _numbers, range(1, 2), "a list of numbers"
+_EITHER: _Kind = _numbers, range(2), "a number, or a list of numbers"
+_EXTRA: _Kind = _on_host, range(64), "a number, or a list or tensor with one entry for each token"
+_KINDS: dict[str, _Kind] = {
+    "prompt_ids": _TOKEN_IDS,
+    "completion_ids": _TOKEN_IDS,
+    "advantages": _EITHER,
+    "mask": _PER_TOKEN,
+    "old_logp": _PER_TOKEN,
+    "ref_logp": _PER_TOKEN,
+    "sampler_logp": _PER_TOKEN,
+    "policy_weights": _EITHER,
+    **dict.fromkeys(ID_LISTS, (_id_lists, range(2, 3), "a list of token ids for each token")),
+    "groups": (_ids, range(1), "an integer"),
+}
+
+
+def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Tensor]:
+    read, axes, description = kind
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must have one entry for each rollout, got {type(values).__name__}")
+    if isinstance(values, Tensor):
+        column = 0 in axes and values.shape[1:] == (1,)  # as advantages often come
+        values = (values[:, 0] if column else values).cpu()
+    entries = []
+    for number, value in enumerate(values):
+        wrong = f"rollout {number}: its {name} must be {description}"
+        try:
+            entries.append(read(value))
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise TypeError(f"{wrong} ({error})") from None
+        if entries[-1].dim() not in axes:
+            raise ValueError(f"{wrong}, but has shape {tuple(entries[-1].shape)}")
+    if count not in (None, len(entries)):
+        raise ValueError(f"{name} has {len(entries)} entries, but there are {count} prompts")
+    return entries
+
+
+def _column(name: str, entries: list[Tensor], lengths: list[int]) -> Tensor:
+    """One row for each completion token."""
+    for number, (entry, length) in enumerate(zip(entries, lengths, strict=True)):
+        if entry.dim() and len(entry) != length:
+            raise ValueError(
+                f"rollout {number}: its {name} has {len(entry)} entries, but its completion has "
+                f"{length} tokens. Per-token fields run along the completion, without the prompt"
+            )
+    parts = [x if x.dim() else x.expand(n) for x, n in zip(entries, lengths, strict=True)]
+    if name in ID_LISTS:
+        width = max(part.shape[1] for part in parts)
+        parts = [F.pad(part, (0, width - part.shape[1]), value=-1) for part in parts]
+    filled = [(number, part) for number, part in enumerate(parts) if len(part)] or [(0, parts[0])]
+    for number, part in filled:
+        if part.shape[1:] != filled[0][1].shape[1:]:
+            raise ValueError(
+                f"rollout {number}: its {name} has shape {tuple(part.shape[1:])} for each token, "
+                f"but an earlier rollout's has {tuple(filled[0][1].shape[1:])}"
+            )
+    return torch.cat([part for _, part in filled])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Rollouts:
+    """The rollouts of one optimizer step, as a sampler returns them: unpadded and unshifted.
+
+    Each field has one entry for each rollout, and an entry is a list or a tensor, on any device.
+    Per-token fields run along the completion. The values are copied, and only `extras` can get a
+    gradient. `len`, slices, lists of indices and `dataclasses.replace` work as usual.
+
+    Args:
+        prompt_ids: at least one token each.
+        completion_ids: everything after the prompt, later turns and tool output included.
+        advantages: per rollout or per token. None for an objective that needs none.
+        mask: per token: 0 where the policy did not write it, as for tool output. None means all 1.
+        old_logp: per token, under the policy at the start of the update. None means on-policy.
+        ref_logp: per token, under the reference policy.
+        sampler_logp: per token, as the sampler reported it; NaN where it did not.
+        policy_weights: per rollout or per token. They scale the policy term, never a KL.
+        support: for each token, the ids that the sampler could draw under top-k or top-p.
+        extra_ids: for each token, more ids to score. The objective gets `Tokens.extra_logp`.
+        groups: each rollout's prompt id, the same on all ranks; for `"prompt_mean"`.
+        extras: more fields for a custom objective, by name: per rollout or per token.
+
+    Example:
+        >>> rollouts = Rollouts(prompt_ids=[[5, 6], [5, 6]], completion_ids=[[7, 2], [2]])
+        >>> rollouts[1:]
+        Rollouts(1 rollouts, 2 prompt tokens, 1 completion tokens)
+    """
+
+    prompt_ids: PerRollout
+    completion_ids: PerRollout
+    advantages: PerRollout | None = None
+    mask: PerRollout | None = None
+    old_logp: PerRollout | None = None
+    ref_logp: PerRollout | None = None
+    sampler_logp: PerRollout | None = None
+    policy_weights: PerRollout | None = None
+    support: PerRollout | None = None
+    extra_ids: PerRollout | None = None
+    groups: PerRollout | None = None
+    extras: Mapping[str, PerRollout] | None = None
+    _table: Table = field(init=False)
+
+    def __post_init__(self) -> None:
+        if not (self.extras is None or isinstance(self.extras, Mapping)):
+            raise TypeError(f"extras must map names to fields, got {type(self.extras).__name__}")
+        given: dict[str, list[Tensor]] = {}
+        for name, kind in _KINDS.items():
+            if (values := getattr(self, name)) is not None or kind is _TOKEN_IDS:
+                count = len(given["prompt_ids"]) if given else None
+                given[name] = [entry.clone() for entry in _read(name, values, kind, count)]
+                object.__setattr__(self, name, tuple(given[name]))
+        extras = {
+            key: _read(extra_name(key), values, _EXTRA, len(self))
+            for key, values in (self.extras or {}).items()
+        }
+        if self.extras is not None:
+            object.__setattr__(self, "extras", extras)
+        object.__setattr__(self, "_table", _table_of(given, extras))
+
+    def __len__(self) -> int:
+        return len(self.prompt_ids)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> "Rollouts":
+        """Those rollouts. A single index gives a `Rollouts` of one."""
+        every = range(len(self))
+        if isinstance(index, slice):
+            chosen = list(every[index])
+        elif isinstance(index, numbers.Integral):
+            chosen = [every[int(index)]]
+        else:
+            places = _on_host(index)
+            places = places if places.numel() else places.long()
+            chosen = integers(every)[places].flatten().tolist()
+
+        def part(values: Any) -> Any:
+            if isinstance(values, Mapping):
+                return {key: part(entries) for key, entries in values.items()}
+            return None if values is None else [values[i] for i in chosen]
+
+        return Rollouts(**{x.name: part(getattr(self, x.name)) for x in fields(self) if x.init})
+
+    def __iter__(self) -> Iterator["Rollouts"]:
+        return (self[number] for number in range(len(self)))
+
+    def __repr__(self) -> str:
+        prompts, completions = int(self._table.prompt_lengths.sum()), len(self._table.targets)
+        return (
+            f"Rollouts({len(self)} rollouts, {prompts} prompt tokens, "
+            f"{completions} completion tokens)"
+        )
+
+
+def _table_of(given: dict[str, list[Tensor]], extras: dict[str, list[Tensor]]) -> Table:
+    prompts, completions = given.pop("prompt_ids"), given.pop("completion_ids")
+    if not prompts:
+        return Table(integers([]), integers([]), integers([]), None, {}, {})
+    groups, lengths = given.pop("groups", None), [len(ids) for ids in completions]
+    table = Table(
+        ids=torch.cat([ids for pair in zip(prompts, completions, strict=True) for ids in pair]),
+        prompt_lengths=integers(map(len, prompts)),
+        completion_lengths=integers(lengths),
+        groups=None if groups is None else torch.stack(groups),
+        columns={name: _column(name, entries, lengths) for name, entries in given.items()},
+        extras={key: _column(extra_name(key), entries, lengths) for key, entries in extras.items()},
+    )
+    table.check_values()
+    return table

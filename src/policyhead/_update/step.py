@@ -1,0 +1,262 @@
+"""One optimizer step's gradient, as a sum over passes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from policyhead import _checks, _ranks
+from policyhead._head.records import Head, LogProbs
+from policyhead._loss.batch import Batch
+from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
+from policyhead._loss.metrics import Metrics
+from policyhead._loss.objective import Objective, check_advantages
+from policyhead._loss.weights import loss_weights
+from policyhead._packing.plan import Pass
+from policyhead._update.passes import Passes, Ran
+from policyhead._update.table import Table
+from policyhead.integrations._accumulation import Accumulation
+from policyhead.integrations._layout import forked_random_state
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a step was given and what it ran, on all ranks together.
+
+    Attributes:
+        given: the tokens of all prompts and completions.
+        run: the tokens that went through the model, padding included.
+        backpropagated: those of them that had a backward.
+        passes: the forward passes.
+        layout: a prefix `"tree"`, padded `"rows"`, or each rollout `"alone"`.
+        reason: why it has that layout, and what became of ties, in words.
+    """
+
+    given: int
+    run: int
+    backpropagated: int
+    passes: int
+    layout: Literal["tree", "rows", "alone"]
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class StepOutput:
+    """What `forward_backward` learnt on the way. Everything is detached.
+
+    Attributes:
+        loss: the step's loss, the same on every rank. It includes a weighted router loss.
+        metrics: over the live tokens that were run, on all ranks.
+        logprobs: one for each of this rank's rollouts, along its completion and 0 where masked.
+            None for a tie that was skipped.
+        work: the counts of tokens.
+    """
+
+    loss: Tensor
+    metrics: Metrics
+    logprobs: list[LogProbs | None]
+    work: Work
+
+
+def _weights(table: Table, reduction: str, max_length: int | None) -> Tensor:
+    """Those of the whole step as one micro-batch, so they count ties and ignore the cuts."""
+    by_prompt = reduction == "prompt_mean"
+    if by_prompt and table.groups is None and len(table):
+        raise ValueError("reduction='prompt_mean' needs Rollouts(groups=...)")
+    groups = table.owners if table.groups is None else table.groups
+    return loss_weights(
+        table.live.double(),
+        reduction,
+        seq_ids=table.owners,
+        num_sequences=len(table),
+        prompt_ids=groups if by_prompt else None,
+        max_length=max_length,
+        group="local",
+    )
+
+
+class Step:
+    def __init__(self, passes: Passes, objective: Objective, max_length: int | None) -> None:
+        self.passes, self.objective, table = passes, objective, passes.table
+        if len(table):
+            check_advantages(objective, table.columns.get("advantages"))
+        weights = _weights(table, objective.reduction, max_length)
+        self._columns = {name: x for name, x in table.columns.items() if name != "mask"}
+        self._columns |= {"targets": table.targets, "weights": weights}
+        self._columns.setdefault("advantages", torch.zeros_like(weights))
+        self.router = passes.layout.router
+
+        entries = passes.entries(every_token=self.router is not None)
+        self._why_no_ties = self._reason_to_train_ties()
+        teaches = (table.last_where(table.live & (self._columns["advantages"] != 0)) >= 0).tolist()
+        ties = [] if self._why_no_ties else [x for x in entries if not teaches[x.owner]]
+        self._ties = {entry.owner for entry in ties}
+        self.trained = passes.schedule([x for x in entries if x.owner not in self._ties])
+        self.scored = passes.schedule(ties if passes.packing.ties == "score" else [])
+        # A step that teaches nothing still makes one backward: gradients of None would stop
+        # AdamW's momentum and weight decay, where gradients of 0 do not.
+        self._hand = self.trained.mine or [None]
+
+        # These depend on every token of the step, so with several passes they need a preview.
+        is_cut = len(self._hand) * passes.ranks > 1
+        self._previews_objective = is_cut and objective.scope == "batch"
+        self._previews = self._previews_objective or (is_cut and self.router is not None)
+        self._whole: LossOutput | None = None
+        self._upstream: dict[str, Tensor] = {}
+        self._router_sums: Tensor | None = None
+        self._loss = torch.zeros(
+            (), dtype=_checks.wide(passes.layout.dtype), device=passes.layout.device
+        )
+        self._metrics = Metrics()
+
+    def _reason_to_train_ties(self) -> str | None:
+        reasons = {
+            "packing.ties is 'train'": self.passes.packing.ties == "train",
+            "the objective does not declare zero_at_ties": not self.objective.zero_at_ties,
+            "the objective has batch scope": self.objective.scope == "batch",
+            "the model has a router loss": self.router is not None,
+            "extras need a gradient": any(
+                x.requires_grad for x in self.passes.table.extras.values()
+            ),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _batch(self, rows: Tensor | slice) -> Batch:
+        passes = self.passes
+        columns = passes.on_device(self._columns, rows)
+        if self.objective.scope != "token":
+            numbers = passes.table.owners[rows].unique_consecutive(return_inverse=True)[1]
+            columns |= passes.on_device({"seq_ids": numbers}, slice(None))
+        mask = passes.on_device({"mask": passes.table.live}, rows)
+        extras = passes.on_device(passes.table.extras, rows)
+        return Batch(**columns, **mask, extras=extras, group="local")
+
+    def _loss_of(self, states: Tensor, head: Head | None, rows: Tensor) -> LossOutput:
+        passes, batch = self.passes, self._batch(rows)
+        if head is None:
+            return policy_loss(passes.logprobs(states, None, rows), batch, self.objective)
+        return linear_policy_loss(
+            states, head, batch, self.objective,
+            temperature=passes.temperature, entropy=passes.entropy,
+        )  # fmt: skip
+
+    def _count(self, out: LossOutput, rows: Tensor) -> Tensor:
+        self.passes.keep(out.logprobs, rows)
+        self._loss += out.loss.detach()
+        self._metrics += out.metrics
+        return out.loss
+
+    def _preview(self) -> None:
+        """Run every pass without a graph. Dropout will draw the same numbers the second time."""
+        passes, sums = self.passes, []
+        with torch.no_grad(), forked_random_state(passes.layout.device):
+            for one in self._hand:
+                with passes.running(one, passes.logprobs, self.router is not None) as ran:
+                    passes.keep(ran.result, ran.rows)
+                    sums += [] if ran.router_sums is None else [ran.router_sums]
+        if sums:
+            self._router_sums = _ranks.summed(torch.stack(sums).sum(0), passes.group)
+        if self._previews_objective:
+            leaves = {name: x.detach().requires_grad_() for name, x in passes.all_scores().items()}
+            self._whole = policy_loss(LogProbs(**leaves), self._batch(slice(None)), self.objective)
+            grads = torch.autograd.grad(
+                self._whole.loss, list(leaves.values()), retain_graph=True, allow_unused=True
+            )
+            self._upstream = {
+                x: grad for x, grad in zip(leaves, grads, strict=True) if grad is not None
+            }
+
+    def _surrogate(self, ran: Ran) -> Tensor:
+        """A loss whose gradient for this pass's scores is the one that the preview found."""
+        upstream = self.passes.on_device(self._upstream, ran.rows)
+        terms = [(getattr(ran.result, name) * grad).sum() for name, grad in upstream.items()]
+        return torch.stack(terms).sum()
+
+    def _train(self, one: Pass | None, accumulation: Accumulation, last: bool) -> None:
+        passes, router, whole = self.passes, self.router, self._whole
+        fn = self._loss_of if whole is None else passes.logprobs
+        with accumulation.one_pass(last), passes.running(one, fn, router is not None) as ran:
+            if whole is None:
+                loss = self._count(ran.result, ran.rows) * passes.ranks  # wrappers take the mean
+            else:
+                # Once, the objective's own graph, for `extras` and any parameters that it has.
+                loss = self._surrogate(ran) * passes.ranks + (whole.loss if last else 0)
+            if router is not None and ran.router_sums is not None:
+                if self._router_sums is None:
+                    self._router_sums = ran.router_sums.detach()
+                share = router.share(ran.router_sums, self._router_sums).to(loss.device)
+                loss = loss + router.coef * passes.ranks * share
+            accumulation.backward(loss)
+        passes.note_dropped(ran.result.logprobs if whole is None else ran.result)
+
+    def run(self, accumulation: Accumulation, own: Table) -> StepOutput:
+        passes = self.passes
+        with torch.no_grad():
+            for one in self.scored.mine:
+                with passes.running(one, self._loss_of) as ran:
+                    self._count(ran.result, ran.rows)
+                    # Without a graph nobody reports it, and it must still cover every token.
+                    none = torch.zeros_like(ran.result.logprobs.logp)
+                    self._metrics += Metrics._of({"gradient_share": none})
+        if self._previews:
+            self._preview()
+        with accumulation.step(len(self._hand)):
+            for number, one in enumerate(self._hand, 1):
+                self._train(one, accumulation, last=number == len(self._hand))
+        self._hand_back_extras(own)
+        return self._output()
+
+    def _hand_back_extras(self, own: Table) -> None:
+        """Their gradients have gathered on copies, wherever their rollouts ran."""
+        passes, tensors, grads = self.passes, [], []
+        first = int(passes.table.completion_lengths[: passes.own.start].sum())
+        for key, copy in passes.table.extras.items():
+            if copy.requires_grad:
+                grad = torch.zeros_like(copy) if copy.grad is None else copy.grad
+                grad = _ranks.summed(grad, passes.group)[first : first + len(own.targets)]
+                if len(own) and own.extras[key].requires_grad:
+                    tensors.append(own.extras[key])
+                    grads.append(grad)
+        torch.autograd.backward(tensors, grads)
+
+    def _output(self) -> StepOutput:
+        passes, loss, metrics = self.passes, self._loss, self._metrics
+        if self._whole is not None:
+            loss, metrics = self._whole.loss.detach(), self._whole.metrics
+        elif passes.group is not None and passes.ranks > 1:
+            loss, metrics = _ranks.summed(loss, passes.group), metrics.all_reduce(passes.group)
+        if self.router is not None and self._router_sums is not None:
+            balance = self.router.share(self._router_sums, self._router_sums).to(loss.device)
+            loss = loss + self.router.coef * balance
+            metrics += Metrics._of({"router_loss": balance[None]})
+        skipped = self._ties if passes.packing.ties == "skip" else set()
+        numbered = enumerate(passes.by_rollout(), passes.own.start)
+        logprobs = [None if number in skipped else x for number, x in numbered]
+        return StepOutput(loss, metrics, logprobs, self._work())
+
+    def _work(self) -> Work:
+        layout, schedules = (
+            self.passes.layout,
+            [self.scored, *[self.trained] * (1 + self._previews)],
+        )
+        kind, reason = layout.kind, f"The model cannot take a tree: {layout.reason}."
+        if kind == "tree":
+            reason = "The model takes a tree."
+            if not any(schedule.on_tree for schedule in schedules):
+                kind, reason = (
+                    "rows",
+                    "A tree would save nothing, so the model's own attention ran.",
+                )
+        verb = "scored without a graph" if self.passes.packing.ties == "score" else "skipped"
+        ties = f"Ties {verb}: {len(self._ties)}."
+        if self._why_no_ties:
+            ties = f"Every rollout was trained, since {self._why_no_ties}."
+        return Work(
+            given=len(self.passes.table.ids),
+            run=sum(schedule.tokens for schedule in schedules),
+            backpropagated=self.trained.tokens,
+            passes=sum(schedule.passes for schedule in schedules),
+            layout=kind,
+            reason=f"{reason} {ties}",
+        )

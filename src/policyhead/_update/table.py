@@ -1,0 +1,166 @@
+"""Rollouts as flat tensors on the host: their checks, and their exchange between ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from policyhead import _ranks
+from policyhead._packing.packs import ranges
+
+ID_LISTS = ("support", "extra_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A column has one row for each completion token, and its name is that of a `Batch` field."""
+
+    ids: Tensor  # each rollout's prompt and then its completion, end to end
+    prompt_lengths: Tensor
+    completion_lengths: Tensor
+    groups: Tensor | None
+    columns: dict[str, Tensor]
+    extras: dict[str, Tensor]
+    rank_sizes: Sequence[int] = ()  # how many rollouts each rank gave, if there are several ranks
+
+    def __len__(self) -> int:
+        return len(self.prompt_lengths)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return self.prompt_lengths + self.completion_lengths
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """Where each rollout starts in `ids`."""
+        return self.lengths.cumsum(0) - self.lengths
+
+    @cached_property
+    def first_rows(self) -> Tensor:
+        """Where each rollout starts in a column."""
+        return self.completion_lengths.cumsum(0) - self.completion_lengths
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return self.ids[ranges(self.starts + self.prompt_lengths, self.completion_lengths)]
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """Each completion token's rollout."""
+        return torch.repeat_interleave(self.completion_lengths)
+
+    @cached_property
+    def live(self) -> Tensor:
+        return self.columns.get("mask", torch.ones_like(self.targets)) != 0
+
+    def last_where(self, flags: Tensor) -> Tensor:
+        """For each rollout, the last of its completion's tokens that is flagged, or -1."""
+        rows = flags.nonzero()[:, 0]
+        owners, none = self.owners[rows], torch.full_like(self.lengths, -1)
+        return none.scatter_reduce(0, owners, rows - self.first_rows[owners], "amax")
+
+    def _refuse(self, number: int, fault: str) -> None:
+        for rank, size in enumerate(self.rank_sizes):
+            if number < size:
+                raise ValueError(f"rollout {number} of rank {rank}: {fault}")
+            number -= size
+        raise ValueError(f"rollout {number}: {fault}")
+
+    def _forbid(self, wrong: Tensor, starts: Tensor, fault: Callable[[int, int], str]) -> None:
+        """`fault` gets the first wrong place, and that place counted from its rollout's start."""
+        if wrong.any():
+            place = int(wrong.nonzero()[0, 0])
+            number = int(torch.searchsorted(starts, place, right=True)) - 1
+            self._refuse(number, fault(place, place - int(starts[number])))
+
+    def _forbid_values(self, name: str, values: Tensor, wrong: Tensor, rule: str) -> None:
+        def fault(row: int, token: int) -> str:
+            found = values[row][wrong[row]][0].item()
+            return f"its {name} has {found} at token {token} of the completion, but {rule}"
+
+        self._forbid(wrong, self.first_rows, fault)
+
+    def check_values(self) -> None:
+        """What can be checked without a model. Masked positions may hold anything."""
+        for number in (self.prompt_lengths == 0).nonzero()[:1, 0].tolist():
+            self._refuse(
+                number,
+                "its prompt is empty, so nothing predicts its first token. Start the prompt with "
+                "the model's BOS token",
+            )
+        for name, values in self.columns.items():
+            if name == "mask":
+                self._forbid_values(name, values, self.live & (values != 1), "must be 0 or 1")
+            elif name not in ID_LISTS:
+                wrong = values.isinf() if name == "sampler_logp" else ~values.isfinite()
+                self._forbid_values(name, values, wrong & self.live, "must be finite")
+        if "support" in self.columns:
+            absent = (self.columns["support"] != self.targets[:, None]).all(1) & self.live
+            rule = "its support lacks that id, so the sampler could not have drawn it"
+            self._forbid_values("completion_ids", self.targets, absent, rule)
+
+    def check_against(self, inputs: int, outputs: int, positions: int | None) -> None:
+        """The model embeds `inputs` ids, predicts `outputs`, and may have a table of positions."""
+        self._forbid(
+            (self.ids < 0) | (self.ids >= inputs),
+            self.starts,
+            lambda place, token: (
+                f"token {token}, counted from the start of its prompt, has the id "
+                f"{int(self.ids[place])}, but the model's vocabulary is [0, {inputs})"
+            ),
+        )
+        rule = f"the model predicts only ids in [0, {outputs})"
+        unknown = (self.targets >= outputs) & self.live
+        self._forbid_values("completion_ids", self.targets, unknown, rule)
+        for name in ID_LISTS:
+            if (ids := self.columns.get(name)) is not None:
+                unknown = ((ids < -1) | (ids >= outputs)) & self.live[:, None]
+                self._forbid_values(name, ids, unknown, rule)
+        # The last token is only a target, so it needs no position.
+        if positions is not None and len(self) and (longest := self.lengths.max()) > positions + 1:
+            fault = f"it has {int(longest)} tokens, but the model has only {positions} positions"
+            self._refuse(int(self.lengths.argmax()), fault)
+
+
+def gathered(mine: Table, group: "_ranks.ProcessGroup | None") -> Table:
+    """The rollouts of all ranks in rank order, off any graph that `extras` are on."""
+    tables = [mine]
+    if group is not None and group.size() > 1:
+        nest = {field.name: getattr(mine, field.name) for field in fields(mine)}
+        tables = [Table(**theirs) for theirs in _ranks.gather_tensors(nest, group)]
+    filled = [table for table in tables if len(table)] or tables[:1]
+
+    def optional_fields(table: Table) -> list[str]:
+        groups = ["groups"] * (table.groups is not None)
+        return sorted([*table.columns.keys() - {"mask"}, *table.extras, *groups])
+
+    if len({tuple(optional_fields(table)) for table in filled}) > 1:
+        raise ValueError(
+            "the rollouts of all ranks must have the same fields, but theirs have "
+            f"{[optional_fields(table) for table in tables]}"
+        )
+
+    def column(name: str) -> Tensor:
+        parts = [table.live if name == "mask" else table.columns[name] for table in filled]
+        if name in ID_LISTS:
+            width = max(part.shape[1] for part in parts)
+            parts = [F.pad(part, (0, width - part.shape[1]), value=-1) for part in parts]
+        return torch.cat(parts)
+
+    def extra(key: str) -> Tensor:
+        joined = torch.cat([table.extras[key] for table in filled])
+        return joined.detach().requires_grad_(joined.requires_grad)
+
+    groups = [table.groups for table in filled if table.groups is not None]
+    return Table(
+        ids=torch.cat([table.ids for table in tables]),
+        prompt_lengths=torch.cat([table.prompt_lengths for table in tables]),
+        completion_lengths=torch.cat([table.completion_lengths for table in tables]),
+        groups=torch.cat(groups) if groups else None,
+        columns={name: column(name) for name in dict.fromkeys(["mask", *filled[0].columns])},
+        extras={key: extra(key) for key in filled[0].extras},
+        rank_sizes=[len(table) for table in tables] if len(tables) > 1 else (),
+    )

@@ -1,0 +1,165 @@
+"""Runs a pack through a Hugging Face model, which need not be patched, and leaves it as it was."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from policyhead._head.records import Compute, Head
+from policyhead._operands import AttentionRules, upload
+from policyhead._packing.attention import tree_attention
+from policyhead._packing.packs import Pack, Tree
+from policyhead.integrations import _layers, _recurrent
+from policyhead.integrations._finish import Finish
+from policyhead.integrations._head_call import HeadCall
+
+# Takes `[rows, width, H]` hidden states and the head, or logits and None.
+Fn = Callable[[Tensor, Head | None], Any]
+
+
+class TreeMask:
+    """Takes the place of a layer's attention mask. The rest of the mask is the tree itself."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+
+
+def tree_mask(*, local_size: int | None = None, **_: Any) -> TreeMask:
+    return TreeMask(local_size)
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: TreeMask,
+    *,
+    policyhead_tree: Tree,
+    policyhead_backend: str,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention function. `_trial.py` has seen that the model sets no other option.
+
+    The tree travels in the model's keywords, which checkpointing replays in the backward.
+    """
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    tree, window = policyhead_tree, attention_mask.window
+    rules = AttentionRules(tree.ends, tree.positions, window, scale, softcap)
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return tree_attention(query, key, value, rules, s_aux, policyhead_backend)[None], None
+
+
+class Attention(NamedTuple):
+    """An attention implementation, as transformers registers one."""
+
+    name: str
+    function: Callable[..., Any]
+    mask: Callable[..., Any]
+
+
+TREE_ATTENTION = Attention("policyhead_tree", attend, tree_mask)
+
+
+def own_attention(model: Any) -> str:
+    return model.config.get_text_config()._attn_implementation or "eager"
+
+
+@contextlib.contextmanager
+def _attending(model: Any, attention: Attention) -> Iterator[None]:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(attention.name, attention.function)
+    AttentionMaskInterface.register(attention.name, attention.mask)
+    # Not the public setter, which also overwrites the settings of a config's parts.
+    slot = "_attn_implementation_internal"
+    configs = (vars(module).get("config") for module in model.modules())
+    before = {id(x): (x, getattr(x, slot)) for x in configs if hasattr(x, slot)}
+    for config, _ in before.values():
+        setattr(config, slot, attention.name)
+    try:
+        yield
+    finally:
+        for config, own in before.values():
+            setattr(config, slot, own)
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """The caller's autocast spans the whole step, and would keep a 16-bit copy of every weight."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+@dataclass(frozen=True)
+class Runner:
+    wrapper: Any  # what the caller passed
+    model: Any  # the `PreTrainedModel` inside it
+    compute: Compute
+    finish: Finish | None  # None if the head cannot be served, so the model forms its logits
+    recurrent: bool = False  # it has layers that `_recurrent.py` must wrap
+
+    @contextlib.contextmanager
+    def on_trees(self, attention: Attention = TREE_ATTENTION) -> Iterator[None]:
+        """It must last through the backward, in which checkpointing runs the layers again."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_attending(self.model, attention))
+            if self.recurrent:
+                stack.enter_context(_recurrent.following_trees(self.model))
+            yield
+
+    def _inputs(self, pack: Pack, routers: bool) -> dict[str, Any]:
+        device = self.wrapper.device
+        place = functools.partial(
+            upload, device=torch.device("cpu") if device.type == "meta" else device
+        )
+        inputs: dict[str, Any] = {
+            "input_ids": place(pack.ids),
+            "use_cache": False,
+            "return_dict": True,
+        }
+        if hasattr(self.model.config.get_text_config(), "output_router_logits"):
+            inputs["output_router_logits"] = routers
+        if pack.tree is not None:
+            inputs |= {
+                "position_ids": place(pack.tree.positions.long()[None]),
+                # Without a mask, transformers waits for the device to look for packed sequences.
+                "attention_mask": torch.ones_like(inputs["input_ids"]),
+                "policyhead_tree": pack.tree,
+                "policyhead_backend": self.compute.backend,
+            }
+        return inputs
+
+    def run(
+        self, pack: Pack, fn: Fn, *, routers: bool = False, confirm: bool = False
+    ) -> tuple[Any, Any]:
+        """`fn`'s result, and the model's output. A tree needs `on_trees` around the call."""
+        inputs, width, wrapper = self._inputs(pack, routers), pack.ids.shape[1], self.wrapper
+        if not torch.is_grad_enabled() and isinstance(
+            wrapper, torch.nn.parallel.DistributedDataParallel
+        ):
+            wrapper = wrapper.module  # DDP would wait for the other ranks, to broadcast buffers
+
+        def on_own_tokens(states: Tensor, head: Head | None) -> Any:
+            # Prompt tuning puts tokens of its own in front.
+            return fn(states if states.shape[1] == width else states[:, -width:], head)
+
+        with _without_autocast_cache():
+            if self.finish is None:
+                outputs = wrapper(**inputs)
+                return on_own_tokens(outputs.logits, None), outputs
+            call = HeadCall(on_own_tokens, self.finish, self.compute)
+            with call.installed(_layers.linear_layers(_layers.head_of(self.model))):
+                outputs = wrapper(**inputs)
+        return call.collect(outputs.logits, self.finish if confirm else None), outputs

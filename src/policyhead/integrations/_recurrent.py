@@ -1,0 +1,109 @@
+"""Makes the convolutions and scans of hybrid models follow a prefix tree, by `tree-recurrence`.
+
+These layers read their row in order, so one branch's state would run on into the next. In
+transformers they call a few module-level functions and hand them the model's keywords. For the
+length of a pass we wrap those, and calls that carry no tree go straight through. The package's own
+`install` does much the same, but at 0.1.1 it refuses these layers as transformers 5.27 writes them.
+`_trial.py` finds any layer that the wrappers have missed.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from policyhead._eager import eager
+from policyhead._packing.packs import Tree
+
+LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
+Function = Callable[..., Any]
+
+
+def is_available() -> bool:
+    return importlib.util.find_spec("tree_recurrence") is not None
+
+
+@functools.lru_cache(maxsize=1)  # a pass's layers all ask for the same one
+def _plan(tree: Tree) -> Any:
+    from tree_recurrence import TreePlan
+
+    bounds, parents = tree.segments()
+    return TreePlan.from_kwargs({"tree_cu_seqlens_q": bounds, "tree_segment_parents": parents})
+
+
+def _convolution(
+    own: Function, tree: Tree, states: Tensor, weight: Tensor, *rest: Any, **options: Any
+) -> Tensor:
+    from tree_recurrence import tree_conv
+
+    def convolve(row: Tensor, _: Tensor) -> Tensor:
+        return own(row.mT, weight, *rest, **options).mT
+
+    reach = (weight.shape[-1] - 1) * options.get("dilation", 1) + 1
+    return tree_conv(convolve, states.mT, _plan(tree), reach).mT
+
+
+def _delta_rule(
+    own: Function, tree: Tree, *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    """Only FLA's kernels take sequences of several lengths, and can fork a state at a branch."""
+    from tree_recurrence import padded_scan, tree_scan
+
+    def run(inputs: Sequence[Tensor], **changes: Any) -> Any:
+        return own(*inputs[:3], g=inputs[3], beta=inputs[4], **options | changes)
+
+    def forking(inputs: Sequence[Tensor], bounds: Tensor, states: Tensor | None) -> Any:
+        return run(inputs, cu_seqlens=bounds, initial_state=states, output_final_state=True)
+
+    by_fla = g.is_cuda and "fla" in sys.modules
+    scan = forking if by_fla else padded_scan(lambda inputs, _: run(inputs)[0])
+    return tree_scan(scan, [*qkv, g, beta], _plan(tree), forkable=by_fla), None
+
+
+def _state_space(own: Function, tree: Tree, *operands: Tensor, **options: Any) -> Tensor:
+    from tree_recurrence import padded_scan, tree_scan
+
+    states, step, decay, writes, reads = operands  # Mamba 2's x, dt, A, B and C
+    scan = padded_scan(lambda x, _: own(x[0], x[1], decay, x[2], x[3], **options))
+    return tree_scan(scan, [states, step, writes, reads], _plan(tree), forkable=False)
+
+
+def _unfused(*_: Any, **__: Any) -> None:
+    """None tells a Mamba 2 layer to call its convolution and its scan one after the other."""
+
+
+_ON_TREES: dict[str, Function] = {
+    "causal_conv1d_fn": _convolution,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _state_space,
+    "mamba2_split_conv1d_scan_combined": _unfused,
+}
+
+
+@functools.cache  # or torch.compile would meet a new function in every pass
+def _wrapped(name: str, own: Function) -> Function:
+    def call(*args: Any, policyhead_tree: Tree | None = None, **options: Any) -> Any:
+        if policyhead_tree is None:
+            return own(*args, **options)
+        return eager(_ON_TREES[name])(own, policyhead_tree, *args, **options)
+
+    return call
+
+
+@contextlib.contextmanager
+def following_trees(model: Any) -> Iterator[None]:
+    sources = {base.__module__ for part in set(map(type, model.modules())) for base in part.__mro__}
+    spaces = [vars(sys.modules[x]) for x in sources if x.startswith("transformers.models.")]
+    found = [(space, name, space[name]) for space in spaces for name in _ON_TREES if name in space]
+    for space, name, own in found:
+        space[name] = _wrapped(name, own)
+    try:
+        yield
+    finally:
+        for space, name, own in found:
+            space[name] = own
