@@ -33,7 +33,7 @@ def groups(count, prompt, lengths):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_tree_holds_each_prefix_once_and_shows_each_token_its_own(seed):
     sequences = random_sequences(seed)
-    pack = packs.as_tree(sorted(entries_of(sequences)))
+    pack = packs.as_tree(packs.Trie.of(entries_of(sequences)))
     ids, ends = pack.ids[0].tolist(), pack.tree.ends.tolist()
     seen = [tuple(ids[j] for j in range(i + 1) if i < ends[j]) for i in range(len(ids))]
     assert sorted(seen) == sorted(prefixes(sequences))
@@ -43,7 +43,7 @@ def test_a_tree_holds_each_prefix_once_and_shows_each_token_its_own(seed):
 
 
 def test_a_trees_segments_know_their_parents():
-    tree = packs.as_tree(sorted(entries_of([[1, 2, 3], [1, 2, 4, 5], [1, 6], [7, 8]]))).tree
+    tree = packs.as_tree(packs.Trie.of(entries_of([[1, 2, 3], [1, 2, 4, 5], [1, 6], [7, 8]]))).tree
     assert [x.tolist() for x in tree.segments()] == [[0, 1, 2, 3, 5, 6, 8], [-1, 0, 1, 1, 0, -1]]
 
 
@@ -52,7 +52,7 @@ def test_a_trees_segments_know_their_parents():
 def test_passes_hold_every_sequence_once_within_the_limit(cut, share):
     for seed in range(60):
         sequences, limit, ranks = random_sequences(seed), 1 + seed % 30, 1 + seed % 4
-        hands = plan.deal(cut(entries_of(sequences), share, limit, ranks), ranks)
+        hands = plan.deal(cut(packs.Trie.of(entries_of(sequences), share), limit, ranks), ranks)
         assert len({len(hand) for hand in hands}) == 1
         owners = []
         for one in (one for hand in hands for one in hand if one is not None):
@@ -66,21 +66,21 @@ def test_passes_hold_every_sequence_once_within_the_limit(cut, share):
 
 def test_cuts_fall_between_groups_and_leave_no_small_pass():
     """Filled to the limit, these would be 2,000 and 500 tokens, with one prompt in both."""
-    passes = plan.cut_trees(entries_of(groups(6, 200, [50] * 4)), True, 2000, 1)
+    passes = plan.cut_trees(packs.Trie.of(entries_of(groups(6, 200, [50] * 4))), 2000, 1)
     assert [one.tokens for one in passes] == [1200, 1200]
 
 
 def test_ranks_get_like_work_however_uneven_the_sequences():
     draw = random.Random(0)
     lengths = [int(100 * draw.lognormvariate(0, 0.7)) + 1 for _ in range(16)]
-    hands = plan.deal(plan.cut_trees(entries_of(groups(9, 20, lengths)), True, 3000, 4), 4)
+    hands = plan.deal(plan.cut_trees(packs.Trie.of(entries_of(groups(9, 20, lengths))), 3000, 4), 4)
     loads = [sum(one.tokens for one in hand) for hand in hands]
     assert max(loads) < 1.1 * min(loads)
 
 
 def test_rows_are_of_like_length_and_a_prefix_has_none():
     sequences = [[1] * 400, [1] * 100, [2] * 390, *([i] * 20 for i in range(3, 9))]
-    passes = plan.cut_rows(entries_of(sequences), True, 2000, 1)
+    passes = plan.cut_rows(packs.Trie.of(entries_of(sequences)), 2000, 1)
     assert [one.pack().ids.shape for one in passes] == [(2, 400), (6, 20)]
 
 
@@ -89,3 +89,17 @@ def test_a_row_that_is_taken_many_times_sums_its_gradients_in_fp32(place):
     states = torch.zeros(1, 3, 8, dtype=torch.bfloat16, device=place.device, requires_grad=True)
     packs.take_rows(states, torch.tensor([2] + [0] * 512), place.backend).sum().backward()
     assert states.grad[0, :, 0].tolist() == [512, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "passes"),
+    [
+        (groups(4, 1000, [1000] * 3), [16_000]),
+        (groups(6, 1000, [1000] * 3), [12_000, 12_000]),
+        (groups(8, 1000, [1000] * 3), [12_000, 8000, 12_000]),
+        (groups(1, 32_000, [400] * 16), [38_400]),
+    ],
+)
+def test_the_default_size_of_a_pass(sequences, passes):
+    found = plan.cut(plan.cut_trees, packs.Trie.of(entries_of(sequences)), None, 1)
+    assert sorted(one.tokens for one in found) == sorted(passes)

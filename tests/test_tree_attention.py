@@ -24,7 +24,7 @@ def pack_of(sequences):
     lengths = [len(x) for x in sequences]
     starts = [sum(lengths[:i]) for i in range(len(lengths))]
     ids = torch.tensor([token for x in sequences for token in x])
-    return packs.as_tree(sorted(packs.entries_of(ids, starts, lengths, [0] * len(lengths))))
+    return packs.as_tree(packs.Trie.of(packs.entries_of(ids, starts, lengths, [0] * len(lengths))))
 
 
 def alone(query, key, value, sinks, window, scale, softcap):

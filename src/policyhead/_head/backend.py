@@ -61,7 +61,7 @@ class Backend(Protocol):
     ) -> None:
         """Row `out_rows[s]` is the sum of `weights * source[index]` from `starts[s]` to the next.
 
-        Where a weight is 0, its index may be -1.
+        It is summed in the weights' dtype. Where a weight is 0, its index may be -1.
         """
 
     def copy_rows(

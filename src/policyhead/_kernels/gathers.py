@@ -96,7 +96,7 @@ def sum_rows_kernel(
     segment = tl.program_id(0) % segments
     columns = tl.program_id(0) // segments * BLOCK + tl.arange(0, BLOCK)
     end = tl.load(starts + segment + 1)
-    total = tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK,), weights.dtype.element_ty)
     for first in range(tl.load(starts + segment), end, TERMS):
         terms = first + tl.arange(0, TERMS)
         weight = tl.load(weights + terms, terms < end, 0.0)[:, None]
@@ -107,4 +107,5 @@ def sum_rows_kernel(
     row = segment.to(tl.int64)
     if out_rows is not None:
         row = tl.load(out_rows + segment)
-    tl.store(out + row * out_stride + columns, narrow(total, out.dtype.element_ty), columns < width)
+    rounded = narrow(total.to(tl.float32), out.dtype.element_ty)
+    tl.store(out + row * out_stride + columns, rounded, columns < width)

@@ -56,15 +56,22 @@ def entries_of(
     ]
 
 
-def shared_lengths(entries: Sequence[Entry]) -> list[int]:
-    """How many leading tokens each entry has in common with the one before."""
+class Trie(NamedTuple):
+    entries: Sequence[Entry]  # depth first
+    shared: Sequence[int]  # the leading tokens that each takes from the one before
 
-    def common(a: bytes, b: bytes) -> int:
-        size = min(len(a), len(b))
-        difference = int.from_bytes(a[:size], "big") ^ int.from_bytes(b[:size], "big")
-        return (size - (difference.bit_length() + 7) // 8) // _ID_BYTES
+    @classmethod
+    def of(cls, entries: Sequence[Entry], share: bool = True) -> "Trie":
+        """Without `share`, every entry is a tree of its own."""
+        ordered = sorted(entries)
+        pairs = itertools.pairwise([b"", *(entry.ids for entry in ordered)])
+        return cls(ordered, [_common_length(*pair) if share else 0 for pair in pairs])
 
-    return [0, *(common(a.ids, b.ids) for a, b in itertools.pairwise(entries))][: len(entries)]
+
+def _common_length(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size], "big") ^ int.from_bytes(b[:size], "big")
+    return (size - (difference.bit_length() + 7) // 8) // _ID_BYTES
 
 
 def integers(values: Iterable[int]) -> Tensor:
@@ -112,9 +119,8 @@ def _ids(pieces: Iterable[bytes]) -> Tensor:
     return torch.frombuffer(bytearray().join(pieces), dtype=torch.int32).long()
 
 
-def as_tree(entries: Sequence[Entry], share: bool = True) -> Pack:
-    """`entries` are sorted. Without `share`, every one is a tree of its own in the row."""
-    shared = shared_lengths(entries) if share else [0] * len(entries)
+def as_tree(trie: Trie) -> Pack:
+    entries, shared = trie
     path: list[tuple[int, int, int]] = []  # the last entry, as runs: position, row and count
     closed: list[tuple[int, int, int, int]] = []  # runs that no later entry holds, and their end
     scored: list[tuple[int, int]] = []
@@ -171,9 +177,8 @@ class _TakeRows(torch.autograd.Function):
         starts = torch.bincount(ctx.rows + 1, minlength=ctx.height + 1).cumsum(0)
         order, starts = (upload(x, device) for x in (ctx.rows.argsort(stable=True), starts))
         name = backends.choose(ctx.backend, device, grad.dtype)
-        # The PyTorch backend sums in this dtype, term by term, and a prompt may have thousands.
-        dtype = _checks.widest(device) if name == "torch" else torch.float32
-        ones = grad.new_ones(len(grad), dtype=dtype)
+        # In fp32, the sum for a prompt with thousands of completions would drift.
+        ones = grad.new_ones(len(grad), dtype=_checks.widest(device))
         out = grad.new_empty(ctx.height, grad.shape[1])
         with backends.working_on(device):
             backends.create(name, limits_for(device).spare).sum_rows(grad, order, ones, starts, out)
@@ -183,7 +188,7 @@ class _TakeRows(torch.autograd.Function):
 def take_rows(states: Tensor, rows: Tensor, backend: str) -> Tensor:
     """`states[..., H]` at flat places that may repeat, as a prompt's last token does.
 
-    Their gradients are summed in a fixed order, in fp32 or more. Autograd would use 16-bit atomics.
+    Their gradients are summed in a fixed order and rounded once. Autograd would use 16-bit atomics.
     """
     matrix = states.flatten(0, -2)
     return _TakeRows.apply(matrix, rows, backend) if len(rows) else matrix[:0]

@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 
 from policyhead import _checks
 from policyhead._packing import packs
-from policyhead._packing.packs import Entry, Pack
+from policyhead._packing.packs import Entry, Pack, Trie
 
-# On an H200, a 1.7B model has left the host behind well before this size.
-_DEFAULT_TOKENS = 16_384
+# On an H200, a 1.7B model has left the host behind well before either size. From the second pass
+# on, the gradients take memory beside the activations, so several passes get less than one does.
+_TOKENS_IN_ONLY_PASS, _TOKENS_IN_EACH_PASS = 16_384, 12_288
 # A token this deep spends about as long on attention as on the rest of a 1.7B model.
 _ATTENTION_DEPTH = 30_000
 
@@ -26,8 +27,8 @@ class Packing:
 
     Args:
         max_tokens: the most tokens in one pass, which bounds the memory. A longer rollout runs
-            alone. None means 16,384, or a quarter more than the longest rollout if that is more,
-            so that even a very long prompt is shared.
+            alone. None means one pass of up to 16,384 or several of up to 12,288, but always a
+            quarter more than the longest rollout, so that even a very long prompt is shared.
         share: run a prefix that several rollouts have in common only once.
         ties: what becomes of a rollout whose gradient is provably 0. `"score"` runs it without a
             graph, so the loss and the metrics stay as they were. `"skip"` never runs it, so the
@@ -46,11 +47,6 @@ class Packing:
         _checks.choice("ties", self.ties, ("train", "score", "skip"))
 
 
-def token_limit(packing: Packing, entries: Sequence[Entry]) -> int:
-    longest = max((entry.length for entry in entries), default=0)
-    return packing.max_tokens or max(_DEFAULT_TOKENS, longest * 5 // 4)
-
-
 class Pass(NamedTuple):
     tokens: int  # padding included
     work: float
@@ -62,22 +58,17 @@ def _work(length: int) -> float:
     return length + length * length / (2 * _ATTENTION_DEPTH)
 
 
-def _shared(entries: Sequence[Entry], share: bool) -> list[int]:
-    return packs.shared_lengths(entries) if share else [0] * len(entries)
-
-
 def _whole_rounds(passes: int, ranks: int) -> int:
     return -(-passes // ranks) * ranks
 
 
-def cut_trees(entries: Sequence[Entry], share: bool, limit: int, ranks: int) -> list[Pass]:
+def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
     """The fewest passes that give every rank as many, cut where little is shared, and evenly.
 
     The prefix that is shared across a cut runs on both sides. A small pass costs as much as a
     larger one, since the device then waits for the host.
     """
-    entries = sorted(entries)
-    count, shared = len(entries), _shared(entries, share)
+    count, (entries, shared) = len(trie.entries), trie
     lengths = [entry.length for entry in entries]
     # What the entries before each one add to the tree, in tokens and in work.
     added = list(zip(lengths, shared, strict=True))
@@ -102,17 +93,18 @@ def cut_trees(entries: Sequence[Entry], share: bool, limit: int, ranks: int) -> 
                 if needed[end] <= later
             )
         size = shared[start] + tokens[stop] - tokens[start]
-        pack = functools.partial(packs.as_tree, entries[start:stop], share)
+        pack = functools.partial(
+            packs.as_tree, Trie(entries[start:stop], [0, *shared[start + 1 : stop]])
+        )
         passes.append(Pass(size, work[stop] - before, pack))
         start = stop
     return passes
 
 
-def cut_rows(entries: Sequence[Entry], share: bool, limit: int, ranks: int) -> list[Pass]:
-    """Rows of like length. With `share`, a sequence that begins a longer one has no row."""
-    entries = sorted(entries)
+def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
+    """Rows of like length. A sequence that is all shared with the next has no row of its own."""
     rows: list[list[Entry]] = []
-    for entry, common in zip(entries, _shared(entries, share), strict=True):
+    for entry, common in zip(*trie, strict=True):
         if not rows or common < rows[-1][-1].length:
             rows.append([])
         rows[-1].append(entry)
@@ -144,6 +136,24 @@ def cut_rows(entries: Sequence[Entry], share: bool, limit: int, ranks: int) -> l
         Pass(len(x) * width(x), len(x) * _work(width(x)), functools.partial(packs.as_rows, x))
         for x in batches
     ]
+
+
+Cutter = Callable[[Trie, int, int], list[Pass]]
+
+
+def cut(cutter: Cutter, trie: Trie, max_tokens: int | None, ranks: int) -> list[Pass]:
+    """At `max_tokens`, or at the default."""
+    if max_tokens is not None:
+        return cutter(trie, max_tokens, ranks)
+    lengths = [entry.length for entry in trie.entries]
+    only, each = (
+        max(x, max(lengths) * 5 // 4) for x in (_TOKENS_IN_ONLY_PASS, _TOKENS_IN_EACH_PASS)
+    )
+    if sum(lengths) - sum(trie.shared) <= only * ranks:
+        passes = cutter(trie, only, ranks)
+        if len(passes) <= ranks:
+            return passes
+    return cutter(trie, each, ranks)
 
 
 def deal(passes: Sequence[Pass], ranks: int) -> list[list[Pass | None]]:

@@ -18,7 +18,7 @@ from policyhead._head.logits import token_logprobs
 from policyhead._head.records import Compute, Head, LogProbs, checked_compute
 from policyhead._operands import upload
 from policyhead._packing import packs, plan
-from policyhead._packing.packs import Entry, Pack
+from policyhead._packing.packs import Entry, Pack, Trie
 from policyhead._packing.plan import Packing, Pass
 from policyhead._update import table as tables
 from policyhead._update.rollouts import Rollouts
@@ -138,13 +138,12 @@ class Passes:
         layout, by_regime = self.layout, dict[int, list[Entry]]()
         for entry in entries:
             by_regime.setdefault(self._regimes[entry.owner], []).append(entry)
-        share = self.packing.share and layout.share
-        limit = 1 if layout.kind == "alone" else plan.token_limit(self.packing, entries)
+        tries = [Trie.of(x, self.packing.share and layout.share) for x in by_regime.values()]
+        max_tokens = 1 if layout.kind == "alone" else self.packing.max_tokens
 
-        def cut(cutter: Callable[..., list[Pass]]) -> Schedule:
-            passes = [
-                x for part in by_regime.values() for x in cutter(part, share, limit, self.ranks)
-            ]
+        def cut(cutter: plan.Cutter) -> Schedule:
+            parts = (plan.cut(cutter, trie, max_tokens, self.ranks) for trie in tries)
+            passes = list(itertools.chain(*parts))
             mine, tokens = plan.deal(passes, self.ranks)[self.rank], sum(x.tokens for x in passes)
             return Schedule(mine, tokens, len(passes), cutter is plan.cut_trees)
 

@@ -19,7 +19,8 @@ PerRollout: TypeAlias = Sequence[Any] | Tensor
 
 
 def _on_host(value: Any) -> Tensor:
-    return torch.as_tensor(value, device="cpu")
+    """A copy, so that the caller may reuse its own."""
+    return torch.as_tensor(value, device="cpu").clone()
 
 
 def _ids(value: Any) -> Tensor:
@@ -34,7 +35,9 @@ def _ids(value: Any) -> Tensor:
 def _numbers(value: Any) -> Tensor:
     if isinstance(value, list | tuple) and value:
         return torch.frombuffer(array("d", value), dtype=torch.float64)
-    return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    if isinstance(value, float):
+        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+    return _on_host(value).detach().double()
 
 
 def _id_lists(value: Any) -> Tensor:
@@ -72,15 +75,14 @@ def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Tensor
     if isinstance(values, Tensor):
         column = 0 in axes and values.shape[1:] == (1,)  # as advantages often come
         values = (values[:, 0] if column else values).cpu()
-    entries = []
+    entries, rule = [], f"its {name} must be {description}"
     for number, value in enumerate(values):
-        wrong = f"rollout {number}: its {name} must be {description}"
         try:
             entries.append(read(value))
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise TypeError(f"{wrong} ({error})") from None
+            raise TypeError(f"rollout {number}: {rule} ({error})") from None
         if entries[-1].dim() not in axes:
-            raise ValueError(f"{wrong}, but has shape {tuple(entries[-1].shape)}")
+            raise ValueError(f"rollout {number}: {rule}, but has shape {tuple(entries[-1].shape)}")
     if count not in (None, len(entries)):
         raise ValueError(f"{name} has {len(entries)} entries, but there are {count} prompts")
     return entries
@@ -157,7 +159,7 @@ class Rollouts:
         for name, kind in _KINDS.items():
             if (values := getattr(self, name)) is not None or kind is _TOKEN_IDS:
                 count = len(given["prompt_ids"]) if given else None
-                given[name] = [entry.clone() for entry in _read(name, values, kind, count)]
+                given[name] = _read(name, values, kind, count)
                 object.__setattr__(self, name, tuple(given[name]))
         extras = {
             key: _read(extra_name(key), values, _EXTRA, len(self))
@@ -204,7 +206,7 @@ def _table_of(given: dict[str, list[Tensor]], extras: dict[str, list[Tensor]]) -
     prompts, completions = given.pop("prompt_ids"), given.pop("completion_ids")
     if not prompts:
         return Table(integers([]), integers([]), integers([]), None, {}, {})
-    groups, lengths = given.pop("groups", None), [len(ids) for ids in completions]
+    groups, lengths = given.pop("groups", None), [ids.shape[0] for ids in completions]
     table = Table(
         ids=torch.cat([ids for pair in zip(prompts, completions, strict=True) for ids in pair]),
         prompt_lengths=integers(map(len, prompts)),

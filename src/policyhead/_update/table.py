@@ -58,9 +58,9 @@ class Table:
 
     def last_where(self, flags: Tensor) -> Tensor:
         """For each rollout, the last of its completion's tokens that is flagged, or -1."""
-        rows = flags.nonzero()[:, 0]
-        owners, none = self.owners[rows], torch.full_like(self.lengths, -1)
-        return none.scatter_reduce(0, owners, rows - self.first_rows[owners], "amax")
+        rows = F.pad(flags.nonzero()[:, 0], (1, 0), value=-1)
+        before_end = torch.searchsorted(rows, self.first_rows + self.completion_lengths) - 1
+        return (rows[before_end] - self.first_rows).clamp(min=-1)
 
     def _refuse(self, number: int, fault: str) -> None:
         for rank, size in enumerate(self.rank_sizes):

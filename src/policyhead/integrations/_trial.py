@@ -177,7 +177,9 @@ class Trial:
         return "a token's results depend on the tokens that follow it"
 
     def fault_in_tree(self, alone: Seen) -> str | None:
-        pack = packs.as_tree([self._first, self._decoy, self._own])
+        pack = packs.as_tree(
+            packs.Trie([self._first, self._decoy, self._own], [0, _PROMPT, _PROMPT])
+        )
         _, in_decoy, own = pack.scored.split([entry.length for entry in pack.entries])
         decoy = _Decoy(
             pack.ids.numel(), in_decoy[_PROMPT:], _packed.own_attention(self.runner.model)
