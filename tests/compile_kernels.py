@@ -12,8 +12,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from policyhead._kernels import aggregate, backend, completions, settings
-from policyhead._operands import LogitRows, Projection, Rows, Slopes
+from policyhead._kernels import aggregate, attention_launch, backend, completions, settings
+from policyhead._operands import AttentionRules, LogitRows, Projection, Rows, Slopes
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), settings.Gpu("cuda", 8, 108, 163 << 10)),
@@ -77,6 +77,16 @@ def launch_aggregate():
         ).backward()
 
 
+def launch_attention(width, full, n=300):
+    ends, positions = torch.full((n,), n, dtype=torch.int32), torch.arange(n, dtype=torch.int32)
+    rules = AttentionRules(ends, positions, 5 if full else None, 0.1, 3.0 if full else None)
+    query, key = (torch.empty(n, heads, width, dtype=torch.bfloat16) for heads in (4, 2))
+    out, log_sums = attention_launch.forward(
+        query, key, key, torch.ones(4) if full else None, rules
+    )
+    attention_launch.backward(query, key, key, out, log_sums, out, rules)
+
+
 def main(name):
     kernels = compile_instead_of_launching(name)
     launch_all(torch.bfloat16, full=True)
@@ -84,9 +94,13 @@ def main(name):
     launch_all(torch.float32, full=False)
     launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
     launch_aggregate()
+    launch_attention(128, full=False)
+    if name in ("sm_86", "sm_90"):  # the least shared memory, and the largest tiles
+        launch_attention(256, full=True)
     first = {kernel.hash for kernel in kernels}
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)
+        launch_attention(128, full=False, n=n)
     assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
     report = {
         "kernels": sorted({kernel.name for kernel in kernels}),

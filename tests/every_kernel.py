@@ -9,6 +9,7 @@ import policyhead as ph
 from policyhead._head import plan
 from policyhead.compat import fla
 from tests.helpers import Place, Problem
+from tests.test_tree_attention import errors
 
 
 def main():
@@ -37,6 +38,9 @@ def main():
     ).total.backward()
     ref_logp, ids = out.logp[:, 1:].detach(), problem.targets
     fla.fused_grpo_loss(logits, ref_logp, ids, batch.advantages).sum().backward()
+    for widths in (128, 128), (24, 40):
+        sequences = [[0] * 140 + [i] * 45 for i in range(1, 20)]
+        errors(place, torch.bfloat16, sequences, widths=widths, window=170, sinks=True)
     print("finite:", all(x.grad.isfinite().all() for x in (*problem.leaves, logits)))
 
 

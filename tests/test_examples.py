@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def rewards_of(tmp_path, monkeypatch, capsys):
     def run(script, *arguments):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)  # as for a script, whose folder is on the path
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         return [float(x) for x in re.findall(r"\breward[': ]+([-.\d]+)", capsys.readouterr().out)]
@@ -30,7 +31,8 @@ def tiny(tmp_path):
 
 
 def test_every_script_has_a_test():
-    assert {f"test_{script.stem}" for script in EXAMPLES.glob("*.py")} <= globals().keys()
+    tests = Path(__file__).read_text("utf-8")
+    assert all(f'"{script.name}"' in tests for script in EXAMPLES.glob("*.py"))
 
 
 def test_custom_objective(rewards_of):
@@ -39,8 +41,9 @@ def test_custom_objective(rewards_of):
     assert rewards[-1] > 0.9
 
 
-def test_own_loop(rewards_of, tiny):
-    rewards = rewards_of("own_loop.py", *tiny)
+@pytest.mark.parametrize("script", ["own_loop.py", "tool_calls.py", "vllm_rollouts.py"])
+def test_a_loop_of_your_own(rewards_of, tiny, script):
+    rewards = rewards_of(script, *tiny)
     assert len(rewards) == 6
     assert rewards[-1] > rewards[0] / 2
 

@@ -20,7 +20,9 @@ def test_kernels_compile(gpu):
     )  # fmt: skip
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout.splitlines()[-1])
-    assert {"tile_kernel", "target_kernel", "fold_kernel", "sums_kernel"} <= set(report["kernels"])
+    assert {"tile_kernel", "target_kernel", "fold_kernel", "sums_kernel", "key_grad_kernel"} <= set(
+        report["kernels"]
+    )
     overlaps = gpu == "sm_90" and triton.__version__.startswith("3.6.")
     assert ("overlapped_kernel" in report["kernels"]) == overlaps
     assert report["shared_bytes"] <= report["shared_limit"]
