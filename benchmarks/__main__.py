@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import aggregate, compat, head, logits, peers, report, step, timing, update
+from benchmarks import aggregate, compat, head, logits, peers, report, step, timing, trainer, update
 from benchmarks.inputs import Shape
 
 _head = functools.partial(functools.partial, head.contest)
@@ -20,6 +20,7 @@ def _thinned(title: str, shape: Shape) -> functools.partial[timing.Contest]:
 
 
 GPU_CASES = {
+    **trainer.CASES,
     "dense-896": _head("Dense", Shape(896)),
     "dense-2048": _head("Dense", Shape(2048)),
     "dense-4096": _head("Dense", Shape(4096)),
@@ -75,9 +76,11 @@ def main(arguments: list[str] | None = None) -> None:
     print(setting, flush=True)
     options.out.mkdir(parents=True, exist_ok=True)
     results = {}
-    for name in options.cases or (GPU_CASES if device.type == "cuda" else CPU_CASES):
+    names = options.cases or (GPU_CASES if device.type == "cuda" else CPU_CASES)
+    # The other cases put stand-ins in place of TRL's trainers, unless those have been imported.
+    for name in sorted(names, key=lambda name: name not in trainer.CASES):
         contest = cases[name](device)
-        if options.only:
+        if options.only and contest.contenders:
             starts = (next(iter(contest.contenders)), *options.only.split(","))
             contest.contenders = {
                 k: v for k, v in contest.contenders.items() if k.startswith(starts)

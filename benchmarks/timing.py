@@ -25,6 +25,8 @@ class Contest:
     truth: Mapping[str, Tensor] | None  # by the names that a run returns; None: the first's
     kernel_time: bool = False  # for work so short that wall time would show only the host
     takes_seconds: bool = False  # so the clock settles within a call, and a turn is one call
+    # For contenders that cannot be called one by one: takes the rounds, and times them itself.
+    measure: "Callable[[int], list[Result]] | None" = None
 
 
 @dataclass
@@ -54,6 +56,8 @@ def _kernel_seconds(run: Run, device: torch.device, calls: int = 10) -> float:
 
 
 def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -> list[Result]:
+    if contest.measure is not None:
+        return contest.measure(rounds)
     results, runs, truth = [], [], contest.truth
     for name, build in contest.contenders.items():
         result = Result(name)

@@ -37,6 +37,10 @@ def _varlen(
     return out[0][None], None
 
 
+def sampled_gradient(model: Any) -> Tensor:
+    return torch.cat([p.grad.flatten()[::_STRIDE] for p in model.parameters()])
+
+
 class Update:
     def __init__(self, model: Any, samples: Sequence[Sample], max_tokens: int = MAX_TOKENS) -> None:
         self.model, self.samples, self.max_tokens = model, samples, max_tokens
@@ -50,10 +54,6 @@ class Update:
         self.optimizer.step()  # allocates its moments, which no peak should include
         self.optimizer.zero_grad()
 
-    def _gradient(self) -> dict[str, Tensor]:
-        parts = [p.grad.flatten()[::_STRIDE] for p in self.model.parameters()]
-        return {"d model": torch.cat(parts)}
-
     def run(self, accumulate: Callable[[], object]) -> Run:
         """Only the first call, which is not timed, returns the gradient."""
         calls = itertools.count()
@@ -61,7 +61,7 @@ class Update:
         def update() -> dict[str, Tensor]:
             accumulate()
             self.optimizer.step()
-            gradient = {} if next(calls) else self._gradient()
+            gradient = {} if next(calls) else {"d model": sampled_gradient(self.model)}
             self.optimizer.zero_grad()
             return gradient
 
@@ -74,7 +74,7 @@ class Update:
             logits = self.model(ids, logits_to_keep=len(completion)).logits[0]
             losses = F.cross_entropy(logits, self.tensor(completion), reduction="sum")
             (advantage * losses / self.live).backward()
-        gradient = self._gradient()
+        gradient = {"d model": sampled_gradient(self.model)}
         self.optimizer.zero_grad()
         return gradient
 
@@ -90,7 +90,7 @@ class Update:
     def padded(self) -> None:
         """As in TRL: prompts padded on the left to the step's longest, completions on the right.
 
-        Unlike TRL's, the rows are sorted by length, which spares them much padding.
+        TRL 1.20 sorts a step's rows by the completion's length, and so does this.
         """
         samples = sorted(self.samples, key=lambda x: len(x.completion))
         left = max(len(x.prompt) for x in samples)

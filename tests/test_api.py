@@ -62,7 +62,9 @@ def signature(name, function):
         if p.kind is p.KEYWORD_ONLY and not starred:
             yield "    *"
         starred |= p.kind in (p.KEYWORD_ONLY, p.VAR_POSITIONAL)
-        options = "  # " + ", ".join(choices(p.annotation)) if choices(p.annotation) else ""
+        options = (
+            "  # " + ", ".join(map(str, choices(p.annotation))) if choices(p.annotation) else ""
+        )
         yield f"    {p.replace(annotation=p.empty)}{options}"
 
 

@@ -5,9 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import step, update
+from benchmarks import step, trainer, update
 from benchmarks.workloads import WORKLOADS, Workload
 from tests import models
+from tests.trl_runs import fresh_accelerate  # noqa: F401
 
 pytest.importorskip("transformers")
 TINY = {"width": 32, "mlp_width": 48, "layers": 1, "heads": 2, "kv_heads": 1, "vocab": 301}
@@ -63,3 +64,12 @@ def test_every_way_to_update_gives_the_optimizer_the_same_gradient():
     for build in made.contenders().values():
         # The bound is a few roundings to bf16.
         assert (build()()["d model"] - exact).norm() <= 2e-2 * exact.norm()
+
+
+def test_the_trainer_takes_turns_stock_and_patched_on_the_same_rollouts():
+    pytest.importorskip("trl.trainer.grpo_trainer")
+    shape = dataclasses.replace(step.SHAPES["step-1.7b"], **TINY)
+    workload = Workload(3, 4, 3, 6, groups=2, group_size=2, turns=2)
+    stock, ours = trainer.contest("tiny", workload, shape, [(4, False)], models.DEVICE).measure(1)
+    assert (stock.name, stock.ratio, stock.errors) == ("TRL, 4 rows", 1, {"d model": 0})
+    assert 0 < ours.errors["d model"] <= 2e-2

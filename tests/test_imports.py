@@ -22,6 +22,7 @@ LAYERS = [
     {"advantages", "objectives", "testing"},
     {"integrations"},
     {"_update"},
+    {"_trainers"},
     {"compat", "_train"},
     {"train"},
     {"_cli"},

@@ -236,12 +236,30 @@ def zero_worked_example():
     assert_values(safe_get_full_grad(model.lm_head.weight), [[0.268941, 0], [-0.268941, 0]])
 
 
+@case("FSDP2, a value head", wrap=functools.partial(sharded, grouping="alone"))
+@case("ZeRO-3, a value head", "deepspeed", wrap=functools.partial(zero3, steps=1))
+def a_nest_of_results(wrap):
+    data, plain, model = Rollouts("cpu"), build("phi"), ph.patch(wrap(build("phi")))
+    out = plain(**data.inputs, output_hidden_states=True)
+    loss = data.loss_of(*data.from_logits(out.logits)) + out.hidden_states[-1].sin().mean()
+    found = model(
+        **data.inputs, policyhead=lambda x, head: [data.logprobs(x, head), {"v": x.sin()}]
+    )
+    (data.loss_of(found[0].logp, found[0].entropy) + found[1]["v"].mean()).backward()
+    gradient = lambda p: whole(p.grad)  # noqa: E731
+    if hasattr(model, "zero_optimization_stage"):
+        from deepspeed.utils import safe_get_full_grad as gradient
+    assert_same([gradient(p) for p in trained(model)], models.gradients(plain, loss))
+
+
 def check_tensor_parallel(model):
     """Both ranks hold all the tokens, and 34 or 33 of the vocabulary's 67 rows."""
     assert len(model.lm_head.weight.to_local()) == 34 - dist.get_rank()
     for way in WAYS:
         grads = models.gradients(model, Rollouts("cpu").loss(ph.patch(model), way))
         assert_same([whole(grad) for grad in grads], truth("phi"))
+    with pytest.raises(ValueError, match="ranks that are tensor-parallel"):
+        ph.score(model, ph.Rollouts(prompt_ids=[[5]], completion_ids=[[2]]), group=dist.group.WORLD)
 
 
 @case("ColwiseParallel, logits gathered", output_layouts=Replicate())
@@ -267,12 +285,15 @@ def transformers_tensor_parallel():
 @case("verl's FSDP2", "verl", family="phi")
 @case("verl's FSDP2, tied", "verl", family="gemma2")
 @case("verl's FSDP2, a forward that gathers the head itself", "verl", model_type="qwen3_5")
-def verl_fsdp(family="llama", model_type=None):
+@case("verl's FSDP2, sharing prefixes", "verl", shares=True)
+def verl_fsdp(family="llama", model_type=None, shares=False):
     """verl makes an untied head a unit of its own, and then reads its weight from outside."""
     from verl.utils.fsdp_utils import apply_fsdp2
 
     importlib.import_module("policyhead.integrations.verl")
-    model = models.with_verls_forward(build(family), model_type)
+    model = build(family)
+    model.config.policyhead_share_prefixes = shares
+    model = models.with_verls_forward(model, model_type)
     apply_fsdp2(model, {"mesh": init_device_mesh("cpu", (2,))}, {})
     check(model, truth(family), by(["verl"] * 2))
 
@@ -330,10 +351,21 @@ def launched(wrapper):
         yield options
 
 
+TRL_RUNS = {
+    "sampled, with a KL": {},
+    # The ranks' groups differ in length and in which are tied.
+    "scripted, with ties": {
+        "extra": {"rollout_func": trl_runs.scripted}, "num_generations": 4, "beta": 0.0,
+        "loss_type": "grpo", "num_iterations": 2, "gradient_checkpointing": True,
+    },
+    "DPO": {"kind": "DPO", "gradient_checkpointing": True},
+}  # fmt: skip
+
+
 @functools.cache
-def trls_own_run():
+def trls_own_run(name):
     with launched("DDP") as options:
-        trainer = trl_runs.trainer(FOLDER, **options)
+        trainer = trl_runs.trainer(FOLDER, **options | TRL_RUNS[name])
         return trainer, trl_runs.update(trainer)
 
 
@@ -342,19 +374,23 @@ def trls_own_run():
 @case("TRL's trainer under ZeRO-3", "trl", "datasets", "deepspeed")
 def trl_trainer(wrapper="ZeRO-3", kind="DeepSpeedEngine"):
     """The trainer wraps the policy and the reference itself, as its config says."""
-    theirs, expected = trls_own_run()
-    before = build("phi").parameters()
-    with launched(wrapper) as options, trl_runs.without_trls_head():
-        ours = ph.patch(trl_runs.trainer(FOLDER, **options))
-        ours.train()
-        after = ours.accelerator.get_state_dict(ours.model_wrapped)
-    assert type(ours.model_wrapped).__name__ == kind
-    if dist.get_rank() == 0:  # which alone gets the whole weights
-        names = dict(theirs.model.named_parameters())
-        assert_same(
-            [after[name] - p for name, p in zip(names, before, strict=True)], expected, 1e-4
-        )
-    trl_runs.assert_same_logs(ours, theirs)
+    for run, settings in TRL_RUNS.items():
+        theirs, expected = trls_own_run(run)
+        before = build("phi").parameters()
+        with launched(wrapper) as options, trl_runs.without_trls_head(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "policyhead")
+            ours = ph.patch(trl_runs.trainer(FOLDER, **options | settings))
+            ours.train()
+            after = ours.accelerator.get_state_dict(ours.model_wrapped)
+        assert type(ours.model_wrapped).__name__ == kind
+        if dist.get_rank() == 0:  # which alone gets the whole weights
+            names = dict(theirs.model.named_parameters())
+            moves = [after[name] - p for name, p in zip(names, before, strict=True)]
+            assert_same(moves, expected, 1e-4)
+        if wrapper == "ZeRO-3":  # under which the trainer counts no parameter, patched or not
+            ours.state.log_history[-1]["total_flos"] = theirs.state.log_history[-1]["total_flos"]
+        trl_runs.assert_same_logs(ours, theirs)
+        assert ours.state.log_history[0][trl_runs.SAVED] > 0.3
 
 
 @case("dropped_share, DDP", wrap=lambda x: DistributedDataParallel(x, static_graph=True))

@@ -126,8 +126,10 @@ def test_bad_arguments():
         ph.patch(model.model)
     with pytest.raises(TypeError, match="function of"):
         model(**data.inputs, policyhead=True)
-    with pytest.raises(TypeError, match="must return a LogProbs or a LossOutput"):
-        model(**data.inputs, policyhead=lambda hidden, head: hidden)
+    with pytest.raises(TypeError, match=r"must return tensors, .* got Head"):
+        model(**data.inputs, policyhead=lambda hidden, head: (hidden, head))
+    with pytest.raises(ValueError, match="Packing takes only share"):
+        ph.patch(model, packing=ph.Packing(max_tokens=8))
     with pytest.raises(ValueError, match="labels and policyhead"):
         model(**data.inputs, labels=data.ids, policyhead=data.logprobs)
     check(model)  # a failed call leaves nothing behind

@@ -1,41 +1,18 @@
 """TRL's trainers make the same update, and log the same, with our head as with theirs."""
 
 import types
-import warnings
 
 import pytest
 import torch
 
 import policyhead as ph
-from tests import chores, models, trl_runs
+from tests import models, trl_runs
 from tests.helpers import assert_values
 from tests.models import Rollouts, assert_same, gradients
+from tests.trl_runs import compare, fresh_accelerate  # noqa: F401
 
 pytest.importorskip("datasets")
 utils = pytest.importorskip("trl.trainer.utils")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    """Its state is process-wide, and would bind whichever test comes next."""
-    from accelerate.state import AcceleratorState
-
-    with chores.skipped():
-        yield
-    AcceleratorState._reset_state(True)
-
-
-def compare(folder, tolerance=1e-4, **options):
-    theirs = trl_runs.trainer(folder, **options)
-    expected = trl_runs.update(theirs)
-    ours = trl_runs.trainer(folder, **options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert ph.patch(ours) is ours
-    with trl_runs.without_trls_head():
-        assert_same(trl_runs.update(ours), expected, tolerance)
-    trl_runs.assert_same_logs(ours, theirs)
-    return ours
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
@@ -45,6 +22,7 @@ def test_families_with_kl_and_accumulation(tmp_path, family, lora, kind):
     ours = compare(tmp_path, kind=kind, family=family, lora=lora, gradient_accumulation_steps=2)
     assert (ours.ref_model is None) == lora
     assert ours.state.log_history[1]["kl"] != 0
+    assert not ours.notes
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
@@ -75,6 +53,7 @@ OPTIONS = {
 def test_options(tmp_path, name):
     ours = compare(tmp_path, **OPTIONS[name])
     assert ("aux_loss" in ours.state.log_history[0]) == (name == "router loss")
+    assert len(ours.notes) == (name in ("router loss", "entropy mask"))
 
 
 def test_evaluation_and_resuming_from_a_patched_runs_checkpoint(tmp_path):
@@ -99,7 +78,8 @@ def test_evaluation_and_resuming_from_a_patched_runs_checkpoint(tmp_path):
 def test_under_autocast_only_the_fp32_head_is_not_rounded(tmp_path):
     data, errors = Rollouts(), {}
     for in_fp32 in (False, True):
-        trainer = ph.patch(trl_runs.trainer(tmp_path, cast_lm_head_to_fp32=in_fp32))
+        # The head alone, so that the backbone rounds as it does in the line below.
+        trainer = ph.patch(trl_runs.trainer(tmp_path, cast_lm_head_to_fp32=in_fp32), packing=False)
         model, labels = trainer.model, data.ids
         with torch.autocast(data.ids.device.type, torch.bfloat16):
             hidden = model.model(**data.inputs).last_hidden_state
@@ -200,8 +180,8 @@ def test_a_changed_contract_stays_with_trl(tmp_path, monkeypatch):
     trls = trainer.model.forward
     trainer.model.forward = types.MethodType(lambda _, **kwargs: trls(**kwargs), trainer.model)
     assert_left_to_trl(trainer, "something has replaced that forward")
-    utils.add_fused_lm_head(trainer.model, outputs=("log_probs", "entropy", "is_top1"))
-    assert_left_to_trl(trainer, "asks its head for .*is_top1")
+    utils.add_fused_lm_head(trainer.model, outputs=("log_probs", "variance"))
+    assert_left_to_trl(trainer, "asks its head for .*variance")
 
     def newer(model, temperature, cast_lm_head_to_fp32, outputs, z_loss): ...
 

@@ -37,7 +37,12 @@ def test_an_entry_may_be_any_kind_of_list(form):
 
 @pytest.mark.parametrize(
     "advantages",
-    [torch.tensor([[1.0], [-1.0]]), [[1, 1, 1], [-1, -1]], [1.0, torch.tensor([-1.0, -1.0])]],
+    [
+        torch.tensor([[1.0], [-1.0]]),
+        np.array([[1], [-1]]),
+        [[1, 1, 1], [-1, -1]],
+        [1.0, torch.tensor([-1.0, -1.0])],
+    ],
 )
 def test_advantages_are_per_rollout_or_per_token(advantages):
     assert contents(ph.Rollouts(**PAIR | {"advantages": advantages})) == contents(
@@ -59,6 +64,7 @@ def test_lists_of_ids_may_be_ragged():
         (slice(None, None, -2), [3, -2]),
         ([2, 0, 2], [0.5, 1, 0.5]),
         (torch.tensor([True, False, False, True]), [1, 3]),
+        (np.arange(2)[::-1], [-2, 1]),
         ([], []),
     ],
 )

@@ -167,6 +167,22 @@ def test_a_step_that_teaches_nothing_leaves_zeros_not_none(model, ties, chosen):
     assert all(p.grad is not None and not p.grad.any() for p in model.parameters())
 
 
+def test_a_step_with_no_rollout_asks_for_no_field(model):
+    out = ph.forward_backward(
+        model, ph.Rollouts(**TIED)[:0], objectives.with_kl(objectives.dapo(), 0.1)
+    )
+    assert (float(out.loss), out.logprobs) == (0, [])
+
+
+def test_the_default_device_does_not_matter(model):
+    truth = alone.update(model, DATA)
+    with torch.device("meta"):
+        ph.forward_backward(model, ph.Rollouts(**DATA), objectives.gspo(), packing=SMALL)
+        model.zero_grad()
+        step(model, DATA)
+    assert_same(alone.taken(model), truth[1], 1e-5)
+
+
 def off_policy(model):
     """Rollouts with every per-token field, and each one's live values as a dict of tensors."""
     data, rows = alone.random_rollouts(3), []
@@ -386,6 +402,8 @@ def test_it_says_what_to_call_instead(model):
         step(model.lm_head, FIXTURE)
     with torch.no_grad(), pytest.raises(RuntimeError, match="call score"):
         step(model, FIXTURE)
+    with pytest.raises(ValueError, match="no parameter of the model requires a gradient"):
+        step(copy.deepcopy(model).requires_grad_(False), FIXTURE)
 
 
 @pytest.mark.parametrize(

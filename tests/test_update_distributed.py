@@ -14,7 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -131,16 +132,53 @@ def uneven_ranks(wrapper, family="phi", lora=False, **options):
         assert any(grad.any() for grad in setup.taken()) == expected
 
 
+def by_fsdp1(model):
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+
+
 def fsdp1():
     """Its shards are flat, so the truth is one step of SGD."""
     truth, model = alone.update(build(), DATA)[1], build()
     before = [p.detach().clone() for p in model.parameters()]
-    options = {"auto_wrap_policy": ModuleWrapPolicy([type(model.model.layers[0])])}
-    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+    wrapped = by_fsdp1(model)
     step(wrapped, share(DATA, SPLITS[0])[0])
     torch.optim.SGD(wrapped.parameters(), lr=1.0).step()
     with FullyShardedDataParallel.summon_full_params(wrapped):
         assert_same([a - b for a, b in zip(before, wrapped.parameters(), strict=True)], truth)
+
+
+def scoring_between_steps(wrap):
+    """FSDP's root stays gathered after a forward, and would then miss the optimizer's step."""
+    rollouts, options = share(DATA, SPLITS[0])[0], {"group": dist.group.WORLD}
+    plain, wrapped = build(), wrap(build())
+    ph.score(wrapped, rollouts, **options)
+    for model, grads in (plain, alone.update(plain, DATA)[1]), (wrapped, None):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if grads is None:
+            step(wrapped, rollouts)
+            ph.score(wrapped, rollouts, **options)
+        for parameter, grad in zip(model.parameters(), grads or (), strict=False):
+            parameter.grad = grad
+        optimizer.step()
+    expected = alone.logps(plain, DATA)
+    for ours, i in zip(
+        ph.score(wrapped, rollouts, **options), share(DATA, SPLITS[0])[1], strict=True
+    ):
+        torch.testing.assert_close(ours.logp, expected[i].float(), atol=1e-4, rtol=0)
+
+
+def as_usual(model):
+    for unit in [*model.model.layers, model]:
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+def static_graph():
+    truth, setup = alone.update(build(), DATA)[1], Ddp(build(), static_graph=True)
+    for _ in range(3):
+        step(setup.wrapped, share(DATA, SPLITS[0])[0])
+        assert_same(setup.taken(), truth)
 
 
 def formulas():
@@ -190,6 +228,8 @@ def errors():
     for change, options, message in [
         ({"prompt_ids": [[99 * rank]]}, {}, "rollout 0 of rank 1: token 0"),
         ({"old_logp": [[-1.0]] if rank else None}, {}, "must have the same fields"),
+        ({}, {"packing": ph.Packing(max_tokens=8 + rank)}, "packing must be the same on all ranks"),
+        ({}, {"temperature": 1 + rank}, "temperature must be the same on all ranks"),
         ({}, {"group": None}, "group is required"),
         ({}, {"group": "local"}, "cannot be 'local'"),
     ]:
@@ -222,6 +262,9 @@ CASES = {
     "FSDP2, tied head in the root": _uneven(Fsdp2, "gemma2", grouping="in the root"),
     "FSDP2, LoRA": _uneven(Fsdp2, lora=True),
     "FSDP1": fsdp1,
+    "FSDP2, scoring between steps": functools.partial(scoring_between_steps, as_usual),
+    "FSDP1, scoring between steps": functools.partial(scoring_between_steps, by_fsdp1),
+    "DDP, static graph": static_graph,
     "ZeRO-3": _uneven(Zero),
     "ZeRO-3, tied": _uneven(Zero, "gemma2"),
     "ZeRO-2": _uneven(Zero, stage=2),

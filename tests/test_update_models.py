@@ -239,9 +239,39 @@ def test_prompt_tuning_takes_rows():
     import peft
 
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    layout, (warning,) = layout_and_warnings(peft.get_peft_model(two_layers("llama"), config))
+    model = two_layers("llama").eval()
+    assert layout_and_warnings(model) == ("tree", [])  # which must not be remembered below
+    layout, (warning,) = layout_and_warnings(peft.get_peft_model(model, config).eval())
     assert layout == "rows"
     assert "in front of each row" in warning
+
+
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["embed_tokens"]}, {"trainable_token_indices": [7, 12]}]
+)
+def test_an_adapter_on_the_embedding(options):
+    assert layout_and_warnings(models.with_lora(two_layers("llama"), **options)) == ("tree", [])
+
+
+def test_noise_that_is_turned_on_later_is_not_shared():
+    model = two_layers("llama")
+    assert layout_and_warnings(model) == ("tree", [])
+    model.model.embed_tokens.register_forward_hook(
+        lambda module, args, x: x + torch.rand_like(x) if module.training else x
+    )
+    assert "draws random numbers" in reason_for_rows(model)
+
+
+def test_a_model_whose_attention_depends_on_the_rows_length_runs_each_rollout_alone():
+    model = architectures.build("doge", keep_window_size=4)
+    assert layout_and_warnings(model, tolerance=1e-4)[0] == "alone"
+
+
+def test_a_step_of_ties_leaves_no_nan_where_padding_has_an_embedding_of_zero():
+    model = architectures.build("gemma3n_text")
+    model.get_input_embeddings().weight.data[0] = 0
+    ph.forward_backward(model, ph.Rollouts(**DATA)[-1], ph.objectives.dapo())
+    assert not any(grad.any() for grad in alone.taken(model))
 
 
 def error_of(model, truth):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import policyhead as ph
-from tests import models
+from tests import alone, models
 from tests.helpers import assert_values
 from tests.models import Rollouts, assert_same, gradients
 
@@ -244,3 +244,33 @@ print(FusedLinearForPPO.forward.__module__, get_policy_loss_fn("policyhead_clip"
     env = os.environ | {"VERL_USE_EXTERNAL_MODULES": plugin.__name__}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.stdout.split()[-2:] == [OUR_HEAD.__module__, plugin.__name__], done.stderr
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_micro_batch_shares_its_prefixes_when_the_config_asks(served, fused):
+    """verl lays the sequences end to end, and calls the loss's backward itself."""
+    from verl.models.transformers import monkey_patch
+
+    rows, results = [[5, 6, 7, 8, 9], [5, 6, 7, 3], [5, 6, 4]], []
+    ids = torch.tensor([[token for row in rows for token in row]], device=models.DEVICE)
+    positions = torch.tensor([[i for row in rows for i in range(len(row))]], device=models.DEVICE)
+    for shares, tokens in (False, 12), (True, 7):
+        model = models.build(num_hidden_layers=2, policyhead_share_prefixes=shares).train()
+        model.gradient_checkpointing_enable()
+        if fused:
+            models.with_verls_forward(model)
+        else:
+            monkey_patch.patch_forward_with_backends(model, False, None)
+        with alone.watching(model) as passes:
+            out = model(ids, position_ids=positions, use_cache=False, return_dict=True)
+        results.append(gradients(model, (out.log_probs if fused else out.logits).sin().sum()))
+        assert passes[-1] == (tokens, True)
+    assert_same(*results)
+
+
+def test_a_verl_that_is_too_old_is_refused_at_import(monkeypatch):
+    monkeypatch.setattr(
+        fused.FusedLinearForPPO, "__init__", torch.nn.Module.__init__
+    )  # as in 0.9.0
+    with pytest.raises(ImportError, match=r"needs verl 0\.9\.1"):
+        plugin._verl_head.install()

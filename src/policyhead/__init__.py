@@ -11,10 +11,10 @@ from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead._loss.weights import loss_weights
 from policyhead._packing.plan import Packing
+from policyhead._trainers.patch import patch, unpatch
 from policyhead._update.api import forward_backward, score
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.step import StepOutput, Work
-from policyhead.integrations._patch import patch, unpatch
 
 __version__ = "0.1.0"
 

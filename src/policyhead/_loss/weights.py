@@ -175,6 +175,6 @@ def loss_weights(
             scale / (count * length * rule.divisor(batch, i, totals)) if tokens else 0.0
             for i, tokens in enumerate(batch.lengths)
         ]
-        by_sequence = torch.tensor([*table, 0.0], dtype=_checks.wide(mask.dtype))
+        by_sequence = torch.tensor([*table, 0.0], dtype=_checks.wide(mask.dtype), device="cpu")
         weights.append(by_sequence[torch.where(batch.live, batch.ids, -1)].to(mask.device))
     return weights[0] if single else weights

@@ -83,8 +83,10 @@ def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
 
     passes, start, in_every_pass = [], 0, _work(min(shared[1:], default=0))
     for later in reversed(range(min(_whole_rounds(needed[0], ranks), count))):
+        # The work of a pass from `start` to `end` is `work[end] - before`.
         stop, before = count, work[start] - _work(shared[start])
         if later:
+            # An even share of what is left. Each later pass repeats what all entries share.
             even = (work[count] - before + later * in_every_pass) / (later + 1)
             # A slight unevenness is free on one rank. With more, the others wait for the slowest.
             _, stop = min(
@@ -162,11 +164,11 @@ def deal(passes: Sequence[Pass], ranks: int) -> list[list[Pass | None]]:
     Sharded ranks wait for each other in every pass, and the others at the end of the step.
     """
     heaviest_first = sorted(passes, key=lambda x: -x.work)
-    hands: list[list[Pass | None]] = [[] for _ in range(ranks)]
+    dealt: list[list[Pass | None]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
     for first in range(0, len(passes), ranks):
         idlest_first = sorted(range(ranks), key=loads.__getitem__)
         for rank, one in itertools.zip_longest(idlest_first, heaviest_first[first : first + ranks]):
-            hands[rank].append(one)
+            dealt[rank].append(one)
             loads[rank] += 0 if one is None else one.work
-    return hands
+    return dealt

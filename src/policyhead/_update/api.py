@@ -44,8 +44,8 @@ def forward_backward(
         temperature: the one that the rollouts were sampled at.
         entropy: report the entropy even if the objective does not need it.
         max_length: for the `"fixed_length"` reduction, as in Dr. GRPO.
-        group: the ranks whose gradients the wrapper averages. Required in a job of several ranks;
-            `"local"` opts out.
+        group: the data-parallel ranks, whose gradients the wrapper averages. They must pass equal
+            settings. Required in a job of several ranks; `"local"` opts out.
         backward: called on each pass's loss in place of its own `backward`, such as
             `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`.
         packing: the size of a pass, sharing, and what becomes of ties.
@@ -65,6 +65,10 @@ def forward_backward(
         model, rollouts, temperature=temperature, entropy=entropy or objective.needs_entropy,
         group=group, packing=packing, compute=compute,
     )  # fmt: skip
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(
+            "no parameter of the model requires a gradient; to only run it, call score"
+        )
     accumulation = Accumulation(model, backward, passes.group)
     return Step(passes, objective, max_length).run(accumulation, rollouts._table)
 
@@ -85,12 +89,7 @@ def score(
     Results run along each completion, are 0 where masked, and come in the order of `rollouts`.
     Ties are scored too. The arguments are those of `forward_backward`.
     """
-    with torch.no_grad():
-        passes = Passes(
-            model, rollouts, temperature=temperature, entropy=entropy, group=group,
-            packing=packing, compute=compute,
-        )  # fmt: skip
-        for one in passes.schedule(passes.entries()).mine:
-            with passes.running(one, passes.logprobs) as ran:
-                passes.keep(ran.result, ran.rows)
-        return passes.by_rollout()
+    return Passes(
+        model, rollouts, temperature=temperature, entropy=entropy, group=group, packing=packing,
+        compute=compute,
+    ).score()  # fmt: skip

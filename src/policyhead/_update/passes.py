@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from policyhead import _checks, _ranks
+from policyhead._head.backend import without_autocast
 from policyhead._head.linear import linear_logprobs
 from policyhead._head.logits import token_logprobs
 from policyhead._head.records import Compute, Head, LogProbs, checked_compute
@@ -26,10 +27,7 @@ from policyhead._update.table import ID_LISTS
 from policyhead.integrations import _accumulation, _layers, _layout, _model
 from policyhead.integrations._finish import Unservable
 from policyhead.integrations._packed import Runner
-
-# Where rows add at most this share of tokens, the model's own attention repays them: on an H200,
-# cuDNN's forward takes two thirds of the time of the tree's.
-_PADDING_REPAID = 0.01
+from policyhead.integrations._trial import ordinary_ids
 
 # Takes the live tokens' hidden states and the head, or their logits and None; and their rows.
 Fn = Callable[[Tensor, Head | None, Tensor], Any]
@@ -75,6 +73,7 @@ class Passes:
         group: _ranks.Group,
         packing: Packing | None,
         compute: Compute | None,
+        fp32_head: bool = False,
     ) -> None:
         model = _causal_model(wrapper)
         _checks.instance("rollouts", rollouts, Rollouts)
@@ -87,23 +86,21 @@ class Passes:
         _checks.instance("packing", self.packing, Packing)
         if compute is None and (patched := _model.installed(model)) is not None:
             compute = patched.compute
-        self.compute = checked_compute(compute)
+        self.compute, self._fp32_head = checked_compute(compute), fp32_head
         self.group = _ranks.resolve(group, "that share this step's work")
-        if self.group is None and _ranks.world_size() > 1 and _accumulation.is_sharded(wrapper):
-            raise ValueError(
-                "the ranks of a sharded model must make the same passes, so group cannot be "
-                "'local'; pass the ranks that it is sharded over"
-            )
+        _accumulation.check_group(wrapper, self.group)
         self.ranks, self.rank = (
             (1, 0) if self.group is None else (self.group.size(), self.group.rank())
         )
+
+        self.require_equal(packing=self.packing, temperature=self.temperature, entropy=entropy)
 
         self.table = table = tables.gathered(rollouts._table, self.group)
         first = sum(table.rank_sizes[: self.rank])
         self.own = slice(first, first + len(rollouts))
         self.layout = layout = _layout.layout_of(wrapper, model, self.group)
         self.positions = _layout.Positions.of(model)
-        inputs = model.get_input_embeddings().num_embeddings
+        inputs = _layers.token_embedding(model).num_embeddings
         table.check_against(inputs, layout.outputs, self.positions.table)
         self.runner = Runner(wrapper, model, self.compute, layout.finish, layout.recurrent)
         self._regimes = [self.positions.regime(length) for length in table.lengths.tolist()]
@@ -118,21 +115,31 @@ class Passes:
             for name, shape in shapes.items()
         }
 
+    def require_equal(self, **settings: object) -> None:
+        """Or the ranks would make different plans, and run some rollouts twice and others never."""
+        everyone = _ranks.gather({name: repr(x) for name, x in settings.items()}, self.group)
+        for name in settings:
+            if len(values := dict.fromkeys(theirs[name] for theirs in everyone)) > 1:
+                raise ValueError(
+                    f"{name} must be the same on all ranks, but is {' and '.join(values)}"
+                )
+
     def entries(self, every_token: bool = False) -> list[Entry]:
         """Each rollout as far as its last live token is predicted, if it has one.
 
         `every_token` is for the router loss, which counts them all.
         """
         table, last = self.table, self.table.last_where(self.table.live)
-        whole = (packs.integers(self._regimes) > 0) | every_token | (self.layout.kind == "alone")
+        starts = table.starts.tolist()
+        if every_token:
+            return packs.entries_of(table.ids, starts, table.lengths.tolist(), [0] * len(table))
+        # Some rollouts get other results if even their last token is left off.
+        whole = (packs.integers(self._regimes) > 0) | (self.layout.kind == "alone")
         lengths = torch.where(whole, table.lengths, table.prompt_lengths + last)
-        first_scored = (table.prompt_lengths - 1) * (not every_token)
-        numbers = (x.tolist() for x in (table.starts, lengths, first_scored))
-        return list(
-            itertools.compress(
-                packs.entries_of(table.ids, *numbers), ((last >= 0) | every_token).tolist()
-            )
+        entries = packs.entries_of(
+            table.ids, starts, lengths.tolist(), (table.prompt_lengths - 1).tolist()
         )
+        return list(itertools.compress(entries, (last >= 0).tolist()))
 
     def schedule(self, entries: Sequence[Entry]) -> Schedule:
         layout, by_regime = self.layout, dict[int, list[Entry]]()
@@ -151,12 +158,14 @@ class Passes:
         if layout.kind != "tree":
             return rows
         trees = cut(plan.cut_trees)
-        saves = rows.tokens > trees.tokens * (1 + _PADDING_REPAID) or rows.passes > trees.passes
+        saves = (
+            rows.tokens > trees.tokens * (1 + _layout.PADDING_REPAID) or rows.passes > trees.passes
+        )
         return trees if saves or not layout.own_attention_is_fast else rows
 
     def _empty_pack(self) -> Pack:
         """Two tokens, since some models take a single one for a step of generation."""
-        ids = torch.zeros(2, dtype=torch.int64, device="cpu")
+        ids = ordinary_ids(self.runner.model, 2)
         pack = packs.as_rows([packs.entries_of(ids, [0], [2], [2])])
         return pack._replace(entries=[])
 
@@ -181,7 +190,11 @@ class Passes:
         rows, places = self._live_tokens(pack)
 
         def on_live_tokens(states: Tensor, head: Head | None) -> Any:
-            return fn(packs.take_rows(states, places, self.compute.backend), head, rows)
+            states = packs.take_rows(states, places, self.compute.backend)
+            if not self._fp32_head:
+                return fn(states, head, rows)
+            with without_autocast(states.device):
+                return fn(states.float(), head, rows)
 
         with contextlib.ExitStack() as stack:
             if pack.tree is not None:
@@ -211,6 +224,16 @@ class Passes:
         if head is None:
             return token_logprobs(states, **options)
         return linear_logprobs(states, head, **options)
+
+    @torch.no_grad()
+    def score(self) -> list[LogProbs]:
+        try:
+            for one in self.schedule(self.entries()).mine:
+                with self.running(one, self.logprobs) as ran:
+                    self.keep(ran.result, ran.rows)
+        finally:
+            _accumulation.reshard(self.runner.wrapper)
+        return self.by_rollout()
 
     def keep(self, logprobs: LogProbs, rows: Tensor) -> None:
         rows = upload(rows, self.layout.device)

@@ -72,9 +72,10 @@ def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Tensor
     read, axes, description = kind
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must have one entry for each rollout, got {type(values).__name__}")
+    if 0 in axes and getattr(values, "shape", ())[1:] == (1,):  # as advantages often come
+        values = values[:, 0]  # type: ignore[index]
     if isinstance(values, Tensor):
-        column = 0 in axes and values.shape[1:] == (1,)  # as advantages often come
-        values = (values[:, 0] if column else values).cpu()
+        values = values.cpu()
     entries, rule = [], f"its {name} must be {description}"
     for number, value in enumerate(values):
         try:
@@ -180,7 +181,7 @@ class Rollouts:
         elif isinstance(index, numbers.Integral):
             chosen = [every[int(index)]]
         else:
-            places = _on_host(index)
+            places = _on_host(index.tolist() if hasattr(index, "tolist") else index)
             places = places if places.numel() else places.long()
             chosen = integers(every)[places].flatten().tolist()
 

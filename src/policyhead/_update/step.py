@@ -1,7 +1,7 @@
 """One optimizer step's gradient, as a sum over passes."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,11 +13,13 @@ from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, check_advantages
 from policyhead._loss.weights import loss_weights
+from policyhead._operands import upload
 from policyhead._packing.plan import Pass
-from policyhead._update.passes import Passes, Ran
+from policyhead._update.passes import Passes
 from policyhead._update.table import Table
 from policyhead.integrations._accumulation import Accumulation
 from policyhead.integrations._layout import forked_random_state
+from policyhead.objectives import cross_entropy
 
 
 @dataclass(frozen=True)
@@ -76,16 +78,40 @@ def _weights(table: Table, reduction: str, max_length: int | None) -> Tensor:
     )
 
 
+class _WholeObjective:
+    """An objective of batch scope, evaluated on the scores that a preview found for all tokens."""
+
+    def __init__(self, scores: dict[str, Any], batch: Batch, objective: Objective) -> None:
+        leaves = {name: x.detach().requires_grad_() for name, x in scores.items()}
+        self.out = policy_loss(LogProbs(**leaves), batch, objective)
+        grads = torch.autograd.grad(
+            self.out.loss, list(leaves.values()), retain_graph=True, allow_unused=True
+        )
+        self._grads = {x: grad for x, grad in zip(leaves, grads, strict=True) if grad is not None}
+
+    def surrogate(self, scores: LogProbs, rows: Tensor) -> Tensor:
+        """A loss that gives one pass's scores the gradient that they have in the whole."""
+        rows = upload(rows, scores.logp.device)
+        terms = [(getattr(scores, name) * grad[rows]).sum() for name, grad in self._grads.items()]
+        return torch.stack(terms).sum()
+
+
 class Step:
-    def __init__(self, passes: Passes, objective: Objective, max_length: int | None) -> None:
-        self.passes, self.objective, table = passes, objective, passes.table
-        if len(table):
-            check_advantages(objective, table.columns.get("advantages"))
+    def __init__(
+        self, passes: Passes, objective: Objective, max_length: int | None, scale: float = 1.0
+    ) -> None:
+        """`scale` multiplies the gradient."""
+        table, self.router = passes.table, passes.layout.router
+        declared = objective.reduction, objective.scope, objective.zero_at_ties
+        passes.require_equal(objective=declared, max_length=max_length)
         weights = _weights(table, objective.reduction, max_length)
+        # With no rollout at all there are no fields, which the objective might look for.
+        self.passes, self.objective = passes, objective if len(table) else cross_entropy()
+        check_advantages(self.objective, table.columns.get("advantages"))
         self._columns = {name: x for name, x in table.columns.items() if name != "mask"}
         self._columns |= {"targets": table.targets, "weights": weights}
         self._columns.setdefault("advantages", torch.zeros_like(weights))
-        self.router = passes.layout.router
+        self._scale = scale * passes.ranks  # wrappers take the mean over ranks
 
         entries = passes.entries(every_token=self.router is not None)
         self._why_no_ties = self._reason_to_train_ties()
@@ -96,41 +122,45 @@ class Step:
         self.scored = passes.schedule(ties if passes.packing.ties == "score" else [])
         # A step that teaches nothing still makes one backward: gradients of None would stop
         # AdamW's momentum and weight decay, where gradients of 0 do not.
-        self._hand = self.trained.mine or [None]
+        self._training_passes = self.trained.mine or [None]
+        # These two depend on every token of the step, which no single pass may hold.
+        needs_all = self.objective.scope == "batch" or self.router is not None
+        self._previews = needs_all and len(self._training_passes) * passes.ranks > 1
 
-        # These depend on every token of the step, so with several passes they need a preview.
-        is_cut = len(self._hand) * passes.ranks > 1
-        self._previews_objective = is_cut and objective.scope == "batch"
-        self._previews = self._previews_objective or (is_cut and self.router is not None)
-        self._whole: LossOutput | None = None
-        self._upstream: dict[str, Tensor] = {}
+        self._whole: _WholeObjective | None = None
         self._router_sums: Tensor | None = None
-        self._loss = torch.zeros(
-            (), dtype=_checks.wide(passes.layout.dtype), device=passes.layout.device
-        )
-        self._metrics = Metrics()
+        dtype, device = _checks.wide(passes.layout.dtype), passes.layout.device
+        self._loss, self._metrics = torch.zeros((), dtype=dtype, device=device), Metrics()
+
+    def run(self, accumulation: Accumulation, own: Table) -> StepOutput:
+        """`own` holds the rollouts that this rank gave."""
+        self._score_ties()
+        if self._previews:
+            self._preview()
+        with accumulation.step(len(self._training_passes)):
+            for number, one in enumerate(self._training_passes, 1):
+                self._train(one, accumulation, last=number == len(self._training_passes))
+        self._hand_back_extras(own)
+        return self._output()
 
     def _reason_to_train_ties(self) -> str | None:
+        extras = self.passes.table.extras.values()
         reasons = {
             "packing.ties is 'train'": self.passes.packing.ties == "train",
             "the objective does not declare zero_at_ties": not self.objective.zero_at_ties,
             "the objective has batch scope": self.objective.scope == "batch",
             "the model has a router loss": self.router is not None,
-            "extras need a gradient": any(
-                x.requires_grad for x in self.passes.table.extras.values()
-            ),
+            "extras need a gradient": any(x.requires_grad for x in extras),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def _batch(self, rows: Tensor | slice) -> Batch:
         passes = self.passes
-        columns = passes.on_device(self._columns, rows)
+        columns = passes.on_device(self._columns | {"mask": passes.table.live}, rows)
         if self.objective.scope != "token":
             numbers = passes.table.owners[rows].unique_consecutive(return_inverse=True)[1]
-            columns |= passes.on_device({"seq_ids": numbers}, slice(None))
-        mask = passes.on_device({"mask": passes.table.live}, rows)
-        extras = passes.on_device(passes.table.extras, rows)
-        return Batch(**columns, **mask, extras=extras, group="local")
+            columns["seq_ids"] = upload(numbers, passes.layout.device)
+        return Batch(**columns, extras=passes.on_device(passes.table.extras, rows), group="local")
 
     def _loss_of(self, states: Tensor, head: Head | None, rows: Tensor) -> LossOutput:
         passes, batch = self.passes, self._batch(rows)
@@ -141,71 +171,54 @@ class Step:
             temperature=passes.temperature, entropy=passes.entropy,
         )  # fmt: skip
 
-    def _count(self, out: LossOutput, rows: Tensor) -> Tensor:
+    def _count(self, out: LossOutput, rows: Tensor) -> None:
         self.passes.keep(out.logprobs, rows)
         self._loss += out.loss.detach()
         self._metrics += out.metrics
-        return out.loss
+
+    @torch.no_grad()
+    def _score_ties(self) -> None:
+        for one in self.scored.mine:
+            with self.passes.running(one, self._loss_of) as ran:
+                self._count(ran.result, ran.rows)
+                # Without a graph nobody reports it, and it must still cover every token.
+                none = torch.zeros_like(ran.result.logprobs.logp)
+                self._metrics += Metrics._of({"gradient_share": none})
 
     def _preview(self) -> None:
         """Run every pass without a graph. Dropout will draw the same numbers the second time."""
         passes, sums = self.passes, []
         with torch.no_grad(), forked_random_state(passes.layout.device):
-            for one in self._hand:
+            for one in self._training_passes:
                 with passes.running(one, passes.logprobs, self.router is not None) as ran:
                     passes.keep(ran.result, ran.rows)
-                    sums += [] if ran.router_sums is None else [ran.router_sums]
+                    if ran.router_sums is not None:
+                        sums.append(ran.router_sums)
         if sums:
             self._router_sums = _ranks.summed(torch.stack(sums).sum(0), passes.group)
-        if self._previews_objective:
-            leaves = {name: x.detach().requires_grad_() for name, x in passes.all_scores().items()}
-            self._whole = policy_loss(LogProbs(**leaves), self._batch(slice(None)), self.objective)
-            grads = torch.autograd.grad(
-                self._whole.loss, list(leaves.values()), retain_graph=True, allow_unused=True
+        if self.objective.scope == "batch":
+            self._whole = _WholeObjective(
+                passes.all_scores(), self._batch(slice(None)), self.objective
             )
-            self._upstream = {
-                x: grad for x, grad in zip(leaves, grads, strict=True) if grad is not None
-            }
-
-    def _surrogate(self, ran: Ran) -> Tensor:
-        """A loss whose gradient for this pass's scores is the one that the preview found."""
-        upstream = self.passes.on_device(self._upstream, ran.rows)
-        terms = [(getattr(ran.result, name) * grad).sum() for name, grad in upstream.items()]
-        return torch.stack(terms).sum()
 
     def _train(self, one: Pass | None, accumulation: Accumulation, last: bool) -> None:
         passes, router, whole = self.passes, self.router, self._whole
         fn = self._loss_of if whole is None else passes.logprobs
         with accumulation.one_pass(last), passes.running(one, fn, router is not None) as ran:
             if whole is None:
-                loss = self._count(ran.result, ran.rows) * passes.ranks  # wrappers take the mean
+                self._count(ran.result, ran.rows)
+                loss, scores = ran.result.loss, ran.result.logprobs
             else:
-                # Once, the objective's own graph, for `extras` and any parameters that it has.
-                loss = self._surrogate(ran) * passes.ranks + (whole.loss if last else 0)
+                loss, scores = whole.surrogate(ran.result, ran.rows), ran.result
+                if last:  # the objective's own graph, for `extras` and any parameters that it has
+                    loss = loss + whole.out.loss / passes.ranks
             if router is not None and ran.router_sums is not None:
-                if self._router_sums is None:
+                if self._router_sums is None:  # this is the step's only pass
                     self._router_sums = ran.router_sums.detach()
-                share = router.share(ran.router_sums, self._router_sums).to(loss.device)
-                loss = loss + router.coef * passes.ranks * share
-            accumulation.backward(loss)
-        passes.note_dropped(ran.result.logprobs if whole is None else ran.result)
-
-    def run(self, accumulation: Accumulation, own: Table) -> StepOutput:
-        passes = self.passes
-        with torch.no_grad():
-            for one in self.scored.mine:
-                with passes.running(one, self._loss_of) as ran:
-                    self._count(ran.result, ran.rows)
-                    # Without a graph nobody reports it, and it must still cover every token.
-                    none = torch.zeros_like(ran.result.logprobs.logp)
-                    self._metrics += Metrics._of({"gradient_share": none})
-        if self._previews:
-            self._preview()
-        with accumulation.step(len(self._hand)):
-            for number, one in enumerate(self._hand, 1):
-                self._train(one, accumulation, last=number == len(self._hand))
-        self._hand_back_extras(own)
-        return self._output()
+                share = router.share(ran.router_sums, self._router_sums)
+                loss = loss + router.coef * share.to(loss.device)
+            accumulation.backward(loss * self._scale)
+        passes.note_dropped(scores)
 
     def _hand_back_extras(self, own: Table) -> None:
         """Their gradients have gathered on copies, wherever their rollouts ran."""
@@ -223,8 +236,8 @@ class Step:
     def _output(self) -> StepOutput:
         passes, loss, metrics = self.passes, self._loss, self._metrics
         if self._whole is not None:
-            loss, metrics = self._whole.loss.detach(), self._whole.metrics
-        elif passes.group is not None and passes.ranks > 1:
+            loss, metrics = self._whole.out.loss.detach(), self._whole.out.metrics
+        elif passes.ranks > 1:
             loss, metrics = _ranks.summed(loss, passes.group), metrics.all_reduce(passes.group)
         if self.router is not None and self._router_sums is not None:
             balance = self.router.share(self._router_sums, self._router_sums).to(loss.device)
@@ -236,18 +249,15 @@ class Step:
         return StepOutput(loss, metrics, logprobs, self._work())
 
     def _work(self) -> Work:
-        layout, schedules = (
-            self.passes.layout,
-            [self.scored, *[self.trained] * (1 + self._previews)],
-        )
+        layout, schedules = self.passes.layout, [self.scored, self.trained]
+        if self._previews:
+            schedules.append(self.trained)
         kind, reason = layout.kind, f"The model cannot take a tree: {layout.reason}."
         if kind == "tree":
             reason = "The model takes a tree."
             if not any(schedule.on_tree for schedule in schedules):
-                kind, reason = (
-                    "rows",
-                    "A tree would save nothing, so the model's own attention ran.",
-                )
+                kind = "rows"
+                reason = "A tree would save nothing, so the model's own attention ran."
         verb = "scored without a graph" if self.passes.packing.ties == "score" else "skipped"
         ties = f"Ties {verb}: {len(self._ties)}."
         if self._why_no_ties:

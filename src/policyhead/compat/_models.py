@@ -12,8 +12,8 @@ from policyhead._eager import eager
 from policyhead._head.linear import linear_logprobs
 from policyhead._head.logits import token_logprobs
 from policyhead._head.records import Head, LogProbs
+from policyhead._trainers.patch import patch
 from policyhead.compat._arguments import renaming
-from policyhead.integrations._patch import patch
 
 _warned: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 

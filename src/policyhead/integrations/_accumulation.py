@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _ranks
+from policyhead import _checks, _ranks
 from policyhead._head.backend import without_autocast
 from policyhead.integrations._layers import is_a
 
@@ -39,6 +40,40 @@ def is_sharded(wrapper: Any) -> bool:
     engine = _engine(wrapper)
     by_zero = engine is not None and engine.zero_optimization_stage() >= 2
     return bool(by_zero or _fsdp1(wrapper) or _fsdp2(wrapper))
+
+
+def reshard(wrapper: Any) -> None:
+    """After a forward with no backward, FSDP's root keeps weights that the optimizer never sees."""
+    for unit in _fsdp2(wrapper):
+        unit.reshard()
+    for root in _fsdp1(wrapper)[:1]:
+        if root._handle is not None and root._is_root and root._handle.uses_sharded_strategy:
+            root._handle.reshard(True)
+
+
+def check_group(wrapper: Any, group: "_ranks.ProcessGroup | None") -> None:
+    """Its ranks get different rollouts, and make equally many passes."""
+    if _ranks.world_size() == 1:
+        return
+    if group is None:
+        if is_sharded(wrapper):
+            raise ValueError(
+                "the ranks of a sharded model must make the same passes, so group cannot be "
+                "'local'; pass the ranks that it is sharded over"
+            )
+        return
+    members, by_fsdp = set(dist.get_process_group_ranks(group)), bool(_fsdp2(wrapper))
+    weights: Any = filter(_checks.is_dtensor, wrapper.parameters())
+    for mesh in {weight.device_mesh for weight in weights}:
+        axis = "tp" if "tp" in (mesh.mesh_dim_names or ()) else None if by_fsdp else mesh.ndim - 1
+        if (
+            axis is not None
+            and len(members & {*dist.get_process_group_ranks(mesh.get_group(axis))}) > 1
+        ):
+            raise ValueError(
+                "group holds ranks that are tensor-parallel, which must run the same rollouts; "
+                "pass the data-parallel group, or 'local' if there is none"
+            )
 
 
 def _whole_gradients_fit(wrapper: Any, group: "_ranks.ProcessGroup | None") -> bool:
@@ -98,7 +133,8 @@ class Accumulation:
                 stack.callback(self._engine.set_gradient_accumulation_boundary, True)
             elif self._defers and not last:
                 replicas = _find(wrapper, "torch.nn.parallel", "DistributedDataParallel")
-                for part in replicas + _fsdp1(wrapper)[:1]:
+                # With a static graph, DDP fails unless it reduces every pass.
+                for part in [x for x in replicas if not x.static_graph] + _fsdp1(wrapper)[:1]:
                     stack.enter_context(part.no_sync())
                 for unit in _fsdp2(wrapper):
                     unit.set_requires_gradient_sync(False, recurse=False)

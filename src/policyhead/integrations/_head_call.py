@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from policyhead import _checks
 from policyhead._eager import eager
-from policyhead._head.records import Compute, Head, LogProbs, with_default_compute
-from policyhead._loss.losses import LossOutput
-from policyhead.integrations import _detour, _finish, _layers
+from policyhead._head.records import Compute, Head, with_default_compute
+from policyhead.integrations import _detour, _finish, _layers, _outputs
 from policyhead.integrations._finish import Finish, Unservable
 
 Fn = Callable[[Tensor, Head], Any]
@@ -59,11 +58,7 @@ class HeadCall:
         self.running = True
         result = self.fn(hidden, self._head(layer))
         self.running = False
-        if not isinstance(result, LogProbs | LossOutput):
-            raise TypeError(
-                "the function passed as policyhead= must return a LogProbs or a LossOutput, got "
-                f"{type(result).__name__}; return what linear_logprobs or linear_policy_loss gives"
-            )
+        _outputs.check(result)
         self.results.append(result)
         stand_in = _detour.fork(_finish.ramp(layer.out_features, hidden.device), result)
         return stand_in if mesh is None else DTensor.from_local(stand_in, mesh, everywhere)

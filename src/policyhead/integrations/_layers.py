@@ -47,6 +47,16 @@ def head_of(model: Any) -> nn.Module:
     return head
 
 
+def token_embedding(model: Any) -> Any:
+    """The table of input ids, inside whatever adapter it has."""
+    outer = model.get_input_embeddings()
+    return next((part for part in outer.modules() if isinstance(part, nn.Embedding)), outer)
+
+
+def is_set(option: object) -> bool:
+    return option is not None and option is not False
+
+
 def forward_slot(layer: nn.Module) -> str:
     """Where the layer's own forward is looked up: Accelerate's device hooks move it."""
     return "_old_forward" if "_hf_hook" in vars(layer) else "forward"

@@ -16,7 +16,7 @@ import dataclasses
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from policyhead import _ranks
 from policyhead._head.records import Compute
-from policyhead.integrations import _layers, _model, _probe, _recurrent
+from policyhead.integrations import _accumulation, _layers, _model, _probe, _recurrent
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._packed import Runner, own_attention
 from policyhead.integrations._router import RouterLoss
@@ -33,6 +33,14 @@ from policyhead.integrations._trial import Trial
 
 Kind = Literal["tree", "rows", "alone"]
 _KINDS: tuple[Kind, ...] = ("tree", "rows", "alone")  # each is safer than the one before
+# Where padded rows add at most this share of tokens, the model's own attention repays them: on an
+# H200, cuDNN's forward takes two thirds of the time of the tree's.
+PADDING_REPAID = 0.01
+_PLAIN = Compute(backend="torch")  # so that the trial compiles no kernel
+_RANDOM = (
+    "it draws random numbers, as dropout does, so equal prompts get different results. To share "
+    "them, call model.eval() or set its dropout to 0"
+)
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 
 
@@ -50,7 +58,7 @@ class Layout:
     dtype: torch.dtype  # of its hidden states
 
 
-def _structure(wrapper: Any, model: Any) -> tuple[str | None, bool]:
+def _structure(model: Any, adapters: list[Any]) -> tuple[str | None, bool]:
     """What speaks against the tree before anything is run, and whether it has recurrent layers."""
     config = model.config.get_text_config()
     parameters = inspect.signature(type(model).forward).parameters.values()
@@ -59,7 +67,7 @@ def _structure(wrapper: Any, model: Any) -> tuple[str | None, bool]:
         return "its forward takes no position_ids, or hands no keywords to its layers", False
     if not model._can_set_attn_implementation():
         return "its attention does not go through transformers' AttentionInterface", False
-    if any(getattr(x, "is_prompt_learning", False) for x in _adapters(wrapper)):
+    if any(adapter.is_prompt_learning for adapter in adapters):
         return "its adapter puts tokens in front of each row", False
     others = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     if unknown := sorted(others - _recurrent.LAYER_TYPES):
@@ -69,10 +77,19 @@ def _structure(wrapper: Any, model: Any) -> tuple[str | None, bool]:
     return None, bool(others)
 
 
-def _adapters(wrapper: Any) -> list[Any]:
-    """The configs of PEFT's adapters."""
-    tuned = (x for x in wrapper.modules() if _layers.is_a(x, "peft.peft_model", "PeftModel"))
-    return [config for model in tuned for config in model.peft_config.values()]
+def _against_rows(model: Any, adapters: list[Any]) -> str | None:
+    """What is known to make a result depend on the whole row, unseen by a short trial."""
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        return "its adapter searches each row for the tokens that turn it on"
+    if hasattr(model.config, "keep_window_size"):  # Doge
+        return "the keys that its attention keeps depend on the row's length"
+    return None
+
+
+def _adapters(module: Any) -> list[Any]:
+    """PEFT's configs, which it keeps on its own model and on the one that it has changed."""
+    holders = (x for x in module.modules() if {"peft_config", "_peft_config"} & vars(x).keys())
+    return [config for holder in holders for config in holder.peft_config.values()]
 
 
 def _random_states(device: torch.device) -> list[Tensor]:
@@ -111,30 +128,27 @@ def _confirmed_router(trial: Trial, router: RouterLoss | None, outputs: Any) -> 
     )
 
 
-def _examine(runner: Runner) -> Layout:
+def _examine(runner: Runner, adapters: list[Any]) -> Layout:
     """Raises Unservable if `runner` has a finish that the model does not bear out."""
     model, device = runner.model, runner.wrapper.device
-    structural, recurrent = _structure(runner.wrapper, model)
+    if getattr(model.config, "attention_type", None) == "block_sparse":  # BigBird
+        raise ValueError("block-sparse attention is not causal; set attention_type='original_full'")
+    not_tree, recurrent = _structure(model, adapters)
     trial = Trial(dataclasses.replace(runner, recurrent=recurrent))
-    router, before = RouterLoss.asked_for(model), _random_states(device)
-    alone = trial.run(trial.alone, routers=router is not None)
-    router = _confirmed_router(trial, router, alone.outputs)
-    is_random = not all(map(torch.equal, before, _random_states(device)))
-    with _evaluating(model) if is_random else contextlib.nullcontext():
-        if is_random:
-            alone = trial.run(trial.alone)
-            structural = (
-                "it draws random numbers, as dropout does, so equal prompts get different results. "
-                "To share them, call model.eval() or set its dropout to 0"
-            )
-        in_rows = trial.fault_in_rows(alone)
-        in_tree = structural or trial.fault_in_tree(alone)
-    if any(getattr(x, "alora_invocation_tokens", None) for x in _adapters(runner.wrapper)):
-        in_rows = "its adapter searches each row for the tokens that turn it on"
+    with torch.no_grad(), forked_random_state(device), torch.compiler.set_stance("force_eager"):
+        router, before = RouterLoss.asked_for(model), _random_states(device)
+        alone = trial.run(trial.alone, routers=router is not None)
+        router = _confirmed_router(trial, router, alone.outputs)
+        is_random = not all(map(torch.equal, before, _random_states(device)))
+        with _evaluating(model) if is_random else contextlib.nullcontext():
+            if is_random:
+                alone, not_tree = trial.run(trial.alone), _RANDOM
+            not_rows = _against_rows(model, adapters) or trial.fault_in_rows(alone)
+            not_tree = not_tree or trial.fault_in_tree(alone)
     return Layout(
-        kind="alone" if in_rows else "rows" if in_tree else "tree",
-        reason=in_rows or in_tree or "",
-        share=not (is_random or in_rows),
+        kind="alone" if not_rows else "rows" if not_tree else "tree",
+        reason=not_rows or not_tree or "",
+        share=not (is_random or not_rows),
         finish=runner.finish,
         recurrent=recurrent,
         own_attention_is_fast=not (trial.has_window or "eager" in own_attention(model)),
@@ -145,30 +159,18 @@ def _examine(runner: Runner) -> Layout:
     )
 
 
-def _examine_with_any_head(wrapper: Any, model: Any, warn: Callable[[str], None]) -> Layout:
-    head, plain = _layers.head_of(model), Compute(backend="torch")
-    with (
-        torch.no_grad(),
-        forked_random_state(wrapper.device),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        try:
-            finish = _probe.measure(model, head, _layers.linear_layers(head)[0])
-            return _examine(Runner(wrapper, model, plain, finish))
-        except Unservable as reason:
-            warn(f"forms all its logits, which takes more time and memory: {reason}")
-        return _examine(Runner(wrapper, model, plain, None))
-
-
-def _state(wrapper: Any, model: Any) -> tuple[Any, ...]:
-    """It changes with whatever could change the layout: wrappers, adapters, modes and dropout."""
+def _state(model: Any, adapters: list[Any]) -> tuple[Any, ...]:
+    """What the trial's outcome rests on: layers, hooks, adapters, modes and rates of dropout."""
     modules = tuple(
-        (type(module), *(x for x in vars(module).values() if type(x) in (bool, float)))
+        (
+            type(module),
+            len(module._forward_hooks),
+            str(vars(module).get("_active_adapter", "")),
+            *(x for x in vars(module).values() if type(x) in (bool, float)),
+        )
         for module in model.modules()
     )
-    head, router = _layers.head_of(model), RouterLoss.asked_for(model)
-    settings = own_attention(model), router, wrapper.device, model.dtype, *_model.numbers(model)
-    return modules, id(head), *head._forward_hooks, *settings
+    return modules, own_attention(model), model.dtype, *map(type, adapters)
 
 
 @dataclass
@@ -176,30 +178,68 @@ class _Memory:
     layouts: dict[object, Layout] = dataclasses.field(default_factory=dict)
     warnings: set[str] = dataclasses.field(default_factory=set)
 
+    def keep(self, state: object, layout: Layout) -> None:
+        self.layouts = dict([*self.layouts.items(), (state, layout)][-_STATES_KEPT:])
+
 
 _MEMORIES: "weakref.WeakKeyDictionary[nn.Module, _Memory]" = weakref.WeakKeyDictionary()
-_STATES_KEPT = 8
+_STATES_KEPT = 8  # a trainer goes back and forth between modes and adapters
+
+
+def warn_once(model: Any, note: str, stacklevel: int = 1) -> None:
+    """For what costs speed and nothing else. `note` goes on from "this model"."""
+    memory = _MEMORIES.setdefault(model, _Memory())
+    if note not in memory.warnings:
+        message = f"policyhead: this {type(model).__name__} {note}. The gradient is the same"
+        warnings.warn(message, stacklevel=stacklevel + 1)
+        memory.warnings.add(note)
+
+
+def _fallback_note(layout: Layout) -> list[str]:
+    how = "in padded rows" if layout.kind == "rows" else "one rollout at a time"
+    return [] if layout.kind == "tree" else [f"runs {how}, not as a prefix tree: {layout.reason}"]
 
 
 def layout_of(wrapper: Any, model: Any, group: "_ranks.ProcessGroup | None") -> Layout:
-    """The same on every rank of `group`. It warns once for each reason that costs speed."""
-    memory, state = _MEMORIES.setdefault(model, _Memory()), _state(wrapper, model)
+    """The same on every rank of `group`."""
+    head, adapters = _layers.head_of(model), _adapters(wrapper)
+    of_head = id(head), *head._forward_hooks, *_model.numbers(model), RouterLoss.asked_for(model)
+    memory, state = (
+        _MEMORIES.setdefault(model, _Memory()),
+        (_state(model, adapters), wrapper.device, of_head),
+    )
     if not any(_ranks.gather(state not in memory.layouts, group)):
         return memory.layouts[state]
-    notes: list[str] = []
-    layout = _examine_with_any_head(wrapper, model, notes.append)
+    notes = []
+    try:
+        finish = _probe.measure(model, head, _layers.linear_layers(head)[0])
+        layout = _examine(Runner(wrapper, model, _PLAIN, finish), adapters)
+    except Unservable as reason:
+        notes.append(f"forms all its logits, which takes more time and memory: {reason}")
+        layout = _examine(Runner(wrapper, model, _PLAIN, None), adapters)
+    finally:
+        _accumulation.reshard(wrapper)
     verdicts = _ranks.gather((_KINDS.index(layout.kind), not layout.share, layout.reason), group)
-    kind, apart, reason = max(verdicts)
-    layout = dataclasses.replace(layout, kind=_KINDS[kind], share=not apart, reason=reason)
-    if layout.kind != "tree":
-        how = "in padded rows" if layout.kind == "rows" else "one rollout at a time"
-        notes.insert(0, f"runs {how}, not as a prefix tree: {reason}")
-    if notes and (note := ". It also ".join(notes)) not in memory.warnings:
-        name = type(model).__name__
-        warnings.warn(f"policyhead: this {name} {note}. The gradient is the same", stacklevel=4)
-        memory.warnings.add(note)
-    memory.layouts = dict([*memory.layouts.items(), (state, layout)][-_STATES_KEPT:])
+    kind, apart, why = max(verdicts)
+    layout = dataclasses.replace(layout, kind=_KINDS[kind], share=not apart, reason=why)
+    if notes := _fallback_note(layout) + notes:
+        warn_once(model, ". It also ".join(notes), stacklevel=5)
+    memory.keep(state, layout)
     return layout
+
+
+def layout_of_backbone(call: Any, model: Any) -> Layout:
+    """For use inside the model's own forward, where `call` runs its backbone."""
+    backbone, adapters = model.base_model, _adapters(model)
+    memory, state = (
+        _MEMORIES.setdefault(backbone, _Memory()),
+        (_state(backbone, adapters), call.device),
+    )
+    if state not in memory.layouts:
+        memory.keep(state, _examine(Runner(call, backbone, _PLAIN, None), adapters))
+        if (layout := memory.layouts[state]).kind != "tree":
+            warn_once(model, f"runs its batches as they come, with no sharing: {layout.reason}")
+    return memory.layouts[state]
 
 
 @dataclass(frozen=True)
@@ -223,7 +263,7 @@ class Positions:
                 return cls(None, own.get("original_max_position_embeddings", default), False)
             if "dynamic" in own.get("rope_type", ""):
                 return cls(None, most, True)
-        words = model.get_input_embeddings()
+        words = _layers.token_embedding(model)
         sizes = {
             x.num_embeddings
             for x in model.modules()
@@ -233,7 +273,10 @@ class Positions:
         return cls(most if has_table else None, None, False)
 
     def regime(self, length: int) -> int:
-        """Rollouts may be in one pass only if this is equal. Above 0, they must be run whole."""
+        """The shortest call that has the same frequencies as one of this length; 0 for the usual.
+
+        Rollouts may be in one pass only if this is equal.
+        """
         if self.rescaled_above is None or length <= self.rescaled_above:
             return 0
-        return length if self.per_length else 1
+        return length if self.per_length else self.rescaled_above + 1

@@ -1,9 +1,9 @@
 """A patched Hugging Face model's `forward`, and how it is put on and taken off."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ _FORWARDS = "_policyhead_forwards"
 
 class Forward:
     """Looks like a bound method, but is an object, so that a model still copies and pickles."""
+
+    # A `Sharing`, for the calls that are answered here. The default serves older pickles.
+    sharing: Any = None
 
     def __init__(self, model: Any, index: int) -> None:
         self.model, self.policyhead_index = model, index
@@ -60,6 +63,8 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         fn = kwargs.pop("policyhead", None) if self.active else None
+        if self.sharing is not None:
+            self.sharing.recover()
         if fn is not None:
             return self._answer(fn, args, kwargs)
         if self.fused is not None and kwargs.get("fused_lm_head"):
@@ -79,7 +84,7 @@ class Forward:
         except Unservable as reason:
             raise refusal(self.model, reason) from reason.__cause__
         if isinstance(aux_loss := getattr(outputs, "aux_loss", None), Tensor):
-            result = replace(result, aux_loss=aux_loss)
+            result = _outputs.with_aux_loss(result, aux_loss)
         return _outputs.visible(result)
 
     @eager
@@ -93,14 +98,20 @@ class Forward:
             self._confirmed = False  # hooks and replaced forwards show only in a real call
         return layers, self._measured[1]
 
-    def run(self, fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """`fn`'s result, and the model's output, whose logits mean nothing."""
+    def run(
+        self, fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any], read: Tensor | None = None
+    ) -> tuple[Any, Any]:
+        """`fn`'s result, and the model's output, whose logits mean nothing.
+
+        `read` flags the hidden states that `fn` reads, if that is known.
+        """
         layers, finish = self.examine()
         kwargs = kwargs | {"return_dict": True}
         if kwargs.get("use_cache") is None:
             kwargs["use_cache"] = False  # nobody could get at the cache
         call = HeadCall(fn, finish, self.compute)
-        with call.installed(layers):
+        shared = self.sharing and self.sharing.installed(self.model, self.compute, read)
+        with call.installed(layers), shared or contextlib.nullcontext():
             outputs = self.inner(*args, **kwargs)
         result = call.collect(outputs.logits, None if self._confirmed else finish)
         self._confirmed = True
@@ -152,7 +163,7 @@ def unpatch(model: Any) -> None:
     forwards: list[Forward] = vars(model).get(_FORWARDS, [])
     # One that lies under another library's decorator has to stay, and only passes calls on.
     for forward in forwards:
-        forward.active, forward.compute, forward.fused = False, None, None
+        forward.active, forward.compute, forward.fused, forward.sharing = False, None, None, None
     while forwards and vars(model).get("forward") is forwards[-1]:
         del model.forward
         if (previous := forwards.pop().previous) is not None:

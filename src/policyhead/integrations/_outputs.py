@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch.utils import _pytree as pytree
 
 from policyhead._head.records import LogProbs
 from policyhead._loss.losses import LossOutput
+from policyhead._loss.metrics import Metrics
+
+_PLAIN_LEAVES = Tensor | Metrics | int | float | str | None
 
 
 def _is_on_graph(value: object) -> bool:
@@ -53,11 +56,41 @@ class _LossOutput(_AlsoATuple, LossOutput):
     pass
 
 
-def visible(result: LogProbs | LossOutput) -> Any:
+def _is_record(value: object) -> bool:
+    return isinstance(value, LogProbs | LossOutput)
+
+
+def check(result: object) -> None:
+    """A tensor inside another kind of object would be hidden, and get a wrong backward."""
+    leaves = pytree.tree_leaves(result, is_leaf=_is_record)
+    others = [x for x in leaves if not (_is_record(x) or isinstance(x, _PLAIN_LEAVES))]
+    if others or not any(_is_record(x) or isinstance(x, Tensor) for x in leaves):
+        raise TypeError(
+            "the function passed as policyhead= must return tensors, LogProbs or LossOutputs, "
+            f"alone or in tuples, lists and dicts; got {type([*others, result][0]).__name__}"
+        )
+
+
+def with_aux_loss(result: Any, aux_loss: Tensor) -> Any:
+    if not any(map(_is_record, pytree.tree_leaves(result, is_leaf=_is_record))):
+        raise ValueError(
+            "the model has a router loss, which is handed over as aux_loss, so the function passed "
+            "as policyhead= must return a LogProbs or a LossOutput among its results"
+        )
+    return _map_records(lambda record: dataclasses.replace(record, aux_loss=aux_loss), result)
+
+
+def _map_records(change: Callable[[Any], Any], result: Any) -> Any:
+    return pytree.tree_map(lambda x: change(x) if _is_record(x) else x, result, is_leaf=_is_record)
+
+
+def visible(result: Any) -> Any:
     """DeepSpeed looks only into tuples, lists and dicts. Finding nothing, it gives no gradients."""
     if "deepspeed.runtime.engine" not in sys.modules:
         return result
-    return (_LogProbs if isinstance(result, LogProbs) else _LossOutput)([result, *tensors(result)])
+    return _map_records(
+        lambda x: (_LogProbs if isinstance(x, LogProbs) else _LossOutput)([x, *tensors(x)]), result
+    )
 
 
 def _register(record: type[Any], twin: type[Any]) -> None:

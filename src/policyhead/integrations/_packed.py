@@ -1,7 +1,6 @@
 """Runs a pack through a Hugging Face model, which need not be patched, and leaves it as it was."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -107,7 +106,9 @@ class Runner:
     wrapper: Any  # what the caller passed
     model: Any  # the `PreTrainedModel` inside it
     compute: Compute
-    finish: Finish | None  # None if the head cannot be served, so the model forms its logits
+    finish: (
+        Finish | None
+    )  # None to take the model's first output: its logits, or a backbone's states
     recurrent: bool = False  # it has layers that `_recurrent.py` must wrap
 
     @contextlib.contextmanager
@@ -119,33 +120,30 @@ class Runner:
                 stack.enter_context(_recurrent.following_trees(self.model))
             yield
 
-    def _inputs(self, pack: Pack, routers: bool) -> dict[str, Any]:
+    def tokens_of(self, pack: Pack) -> dict[str, Any]:
+        """The model's keywords for a pack."""
         device = self.wrapper.device
-        place = functools.partial(
-            upload, device=torch.device("cpu") if device.type == "meta" else device
-        )
-        inputs: dict[str, Any] = {
-            "input_ids": place(pack.ids),
-            "use_cache": False,
-            "return_dict": True,
+        device = torch.device("cpu") if device.type == "meta" else device  # as when offloaded
+        ids = upload(pack.ids, device)
+        if pack.tree is None:
+            return {"input_ids": ids}
+        return {
+            "input_ids": ids,
+            "position_ids": upload(pack.tree.positions.long()[None], device),
+            # Without a mask, transformers waits for the device to look for packed sequences.
+            "attention_mask": torch.ones_like(ids),
+            "policyhead_tree": pack.tree,
+            "policyhead_backend": self.compute.backend,
         }
-        if hasattr(self.model.config.get_text_config(), "output_router_logits"):
-            inputs["output_router_logits"] = routers
-        if pack.tree is not None:
-            inputs |= {
-                "position_ids": place(pack.tree.positions.long()[None]),
-                # Without a mask, transformers waits for the device to look for packed sequences.
-                "attention_mask": torch.ones_like(inputs["input_ids"]),
-                "policyhead_tree": pack.tree,
-                "policyhead_backend": self.compute.backend,
-            }
-        return inputs
 
     def run(
         self, pack: Pack, fn: Fn, *, routers: bool = False, confirm: bool = False
     ) -> tuple[Any, Any]:
         """`fn`'s result, and the model's output. A tree needs `on_trees` around the call."""
-        inputs, width, wrapper = self._inputs(pack, routers), pack.ids.shape[1], self.wrapper
+        inputs = self.tokens_of(pack) | {"use_cache": False, "return_dict": True}
+        if hasattr(self.model.config.get_text_config(), "output_router_logits"):
+            inputs["output_router_logits"] = routers
+        width, wrapper = pack.ids.shape[1], self.wrapper
         if not torch.is_grad_enabled() and isinstance(
             wrapper, torch.nn.parallel.DistributedDataParallel
         ):
@@ -158,7 +156,7 @@ class Runner:
         with _without_autocast_cache():
             if self.finish is None:
                 outputs = wrapper(**inputs)
-                return on_own_tokens(outputs.logits, None), outputs
+                return on_own_tokens(outputs[0], None), outputs
             call = HeadCall(on_own_tokens, self.finish, self.compute)
             with call.installed(_layers.linear_layers(_layers.head_of(self.model))):
                 outputs = wrapper(**inputs)

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from policyhead._head.records import Head, LogProbs
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
-from policyhead.integrations import _packed
+from policyhead.integrations import _layers, _packed
 from policyhead.integrations._packed import Attention, Runner, TreeMask
 
 # The tree has 29 tokens. No other size in a model is likely to be that prime.
@@ -138,11 +138,17 @@ class _Decoy:
             return _packed.attend(module, query, key, value, attention_mask, **options)
 
 
+def ordinary_ids(model: Any, count: int) -> Tensor:
+    """Not the lowest. One may be padding, whose embedding of 0 some norms turn into NaN."""
+    return (torch.arange(count, device="cpu") * 7 + 11) % _layers.token_embedding(
+        model
+    ).num_embeddings
+
+
 class Trial:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.has_window = runner, False
-        vocab = runner.model.get_input_embeddings().num_embeddings
-        ids = (torch.arange(_PROMPT + sum(_BRANCHES), device="cpu") * 7 + 11) % vocab
+        ids = ordinary_ids(runner.model, _PROMPT + sum(_BRANCHES))
         prompt, *branches = ids.split([_PROMPT, *_BRANCHES])
         # A scan takes the prompt's results from its first branch, and a chunked one spreads NaN
         # backwards along a sequence. So a short, clean branch comes before the decoy.

@@ -2,38 +2,46 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from policyhead._head.linear import linear_logprobs
-from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._head.records import Head, LogProbs
 from policyhead._live import IGNORE_INDEX
-from policyhead.integrations import _layers, _model
+from policyhead._packing.plan import Packing
+from policyhead.integrations import _model
 from policyhead.integrations._finish import Unservable
+from policyhead.integrations._sharing import Sharing
+from policyhead.integrations._trl_statistics import STATISTICS, statistics
 
-# TRL's side of the contract, as of 1.20. It is no public API, so anything new is left to TRL.
+# TRL's side of the contract, from 1.15 to 1.20. It is private, so anything new is left to TRL.
 _OPTIONS = {"temperature", "cast_lm_head_to_fp32", "outputs"}
-_KEYWORDS = {
-    "fused_lm_head",
-    "labels",
-    "shift_labels",
-    "num_items_in_batch",
-    "support_ids",
-    "score_ids",
-    "router_aux_loss_coef",
-}
-_FIELDS = {"loss", "log_probs", "entropy", "score_log_probs", "label_mask", "aux_loss"}
+_FIRST_KEYWORDS = {"fused_lm_head", "labels", "shift_labels", "num_items_in_batch"}
+_KEYWORDS = _FIRST_KEYWORDS | {"support_ids", "score_ids", "router_aux_loss_coef"}
+_FIELDS = {"loss", "log_probs", "entropy", "label_mask", "aux_loss"}
+_SAVED = "policyhead/tokens_saved"
 
 
-def is_trainer(value: object) -> bool:
-    return any(
-        _layers.is_a(value, f"trl.trainer.{name.lower()}_trainer", f"{name}Trainer")
-        for name in ("GRPO", "RLOO")
-    )
+def is_trainer(value: object, *names: str) -> bool:
+    """By the classes' names, since TRL moves them between modules."""
+    bases = type(value).__mro__
+    return any(x.__module__.startswith("trl.") and x.__name__ in names for x in bases)
+
+
+def log_saving(trainer: Any, padded: int, run: int) -> None:
+    """The share of the tokens that stock TRL would have run, and that were not run."""
+    trainer._metrics["train"][_SAVED].append(1 - run / padded)
+
+
+def sharing_for(trainer: Any, packing: Packing) -> Sharing:
+    return Sharing(packing.share, functools.partial(log_saving, trainer))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +52,7 @@ class FusedHead:
     in_fp32: bool
     entropy: bool
     output: type[Any]
+    statistics: frozenset[str] = frozenset()
 
     def __call__(
         self, forward: _model.Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -52,7 +61,7 @@ class FusedHead:
             return self._answer(forward, args, kwargs)
         except Unservable as reason:
             forward.fused = None
-            _warn([str(reason)], stacklevel=2)
+            warn([str(reason)], stacklevel=2)
         return forward.inner(*args, **kwargs)
 
     def _answer(
@@ -61,55 +70,90 @@ class FusedHead:
         inputs = {name: x for name, x in kwargs.items() if name not in _KEYWORDS}
         inputs["use_cache"] = False
         config = forward.model.config.get_text_config()
-        if getattr(config, "output_router_logits", False):
-            inputs.setdefault("output_router_logits", True)
+        routers = inputs.get("output_router_logits", getattr(config, "output_router_logits", False))
+        if routers:  # the model's own router loss is not TRL's, and some raise without experts
+            inputs["output_router_logits"] = False
         shift = kwargs.get("shift_labels") is None
         ids = map(kwargs.get, ("labels" if shift else "shift_labels", "support_ids", "score_ids"))
         targets, support, extra_ids = (x[:, 1:] if shift and x is not None else x for x in ids)
         if targets is None:
             raise ValueError("fused_lm_head=True needs labels or shift_labels")
 
-        def score(hidden: Tensor, head: Head) -> LogProbs:
+        def score(hidden: Tensor, head: Head) -> tuple[LogProbs, dict[str, Tensor]]:
+            if self.statistics and (head.group is not None or support is not None):
+                raise Unservable(
+                    f"its trainer asks a sharded or restricted head for {min(self.statistics)}"
+                )
             hidden, device = hidden[:, :-1] if shift else hidden, hidden.device
+            hidden, ids = hidden.float() if self.in_fp32 else hidden, targets.to(device)
             plainly = torch.autocast(device.type, enabled=False)
             with plainly if self.in_fp32 else contextlib.nullcontext():
-                return linear_logprobs(
-                    hidden.float() if self.in_fp32 else hidden,
+                scores = linear_logprobs(
+                    hidden,
                     head,
-                    targets.to(device),
+                    ids,
                     temperature=self.temperature,
                     entropy=self.entropy,
                     support=None if support is None else support.to(device),
                     extra_ids=None if extra_ids is None else extra_ids.to(device),
                 )
+                return scores, statistics(
+                    self.statistics, hidden, head, ids, self.temperature, scores
+                )
 
-        scores, outputs = forward.run(score, args, inputs)
+        with contextlib.ExitStack() as stack:
+            found = stack.enter_context(_router_logits(forward.model)) if routers else []
+            (scores, fields), _ = forward.run(score, args, inputs, targets != IGNORE_INDEX)
         mask = targets.to(scores.logp.device) != IGNORE_INDEX
         count = kwargs.get("num_items_in_batch")
         loss = -scores.logp.sum() / (mask.sum().clamp(min=1) if count is None else count)
         aux_loss = None
-        if inputs.get("output_router_logits"):
-            aux_loss = _router_loss(outputs, config, inputs.get("attention_mask"), loss)
+        if routers:
+            aux_loss = _router_loss(tuple(found), config, inputs.get("attention_mask"), loss)
             coef = kwargs.get("router_aux_loss_coef")
             coef = getattr(config, "router_aux_loss_coef", 0.0) if coef is None else coef
             loss = loss + coef * aux_loss
+        if scores.extra_logp is not None:
+            fields["score_log_probs"] = scores.extra_logp
         return self.output(
             loss=loss,
             log_probs=scores.logp,
             entropy=scores.entropy,
-            score_log_probs=scores.extra_logp,
             label_mask=mask,
             aux_loss=aux_loss,
+            **fields,
         )
 
 
-def _router_loss(outputs: Any, config: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
+@contextlib.contextmanager
+def _router_logits(model: Any) -> Iterator[list[Tensor]]:
+    """Asks the backbone for them, and keeps them from the rest of the model's forward."""
+    found: list[Tensor] = []
+
+    def ask(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        return args, keywords | {"output_router_logits": True}
+
+    def take(module: Any, args: Any, outputs: Any) -> Any:
+        if not hasattr(outputs, "router_logits"):
+            raise Unservable("its backbone's output leaves out the router's logits")
+        found.extend(outputs.router_logits or ())
+        return type(outputs)(**{name: x for name, x in outputs.items() if name != "router_logits"})
+
+    backbone = model.base_model
+    with (
+        backbone.register_forward_pre_hook(ask, with_kwargs=True),
+        backbone.register_forward_hook(take),
+    ):
+        yield found
+
+
+def _router_loss(
+    logits: tuple[Tensor, ...], config: Any, attention_mask: Tensor | None, like: Tensor
+) -> Tensor:
     """TRL gives every family Mixtral's, whatever the model itself would compute."""
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-    if not hasattr(outputs, "router_logits"):
-        raise Unservable("its output leaves out the router's logits")
-    if not (logits := outputs.router_logits):
+    if not logits:
         return like.new_zeros(())
     experts, chosen = logits[0].shape[-1], config.num_experts_per_tok
     return load_balancing_loss_func(logits, experts, chosen, attention_mask)
@@ -121,61 +165,53 @@ def _trls_forward(model: Any) -> Any:
         function = getattr(forward, "__func__", forward)
         if inspect.isfunction(function) and function.__code__.co_name == "_fused_forward":
             return function
-    raise Unservable(
-        "the model's forward is not the one that TRL's add_fused_lm_head installs. Either this "
-        "TRL is not one that policyhead knows (1.20), or something has replaced that forward"
-    )
+    return None
 
 
-def _read_contract(model: Any) -> FusedHead:
+def predates_fused_head() -> bool:
+    """TRL 1.0 to 1.14, whose GRPO and RLOO trainers take the model's logits."""
+    release = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2]))
+    return (1, 0) <= release < (1, 15)
+
+
+def has_fused_head(model: Any) -> bool:
+    return _trls_forward(model) is not None
+
+
+def read_contract(model: Any) -> FusedHead:
     """The options come from TRL's forward itself, so they are the ones that it would use."""
-    function = _trls_forward(model)
+    if (function := _trls_forward(model)) is None:
+        raise Unservable(
+            "the model's forward is not the one that TRL's add_fused_lm_head installs. Either this "
+            "TRL is not one that policyhead knows (1.15 to 1.20), or something has replaced that "
+            "forward"
+        )
     options, module = inspect.getclosurevars(function).nonlocals, function.__globals__
     installer, output = module.get("add_fused_lm_head"), module.get("FusedCausalLMOutput")
     accepted = set(inspect.signature(installer).parameters) if installer else set()
     fields = set(getattr(output, "__dataclass_fields__", ()))
+    keywords = set(inspect.getfullargspec(function).kwonlyargs)
     changes = (
-        (set(inspect.getfullargspec(function).kwonlyargs) ^ _KEYWORDS)
+        (keywords - _KEYWORDS)
+        | (_FIRST_KEYWORDS - keywords)
         | ((accepted - {"model"}) ^ _OPTIONS)
         | (_OPTIONS - set(options))
         | (_FIELDS - fields)
     )
     if changes:
         raise Unservable(f"this TRL's fused head differs from 1.20's in {sorted(changes)}")
-    if unknown := set(options["outputs"]) - {"log_probs", "entropy"}:
+    asked = frozenset(options["outputs"]) - {"log_probs", "entropy"}
+    if unknown := asked - STATISTICS:
         raise Unservable(f"the trainer asks its head for {sorted(unknown)}")
     return FusedHead(
         temperature=options["temperature"],
         in_fp32=options["cast_lm_head_to_fp32"],
         entropy="entropy" in options["outputs"],
         output=module["FusedCausalLMOutput"],
+        statistics=asked,
     )
 
 
-def _warn(reasons: list[str], stacklevel: int) -> None:
+def warn(reasons: list[str], stacklevel: int) -> None:
     message = f"policyhead leaves a model to TRL's own head: {'; '.join(dict.fromkeys(reasons))}"
     warnings.warn(message, stacklevel=stacklevel + 1)
-
-
-def _models(trainer: Any) -> list[Any]:
-    return [model for model in (trainer.model, trainer.ref_model) if model is not None]
-
-
-def patch(trainer: Any, compute: Compute | None) -> None:
-    reasons = []
-    for wrapped in _models(trainer):
-        try:
-            if (model := _layers.unwrapped(wrapped)) is None:
-                raise Unservable(f"a {type(wrapped).__name__} is not a Hugging Face model")
-            fused = _read_contract(model)
-            _model.patch(model, compute).fused = fused
-        except Unservable as reason:
-            reasons.append(str(reason))
-    if reasons:
-        _warn(reasons, stacklevel=3)
-
-
-def unpatch(trainer: Any) -> None:
-    for model in map(_layers.unwrapped, _models(trainer)):
-        if model is not None:
-            _model.unpatch(model)

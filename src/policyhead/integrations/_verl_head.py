@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from verl.models.transformers import dense_common, monkey_patch
 from verl.utils.experimental.torch_functional import FusedLinearForPPO
+from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 
 from policyhead._eager import eager
 from policyhead._head.linear import linear_logprobs
@@ -18,6 +19,7 @@ from policyhead._head.records import Head, LogProbs
 from policyhead.integrations import _layers, _probe
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._head_call import Fn, HeadCall
+from policyhead.integrations._sharing import Sharing
 
 _verls_head = FusedLinearForPPO.forward
 _verls_patch = monkey_patch.patch_forward_with_backends
@@ -48,11 +50,24 @@ class _Backend(str):
         return result
 
 
+def _share_prefixes(model: Any) -> None:
+    """In the backbone, so that it serves verl's fused head and the model's own logits alike."""
+
+    def refuse_ulysses(*_: Any) -> None:  # whose group is set only while the model runs
+        if get_ulysses_sequence_parallel_world_size() > 1:
+            raise ValueError("policyhead_share_prefixes needs ulysses_sequence_parallel_size=1")
+
+    model.base_model.register_forward_pre_hook(refuse_ulysses)
+    Sharing().install(model, None)
+
+
 def _patch(
     model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
 ) -> None:
     own_forward = _own_forwards.setdefault(type(model), type(model).forward)
     _verls_patch(model, use_fused_kernels, fused_kernels_backend)
+    if getattr(model.config, "policyhead_share_prefixes", False):
+        _share_prefixes(model)
     if use_fused_kernels and fused_kernels_backend == "torch":
         backend = model._verl_fused_kernels_backend = _Backend("torch")
         backend.model, backend.own_forward = model, own_forward
@@ -87,5 +102,7 @@ def _head(
 
 
 def install() -> None:
+    if not hasattr(FusedLinearForPPO(), "impl_backend"):
+        raise ImportError("policyhead's plug-in needs verl 0.9.1 or newer")
     FusedLinearForPPO.forward = _head
     monkey_patch.patch_forward_with_backends = _patch

@@ -1,0 +1,163 @@
+"""TRL's real `GRPOTrainer`, stock and patched in turns, with fixed rollouts in place of sampling.
+
+A step is timed from the end of the one before, so it includes TRL's rewards, logs and optimizer.
+"""
+
+import functools
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+import policyhead as ph
+from benchmarks import step, update
+from benchmarks.timing import Contest, Result
+from benchmarks.workloads import WORKLOADS, Workload
+from policyhead import _measure
+
+
+def _tokenizer(vocab: int) -> Any:
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, unk_token="0")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="1"
+    )
+
+
+def _trainer(workload: Workload, shape: step.Shape, device: torch.device, **settings: Any) -> Any:
+    """Every step trains on all of the workload's samples, whose advantages serve as rewards."""
+    import datasets
+    import trl
+
+    samples, size = workload.samples(shape.vocab), max(2, workload.group_size * workload.turns)
+    rewards = {tuple(x.completion): x.advantage for x in samples}
+
+    def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        chosen = [samples[int(group) * size + row % size] for row, group in enumerate(prompts)]
+        prompt_ids, completion_ids, _ = map(list, zip(*chosen, strict=True))
+        return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [rewards[tuple(ids)] for ids in completion_ids]
+
+    config = trl.GRPOConfig(
+        gradient_accumulation_steps=len(samples) // settings["per_device_train_batch_size"],
+        num_generations=size,
+        max_completion_length=workload.longest_completion,
+        learning_rate=0.0,  # so that every step meets the same weights
+        use_cpu=device.type == "cpu",
+        report_to="none",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        **settings,
+    )
+    groups = [str(group) for group in range(len(samples) // size)]
+    return trl.GRPOTrainer(
+        update.build(shape, device),
+        reward_funcs=reward,
+        args=config,
+        train_dataset=datasets.Dataset.from_dict({"prompt": groups}),
+        processing_class=_tokenizer(shape.vocab),
+        rollout_func=rollout,
+    )
+
+
+def _in_turns(trainer: Any, label: str, device: torch.device) -> list[Result]:
+    """Even steps are stock and odd ones patched. The first of each warms up, and is compared."""
+    import transformers
+
+    on_gpu, seconds, peaks, gradients = device.type == "cuda", [], [], []
+
+    class Turns(transformers.TrainerCallback):
+        start = 0.0
+
+        def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+            if len(gradients) < 2:
+                gradients.append(update.sampled_gradient(trainer.model).cpu())
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if on_gpu:
+                torch.cuda.synchronize(device)
+            seconds.append(time.perf_counter() - self.start)
+            peaks.append(torch.cuda.max_memory_allocated(device) if on_gpu else 0)
+            (ph.patch if len(seconds) % 2 else ph.unpatch)(trainer)
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats(device)
+            self.start = time.perf_counter()
+
+    trainer.add_callback(Turns())
+    trainer.train()
+    results = []
+    for first, name in (2, "TRL"), (3, "policyhead"):
+        times = seconds[first::2]
+        median = statistics.median(times)
+        result = Result(
+            f"{name}, {label}", 1000 * median, spread=(max(times) - min(times)) / median
+        )
+        result.peak_gib = max(peaks[first::2]) / 2**30
+        result.errors = {"d model": _measure.relative_error(gradients[first - 2], gradients[0])}
+        results.append(result)
+    return results
+
+
+def _measure_all(
+    workload: Workload,
+    shape: step.Shape,
+    settings: Sequence[tuple[int, bool]],
+    device: torch.device,
+    rounds: int,
+) -> list[Result]:
+    from transformers.models.qwen3 import modeling_qwen3
+
+    results = []
+    for rows, liger in settings:
+        # Liger changes the model's module, which later cases must find as it was.
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(vars(modeling_qwen3)):
+            trainer = _trainer(
+                workload, shape, device, output_dir=folder, max_steps=2 + 2 * rounds,
+                per_device_train_batch_size=rows, use_liger_kernel=liger,
+            )  # fmt: skip
+            results += _in_turns(trainer, f"{rows} rows" + ", Liger" * liger, device)
+        del trainer
+        gc.collect()  # a trainer and its callbacks refer to each other
+    for result in results:
+        result.ratio = result.milliseconds / results[0].milliseconds
+    return results
+
+
+def contest(
+    name: str,
+    workload: Workload,
+    shape: step.Shape,
+    settings: Sequence[tuple[int, bool]],
+    device: torch.device,
+) -> Contest:
+    """`settings` are pairs of a micro-batch's rows and whether Liger's layer kernels are on."""
+    title = f"GRPOTrainer, {name} ({shape.name}; peak includes the weights and AdamW's moments)"
+    return Contest(
+        title, {}, None, measure=functools.partial(_measure_all, workload, shape, settings, device)
+    )
+
+
+# The first size keeps a micro-batch near 16,384 tokens or under. The rest look for TRL's best.
+_SETTINGS = {
+    "alike": [(8, False)],
+    "short": [(10, False), (10, True), (20, False), (40, False)],
+    "reasoning": [(4, False), (4, True), (2, False), (8, False)],
+    "context": [(4, False), (4, True), (10, False)],
+    "agent": [(4, False)],
+}
+CASES = {
+    f"trainer-{name}": functools.partial(
+        contest, name, WORKLOADS[name], step.SHAPES["step-1.7b"], settings
+    )
+    for name, settings in _SETTINGS.items()
+}

@@ -1,0 +1,152 @@
+"""`patch` and `unpatch`."""
+
+from typing import Any, Literal, TypeVar
+
+from policyhead import _checks
+from policyhead._head.records import Compute, checked_compute
+from policyhead._packing.plan import Packing
+from policyhead._trainers import trl_step
+from policyhead.integrations import _layers, _layout, _model, _trl
+from policyhead.integrations._finish import Unservable
+from policyhead.integrations._sharing import Sharing
+
+T = TypeVar("T")
+
+_BY_STEP = ("GRPOTrainer", "RLOOTrainer")
+_BY_CALL = ("SFTTrainer", "DPOTrainer", "KTOTrainer")
+_HEAD_ONLY = ("AsyncGRPOTrainer",)  # which makes trees of its own
+_TRAINERS = _BY_STEP + _BY_CALL + _HEAD_ONLY
+
+
+def _model_in(value: object) -> Any:
+    model = _layers.unwrapped(value)
+    if model is None:
+        raise TypeError(
+            f"expected a Hugging Face causal model, or TRL's {', '.join(_TRAINERS)}; got "
+            f"{type(value).__name__}. With any other model, call linear_logprobs or "
+            "linear_policy_loss on its hidden states"
+        )
+    return model
+
+
+def _models(trainer: Any) -> list[Any]:
+    return [x for x in (trainer.model, getattr(trainer, "ref_model", None)) if x is not None]
+
+
+def _check_within_calls(packing: Packing) -> None:
+    if packing != Packing(share=packing.share):
+        raise ValueError(
+            "max_tokens and ties apply to GRPOTrainer and RLOOTrainer, whose steps are regrouped. "
+            "Here prefixes are shared within each call, so Packing takes only share"
+        )
+
+
+def _patch_model(
+    model: Any, compute: Compute | None, packing: Packing | Literal[False] | None
+) -> None:
+    if packing:
+        _check_within_calls(packing)
+    forward = _model.patch(model, compute)
+    if packing is not None:
+        forward.sharing = Sharing(packing.share) if packing else None
+    if _trl.has_fused_head(model):  # it belongs to a TRL trainer, which makes only fused calls
+        try:
+            forward.fused = _trl.read_contract(model)
+        except Unservable as reason:
+            _trl.warn([str(reason)], stacklevel=3)
+
+
+def _patch_trainer(
+    trainer: Any, compute: Compute | None, packing: Packing | Literal[False] | None
+) -> None:
+    trl_step.remove(trainer)
+    by_step = _trl.is_trainer(trainer, *_BY_STEP)
+    if _trl.is_trainer(trainer, *_HEAD_ONLY):
+        if packing:
+            raise ValueError("AsyncGRPOTrainer packs its rollouts itself; leave out packing")
+        packing = False
+    packing = Packing() if packing is None else packing
+    if packing and not by_step:
+        _check_within_calls(packing)
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if packing and any(getattr(parallelism, x, False) for x in ("cp_enabled", "sp_enabled")):
+        note = "gets the head alone: each rank holds only a slice of every sequence"
+        _layout.warn_once(_layers.unwrapped(trainer.model), note, stacklevel=3)
+        packing = False
+    reasons = []
+    for wrapped in _models(trainer):
+        try:
+            if (model := _layers.unwrapped(wrapped)) is None:
+                raise Unservable(f"a {type(wrapped).__name__} is not a Hugging Face model")
+            if packing and by_step and _trl.predates_fused_head():
+                if getattr(trainer, "loss_type", None) == "luspo":
+                    raise Unservable("before TRL 1.15, its luspo loss reads the padding")
+                continue  # all goes through the trainer's own methods
+            fused = _trl.read_contract(model)
+            forward = _model.patch(model, compute)
+            forward.fused, compute = fused, forward.compute
+            forward.sharing = _trl.sharing_for(trainer, packing) if packing else None
+        except Unservable as reason:
+            reasons.append(str(reason))
+    if reasons:
+        _trl.warn(reasons, stacklevel=3)
+    elif packing and by_step:
+        steps = trl_step.Steps(trainer, packing, compute)
+        if steps.why_not_regrouped is not None:
+            note = trl_step.KEEPS_MICRO_BATCHES.format(steps.why_not_regrouped)
+            _layout.warn_once(_layers.unwrapped(trainer.model), note, stacklevel=3)
+
+
+def patch(
+    trainer_or_model: T,
+    *,
+    compute: Compute | None = None,
+    packing: Packing | Literal[False] | None = None,
+) -> T:
+    """Make one TRL trainer's update faster, or give one Hugging Face causal model this head.
+
+    A trainer keeps its config, its loss, its update and its logs. `GRPOTrainer` and `RLOOTrainer`
+    run each optimizer step as prefix trees, as `forward_backward` does. `SFTTrainer`, `DPOTrainer`
+    and `KTOTrainer` share prefixes and drop padding within each batch, and `AsyncGRPOTrainer` gets
+    the head. What cannot be served stays with TRL, and one warning says why.
+
+    A model is called as before. With the keyword `policyhead=fn` it forms no logits and returns
+    `fn(hidden, head)`: tensors, `LogProbs` or `LossOutput`s, alone or in tuples, lists and dicts.
+
+    Args:
+        trainer_or_model: a model may be inside PEFT, DDP, FSDP2, DeepSpeed or `torch.compile`.
+        compute: the default for calls on that head. None keeps what an earlier `patch` set.
+        packing: False gives the head alone. For a trainer, None means `Packing()` with passes no
+            larger than its own micro-batches. A model shares prefixes within each `policyhead=`
+            call only if it is given a `Packing`.
+
+    Returns:
+        Its argument.
+
+    Raises:
+        ValueError: for a model whose logits a `Head` cannot describe, such as one with an adapter
+            or quantisation on its head.
+    """
+    checked_compute(compute)
+    if not (packing is None or packing is False):
+        _checks.instance("packing", packing, Packing)
+    if _trl.is_trainer(trainer_or_model, *_TRAINERS):
+        _patch_trainer(trainer_or_model, compute, packing)
+        return trainer_or_model
+    model = _model_in(trainer_or_model)
+    try:
+        _patch_model(model, compute, packing)
+    except Unservable as reason:
+        raise _model.refusal(model, reason) from reason.__cause__
+    return trainer_or_model
+
+
+def unpatch(trainer_or_model: T) -> T:
+    """Undo `patch`, if it was applied, and return the argument."""
+    if _trl.is_trainer(trainer_or_model, *_TRAINERS):
+        trl_step.remove(trainer_or_model)
+        for model in filter(None, map(_layers.unwrapped, _models(trainer_or_model))):
+            _model.unpatch(model)
+    else:
+        _model.unpatch(_model_in(trainer_or_model))
+    return trainer_or_model

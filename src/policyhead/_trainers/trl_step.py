@@ -1,0 +1,288 @@
+"""Runs the optimizer steps of TRL's GRPO and RLOO trainers, and their scoring, on the tree.
+
+TRL shuffles a group over its micro-batches, so sharing needs the whole step. We let the trainer go
+through its micro-steps as ever, but only collect their batches. At the last one we make the
+step's gradient. Then TRL's loss runs on each of its own micro-batches once more, with the
+log-probabilities that were found and no model, so the loss and every log are those of stock TRL.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from policyhead import _ranks
+from policyhead._head.records import Compute, LogProbs
+from policyhead._packing.plan import Packing
+from policyhead._trainers import trl_loss
+from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss, replaced
+from policyhead._update.passes import Passes
+from policyhead._update.rollouts import Rollouts
+from policyhead._update.step import Step
+from policyhead.integrations import _layers, _layout, _trl
+from policyhead.integrations._accumulation import Accumulation
+
+KEEPS_MICRO_BATCHES = "keeps TRL's micro-batches, and shares prefixes only within each: {}"
+_SEAMS = ("training_step", SCORER)
+_SCORER_ARGUMENTS = (
+    "input_ids",
+    "attention_mask",
+    "logits_to_keep",
+    "batch_size",
+    "compute_entropy",
+)
+_OWN = "_policyhead_steps"  # the trainer's attribute
+
+
+def _is_trls(trainer: Any, method: str) -> bool:
+    return getattr(getattr(trainer, method, None), "__module__", "").startswith("trl.trainer.")
+
+
+def _is_data_parallel(trainer: Any) -> bool:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    return getattr(parallelism, "non_data_parallel_size", 1) == 1 and trainer.args.n_gpu <= 1
+
+
+def _why_not_regrouped(trainer: Any) -> str | None:
+    """What is known before training starts. `TrlLoss` finds the rest in each step."""
+    for name in ("training_step", "compute_loss", "_compute_loss", SCORER):
+        if not _is_trls(trainer, name):
+            return f"its {name} is not TRL's own"
+    reasons = {
+        "top_entropy_quantile is defined per micro-batch": getattr(
+            trainer, "top_entropy_quantile", 1
+        )
+        < 1,
+        "the router loss is defined per micro-batch": getattr(trainer, "aux_loss_enabled", False),
+        "this TRL computes its loss with Liger": trainer.args.use_liger_kernel
+        and not _trl.has_fused_head(_layers.unwrapped(trainer.model)),
+        "its parallelism is not one process for each share of the data": not _is_data_parallel(
+            trainer
+        ),
+        "its optimizer steps inside the backward": "lomo" in str(trainer.args.optim).lower(),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class _ByAccelerate(Accumulation):
+    """Reduces gradients just when the stock trainer would, so that no rank needs more memory."""
+
+    def __init__(self, accelerator: Any, model: Any, backward: Callable[[Tensor], None]) -> None:
+        self._accelerator, self._wrapper, self._backward = accelerator, model, backward
+
+    def step(self, passes: int) -> Any:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def one_pass(self, last: bool) -> Iterator[None]:
+        accelerator = self._accelerator
+        always = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        defers = not (last or always or accelerator.distributed_type == "DEEPSPEED")
+        # Under DeepSpeed, a backward with this flag set also steps the optimizer.
+        with _syncing(accelerator, last), contextlib.ExitStack() as stack:
+            if defers:
+                stack.enter_context(accelerator.no_sync(self._wrapper))
+            yield
+
+
+@contextlib.contextmanager
+def _syncing(accelerator: Any, flag: bool) -> Iterator[None]:
+    before, accelerator.sync_gradients = accelerator.sync_gradients, flag
+    try:
+        yield
+    finally:
+        accelerator.sync_gradients = before
+
+
+def _on_host(inputs: Inputs) -> Inputs:
+    return {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+
+
+def _padded_tokens(inputs: Inputs) -> int:
+    return inputs["prompt_ids"].numel() + inputs["completion_ids"].numel()
+
+
+def _padded(found: Sequence[LogProbs | None], kept: Tensor, like: Tensor) -> Tensor:
+    """`[2, rows, tokens]`: logp and entropy where `kept` is set. A skipped rollout has zeros."""
+    kept = kept & torch.tensor([x is not None for x in found], device="cpu")[:, None]
+    parts = [torch.stack([x.logp, x.logp if x.entropy is None else x.entropy]) for x in found if x]
+    scores = torch.zeros(2, *kept.shape, device=like.device)
+    return (
+        scores.masked_scatter(kept.to(like.device), torch.cat(parts, 1).to(scores))
+        if parts
+        else scores
+    )
+
+
+class Steps:
+    """One trainer's replacements for two of its methods."""
+
+    def __init__(self, trainer: Any, packing: Packing, compute: Compute | None) -> None:
+        self.trainer, self.packing, self.compute = trainer, packing, compute
+        self.why_not_regrouped = _why_not_regrouped(trainer)
+        self._scores = _is_trls(trainer, SCORER) and _is_data_parallel(trainer)
+        self._before = {name: vars(trainer)[name] for name in _SEAMS if name in vars(trainer)}
+        self._own = {name: getattr(trainer, name) for name in _SEAMS}
+        self._sharing = _trl.sharing_for(trainer, packing)
+        self._pending: list[Inputs] = []
+        self._run: object = None  # the state of the `train` call that they belong to
+        vars(trainer).update({_OWN: self, SCORER: self.score})
+        if self.why_not_regrouped is None:
+            trainer.training_step = self.training_step
+
+    @property
+    def _group(self) -> _ranks.Group:
+        return dist.group.WORLD if self.trainer.accelerator.num_processes > 1 else "local"
+
+    def _agreed(self, reason: str | None, tokens: int) -> tuple[str | None, int]:
+        """Any rank's reason not to use the tree, and the most tokens that any runs at once."""
+        reasons, sizes = zip(
+            *_ranks.gather((reason, tokens), _ranks.resolve(self._group, "")), strict=True
+        )
+        return next(filter(None, reasons), None), max(sizes)
+
+    def _why_positions_differ(self, model: Any, batches: Sequence[Inputs]) -> str | None:
+        """TRL gives no positions, so a row's start at its left padding. The tree's start at 0."""
+        positions = _layout.Positions.of(_layers.unwrapped(model))
+        for inputs in batches:
+            if positions.table is not None and not inputs["prompt_mask"].all():
+                return "its left padding moves the model's learnt positions"
+            if positions.regime(_padded_tokens(inputs) // len(inputs["prompt_ids"])):
+                return "its rows are long enough to change the model's rotary frequencies"
+        return None
+
+    def _passes(self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool) -> Passes:
+        trainer = self.trainer
+        # No pass is larger than TRL's largest, so that the memory does not rise.
+        packing = dataclasses.replace(self.packing, max_tokens=self.packing.max_tokens or tokens)
+        return Passes(
+            model, rollouts, temperature=trainer.temperature, entropy=entropy, group=self._group,
+            packing=packing, compute=self.compute,
+            fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
+        )  # fmt: skip
+
+    def score(self, model: Any, *args: Any, **options: Any) -> Any:
+        """The trainer's scorer. Without a graph, these are old, reference or evaluation scores."""
+        own = functools.partial(self._own[SCORER], model, *args, **options)
+        if torch.is_grad_enabled() or not self._scores or len(args) > len(_SCORER_ARGUMENTS):
+            return self._sharing_within_calls(model, own)
+        options = dict(zip(_SCORER_ARGUMENTS, args, strict=False)) | options
+        (ids, mask, length), host = (options[name] for name in _SCORER_ARGUMENTS[:3]), Inputs()
+        for name, x in ("ids", ids.cpu()), ("mask", mask.cpu()):
+            host |= {f"prompt_{name}": x[:, :-length], f"completion_{name}": x[:, -length:]}
+        if (support := options.get("sampling_mask")) is not None:
+            host["sampling_mask"] = support.cpu()
+        understood = (*_SCORER_ARGUMENTS, "sampling_mask")
+        others = [
+            x for x, value in options.items() if x not in understood and _layers.is_set(value)
+        ]
+        reason = next(iter(others), None) or self._why_positions_differ(model, [host])
+        rows = min(options.get("batch_size") or len(ids), len(ids))
+        reason, tokens = self._agreed(reason, rows * ids.shape[1])
+        if reason is not None:
+            return self._sharing_within_calls(model, own)
+        rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
+        with_entropy = bool(options.get("compute_entropy"))
+        with self.trainer.accelerator.autocast():
+            found = self._passes(model, rollouts, tokens, with_entropy).score()
+        logp, entropy = _padded(found, kept, ids)
+        return trl_loss.scorer_result(self.trainer, logp, entropy if with_entropy else None)
+
+    def _sharing_within_calls(self, wrapped: Any, call: Callable[[], Any]) -> Any:
+        """A fused head shares by itself. Before TRL 1.15, the scorer calls the model for logits."""
+        model = _layers.unwrapped(wrapped)
+        if _trl.has_fused_head(model):
+            return call()
+        with self._sharing.installed(model, self.compute):
+            return call()
+
+    def training_step(self, model: Any, *args: Any, **options: Any) -> Tensor:
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        stand_in = torch.zeros((), device=accelerator.device, requires_grad=True)
+        own_backward, losses = accelerator.backward, [stand_in.detach()]
+
+        def collect(_: Any, inputs: Inputs) -> Tensor:
+            self._pending.append(inputs)
+            return stand_in.clone()
+
+        def backward(loss: Tensor, **keywords: Any) -> None:
+            if accelerator.sync_gradients:
+                # What the trainer has done to the loss, such as divide it by the micro-batches.
+                (scale,) = torch.autograd.grad(loss, stand_in)
+                batches, self._pending = self._pending, []
+                accumulation = _ByAccelerate(
+                    accelerator, model, lambda x: own_backward(x * scale, **keywords)
+                )
+                losses[0] = scale * self._update(model, batches, accumulation)
+
+        if self._run is not trainer.state:  # the last run may have ended in mid-step
+            self._pending, self._run = [], trainer.state
+        with replaced(trainer, _compute_loss=collect), replaced(accelerator, backward=backward):
+            self._own["training_step"](model, *args, **options)
+        return losses[0]
+
+    def _update(self, model: Any, batches: list[Inputs], accumulation: Accumulation) -> Tensor:
+        """Makes the gradient of the sum of these micro-batches' losses, and returns that sum."""
+        trainer, reason = self.trainer, None
+        try:
+            loss, *_ = (TrlLoss(trainer, x) for x in {tuple(x): x for x in batches}.values())
+            on_host = [_on_host(inputs) for inputs in batches]
+            reason = self._why_positions_differ(model, on_host)
+        except Irregular as irregular:
+            reason = str(irregular)
+        reason, tokens = self._agreed(reason, max(map(_padded_tokens, batches)))
+        if reason is not None:
+            _layout.warn_once(_layers.unwrapped(model), KEEPS_MICRO_BATCHES.format(reason))
+            return self._by_micro_batch(model, batches, accumulation)
+
+        rollouts, kept = trl_loss.rollouts_of(on_host)
+        passes = self._passes(model, rollouts, tokens, entropy=True)
+        # TRL's loss is this rank's own, which the wrapper averages. `Step` would undo that mean.
+        step = Step(passes, loss.objective(), None, scale=1 / passes.ranks)
+        with trainer.accelerator.autocast():
+            out = step.run(accumulation, rollouts._table)
+        given = sum(_ranks.gather(sum(map(_padded_tokens, batches)), passes.group))
+        _trl.log_saving(trainer, given, out.work.run)
+        return self._logged(batches, kept, out.logprobs)
+
+    def _by_micro_batch(
+        self, model: Any, batches: list[Inputs], accumulation: Accumulation
+    ) -> Tensor:
+        losses = []
+        for number, inputs in enumerate(batches, 1):
+            with accumulation.one_pass(last=number == len(batches)):
+                with self.trainer.compute_loss_context_manager():
+                    loss = type(self.trainer)._compute_loss(self.trainer, model, inputs)
+                accumulation.backward(loss)
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    @torch.no_grad()
+    def _logged(
+        self, batches: list[Inputs], kept: list[Tensor], found: list[LogProbs | None]
+    ) -> Tensor:
+        trainer, losses = self.trainer, []
+        for number, (inputs, mask) in enumerate(zip(batches, kept, strict=True), 1):
+            own, found = found[: len(mask)], found[len(mask) :]
+            scores = _padded(own, mask, inputs["completion_ids"])
+            if skipped := [row for row, x in enumerate(own) if x is None]:  # they count in no log
+                rows = torch.tensor(skipped, device=scores.device)
+                inputs = {
+                    name: x.index_fill(0, rows, 0) if x.dim() else x for name, x in inputs.items()
+                }
+            with _syncing(trainer.accelerator, number == len(batches)):
+                losses.append(trl_loss.loss_given(trainer, inputs, *scores))
+        return torch.stack(losses).sum()
+
+
+def remove(trainer: Any) -> None:
+    if (steps := vars(trainer).pop(_OWN, None)) is not None:
+        for name in _SEAMS:
+            if getattr(vars(trainer).get(name), "__self__", None) is steps:
+                del vars(trainer)[name]
+        vars(trainer).update(steps._before)
