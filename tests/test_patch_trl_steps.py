@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import policyhead as ph
 from tests import alone, trl_runs
@@ -103,6 +104,31 @@ def test_the_log_gives_the_share_of_tokens_that_were_not_run(tmp_path):
     run = sum(tokens for tokens, _ in passes[3:])  # the first three are the trial's
     assert run > sum(trained(passes))  # so ties ran, without a graph
     assert ours.state.log_history[0][SAVED] == pytest.approx(1 - run / sum(trained(stock)))
+
+
+def test_the_model_is_not_tried_again_in_later_steps(tmp_path):
+    passes = compare(tmp_path, gradient_checkpointing=True, max_steps=3, **STEP).passes[0]
+    assert passes[:3] == [(16, False), (36, False), (29, False)]
+    assert (36, False) not in passes[3:]
+
+
+def test_no_16_bit_weight_outlives_the_forward(tmp_path):
+    """Autocast would cache one of every weight for as long as any of its blocks is open."""
+    trainer, casts, alive = ph.patch(trl_runs.trainer(tmp_path, bf16=True, **STEP)), [], []
+
+    def pack(tensor):
+        if tensor.dtype == torch.bfloat16 and tensor.shape == (32, 48):  # an MLP's weight
+            casts.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor.clone()
+
+    def count(grad):
+        alive.append(sum(not cast.expired() for cast in casts))
+
+    trainer.model.model.norm.weight.register_hook(count)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        trainer.train()
+    assert casts
+    assert set(alive) == {0}
 
 
 def test_skipped_ties_leave_the_update_as_it_was(tmp_path):

@@ -164,9 +164,10 @@ def _state(model: Any, adapters: list[Any]) -> tuple[Any, ...]:
     modules = tuple(
         (
             type(module),
-            len(module._forward_hooks),
+            # By name, since a TRL trainer adds the same one to the embedding in every step.
+            frozenset(getattr(x, "__qualname__", type(x)) for x in module._forward_hooks.values()),
             str(vars(module).get("_active_adapter", "")),
-            *(x for x in vars(module).values() if type(x) in (bool, float)),
+            *[x for x in vars(module).values() if type(x) is bool or type(x) is float],
         )
         for module in model.modules()
     )

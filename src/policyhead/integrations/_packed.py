@@ -150,6 +150,7 @@ class Runner:
             wrapper = wrapper.module  # DDP would wait for the other ranks, to broadcast buffers
 
         def on_own_tokens(states: Tensor, head: Head | None) -> Any:
+            torch.clear_autocast_cache()  # which Accelerate's own autocast has filled all the same
             # Prompt tuning puts tokens of its own in front.
             return fn(states if states.shape[1] == width else states[:, -width:], head)
 
