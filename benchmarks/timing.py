@@ -94,9 +94,11 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
                 warmed += _measure.seconds(run, device)
             calls = 1 if contest.takes_seconds else repeats
             times.append(statistics.median(clock(run, device) for _ in range(calls)))
-    floor = statistics.median(runs[0][2])
+    # Few long turns are taken, and now and then one meets a pause of 0.2 s on the host.
+    typical = min if contest.takes_seconds else statistics.median
+    floor = typical(runs[0][2])
     for result, _, times in runs:
-        median = statistics.median(times)
-        result.milliseconds, result.ratio = 1000 * median, median / floor
-        result.spread = (max(times) - min(times)) / median
+        seconds = typical(times)
+        result.milliseconds, result.ratio = 1000 * seconds, seconds / floor
+        result.spread = (max(times) - min(times)) / seconds
     return results

@@ -5,7 +5,6 @@ A step is timed from the end of the one before, so it includes TRL's rewards, lo
 
 import functools
 import gc
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -98,10 +97,8 @@ def _in_turns(trainer: Any, label: str, device: torch.device) -> list[Result]:
     results = []
     for first, name in (2, "TRL"), (3, "policyhead"):
         times = seconds[first::2]
-        median = statistics.median(times)
-        result = Result(
-            f"{name}, {label}", 1000 * median, spread=(max(times) - min(times)) / median
-        )
+        least = min(times)
+        result = Result(f"{name}, {label}", 1000 * least, spread=(max(times) - least) / least)
         result.peak_gib = max(peaks[first::2]) / 2**30
         result.errors = {"d model": _measure.relative_error(gradients[first - 2], gradients[0])}
         results.append(result)
@@ -150,8 +147,8 @@ def contest(
 # The first size keeps a micro-batch near 16,384 tokens or under. The rest look for TRL's best.
 _SETTINGS = {
     "alike": [(8, False)],
-    "short": [(10, False), (10, True), (20, False), (40, False)],
-    "reasoning": [(4, False), (4, True), (2, False), (8, False)],
+    "short": [(10, False), (10, True), (20, False)],
+    "reasoning": [(4, False), (4, True), (8, False)],
     "context": [(4, False), (4, True), (10, False)],
     "agent": [(4, False)],
 }

@@ -382,6 +382,9 @@ def trl_trainer(wrapper="ZeRO-3", kind="DeepSpeedEngine"):
             ours = ph.patch(trl_runs.trainer(FOLDER, **options | settings))
             ours.train()
             after = ours.accelerator.get_state_dict(ours.model_wrapped)
+            if wrapper == "DDP" and run != "DPO" and dist.get_rank() == 0:  # as a callback might
+                with torch.no_grad():
+                    assert trl_runs.scores(ours, ours.model, Rollouts("cpu"))[0].any()
         assert type(ours.model_wrapped).__name__ == kind
         if dist.get_rank() == 0:  # which alone gets the whole weights
             names = dict(theirs.model.named_parameters())

@@ -37,8 +37,8 @@ CALLS = {
 }
 
 
-def checkpointed(family="llama"):
-    model = models.build(family, num_hidden_layers=2).train()
+def checkpointed(**options):
+    model = models.build(num_hidden_layers=2, **options).train()
     model.gradient_checkpointing_enable()
     return model
 
@@ -86,6 +86,17 @@ def test_a_call_that_cannot_be_shared_runs_as_it_is_with_one_warning(family, inp
         found = [gradients(model, loss_of(model, inputs)) for _ in range(2)]
     assert len(caught) == 1
     assert_same(found[1], expected)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_one_backward_may_hold_plain_calls_and_shared_ones(attention):
+    model, grads = checkpointed(attn_implementation=attention), []
+    calls = [call([[5, 6, 7]]), padded("right"), call([[8, 9]]), padded("left")]
+    for packing in False, ph.Packing():
+        ph.patch(model, packing=packing)
+        grads.append(gradients(model, sum(loss_of(model, inputs) for inputs in calls)))
+    assert_same(*grads)
+    assert model.config._attn_implementation == attention
 
 
 def test_a_backward_that_raises_does_not_leave_the_model_on_the_tree():

@@ -1,5 +1,6 @@
 """A patched GRPO or RLOO trainer regroups each step, with TRL's own update and logs."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -163,8 +164,18 @@ def newer_loss(trainer):
         centred = inputs | {"advantages": inputs["advantages"] - inputs["advantages"].mean()}
         return trl.GRPOTrainer._compute_loss(self, model, centred)
 
-    _compute_loss.__module__ = trl.GRPOTrainer.__module__
+    _compute_loss.__code__ = _compute_loss.__code__.replace(co_filename=trl.__file__)
     trainer.__class__ = type("Newer", (trl.GRPOTrainer,), {"_compute_loss": _compute_loss})
+
+
+def penalised(trainer):
+    own = trainer._compute_loss
+
+    @functools.wraps(own)
+    def with_penalty(model, inputs):
+        return own(model, inputs) + trainer.model.model.norm.weight.square().sum()
+
+    trainer._compute_loss = with_penalty
 
 
 def newer_input(trainer):
@@ -178,6 +189,7 @@ def newer_input(trainer):
         ({"top_entropy_quantile": 0.5}, "top_entropy_quantile is defined per micro-batch"),
         ({"family": "mixtral", "router_aux_loss_coef": 0.5}, "router loss is defined per micro"),
         ({"change": own_loss}, "compute_loss is not TRL's own"),
+        ({"change": penalised}, "_compute_loss is not TRL's own"),
         ({"change": newer_loss}, "depends on the others in its micro-batch"),
         ({"change": newer_input}, "its batches have audio"),
     ],
@@ -189,6 +201,27 @@ def test_what_cannot_be_regrouped_is_shared_within_micro_batches(tmp_path, optio
     assert len(passes) == len(stock)
     assert sum(passes) < sum(stock) * 0.6
     assert ours.state.log_history[0][SAVED] > 0.4
+
+
+def test_a_loss_that_is_replaced_after_the_patch_is_used(tmp_path):
+    theirs, ours = (trl_runs.trainer(tmp_path, **STEP) for _ in range(2))
+    penalised(theirs)
+    penalised(ph.patch(ours))
+    expected = trl_runs.update(theirs)
+    with pytest.warns(UserWarning, match="_compute_loss is not TRL's own"):
+        assert_same(trl_runs.update(ours), expected, 1e-4)
+
+
+def test_the_normaliser_is_found_however_small_the_gradient(tmp_path):
+    options = {"loss_type": "dr_grpo", "max_completion_length": 10**10, "learning_rate": 1e9}
+    assert not compare(tmp_path, **STEP | options).notes
+
+
+def test_left_padding_stays_between_a_tuned_prompt_and_the_real_one(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ours = compare(tmp_path, **STEP | {"extra": STEP["extra"] | {"peft_config": config}})
+    assert ["between the adapter's tokens" in note for note in ours.notes] == [True]
 
 
 def test_left_padding_keeps_the_positions_that_trl_gives_a_model_which_learns_them(tmp_path):

@@ -1,6 +1,7 @@
 """The update on a GPU: at real widths in bf16, with other libraries' kernels, and over NCCL."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:policyhead")]
 DATA = alone.random_rollouts(2, count=16, longest=150)
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 4096, "initializer_range": 0.04}
+_HYBRID = {"hidden_size": 128, "initializer_range": 0.05}
+HYBRIDS = {
+    "qwen3_5_text": _HYBRID | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "kimi_linear": _HYBRID | {"linear_head_dim": 64, "num_experts_per_token": 4},
+}
 PACKING = ph.Packing(max_tokens=700)
 
 
@@ -64,13 +70,34 @@ def test_lora():
     check(models.with_lora(build()))
 
 
-@pytest.mark.parametrize("forks", [False, True])
-def test_a_hybrid_on_flas_kernels(forks, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "kimi_linear"])
+def test_a_hybrid_on_flas_kernels(family, monkeypatch):
+    """They take no fp32, so the truth is each rollout alone in bf16."""
     pytest.importorskip("fla")
     policy = pytest.importorskip("tree_recurrence").Policy
-    monkeypatch.setattr(policy, "forks", lambda self, plan: forks)
-    widths = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
-    check(architectures.build("qwen3_5_text", **SIZES | {"num_hidden_layers": 4}, **widths))
+    model, rollouts = architectures.build(family, **HYBRIDS[family]), ph.Rollouts(**DATA)
+    autocast = functools.partial(torch.autocast, "cuda", torch.bfloat16)
+    with autocast():
+        logps = alone.logps(model, DATA)
+    for forks in False, True:  # a state is scanned again for each branch, or forked
+        monkeypatch.setattr(policy, "forks", lambda *_, forks=forks: forks)
+        with autocast():
+            found = torch.cat([x.logp for x in ph.score(model, rollouts)]).cpu()
+        assert (found - torch.cat(logps)).abs().mean() < 0.01
+    try:
+        alone.reinforce(logps, DATA).backward()
+    except RuntimeError as error:
+        if "upgrade Triton" not in str(error):
+            raise
+        pytest.skip("the scores are right, but FLA refuses its backward on this Triton")
+    truth = torch.cat([x.flatten() for x in alone.taken(model)])
+    for forks in False, True:
+        monkeypatch.setattr(policy, "forks", lambda *_, forks=forks: forks)
+        with autocast():
+            assert ph.forward_backward(model, rollouts, ph.objectives.dapo()).work.layout == "tree"
+        assert (
+            torch.cat([x.flatten() for x in alone.taken(model)]) - truth
+        ).norm() < 0.05 * truth.norm()
 
 
 def test_ligers_layer_kernels():

@@ -12,10 +12,9 @@ from policyhead.integrations._sharing import Sharing
 
 T = TypeVar("T")
 
-_BY_STEP = ("GRPOTrainer", "RLOOTrainer")
 _BY_CALL = ("SFTTrainer", "DPOTrainer", "KTOTrainer")
 _HEAD_ONLY = ("AsyncGRPOTrainer",)  # which makes trees of its own
-_TRAINERS = _BY_STEP + _BY_CALL + _HEAD_ONLY
+_TRAINERS = _trl.BY_STEP + _BY_CALL + _HEAD_ONLY
 
 
 def _model_in(value: object) -> Any:
@@ -60,7 +59,7 @@ def _patch_trainer(
     trainer: Any, compute: Compute | None, packing: Packing | Literal[False] | None
 ) -> None:
     trl_step.remove(trainer)
-    by_step = _trl.is_trainer(trainer, *_BY_STEP)
+    by_step = _trl.is_trainer(trainer, *_trl.BY_STEP)
     if _trl.is_trainer(trainer, *_HEAD_ONLY):
         if packing:
             raise ValueError("AsyncGRPOTrainer packs its rollouts itself; leave out packing")
@@ -91,10 +90,9 @@ def _patch_trainer(
     if reasons:
         _trl.warn(reasons, stacklevel=3)
     elif packing and by_step:
-        steps = trl_step.Steps(trainer, packing, compute)
-        if steps.why_not_regrouped is not None:
-            note = trl_step.KEEPS_MICRO_BATCHES.format(steps.why_not_regrouped)
-            _layout.warn_once(_layers.unwrapped(trainer.model), note, stacklevel=3)
+        trl_step.Steps(trainer, packing, compute).regroups(
+            stacklevel=4
+        )  # warns now, if it will not
 
 
 def patch(

@@ -9,6 +9,7 @@ and if none of the three reproduces TRL's gradient, the step is not regrouped.
 
 import collections
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from policyhead._loss.objective import Objective, Tokens
 from policyhead._operands import upload
+from policyhead._packing.packs import integers
 from policyhead._update.rollouts import Rollouts
 
 Inputs = dict[str, Any]  # one of TRL's micro-batches
@@ -142,32 +144,28 @@ class TrlLoss:
         self._measure(has_tools="tool_mask" in sample)
 
     def _made_up_step(self, has_tools: bool) -> tuple[list[Inputs], list[Tensor]]:
-        """Two micro-batches of unlike sizes, the same on every rank. Their first rows are ties."""
-        generator, batches, scores = torch.Generator().manual_seed(0), [], []
+        """Two micro-batches of unlike sizes, the same on every rank, and their scores."""
+        generator = torch.Generator().manual_seed(0)
+        batches, scores = [], []
         for lengths in [2, 3, 1], [5, 0, 4, 6, 3]:
-            mask = (
-                torch.arange(max(lengths), device="cpu")
-                < torch.tensor(lengths, device="cpu")[:, None]
-            )
-            noise = torch.rand(
-                4 + len(self._axes), *mask.shape, generator=generator, device="cpu"
-            ).double()
-            logp, entropy, tools = -1 - noise[0], 1 + noise[1], (noise[2] < 0.8).long()
-            ones = torch.ones_like(mask, dtype=torch.long)
+            mask = torch.arange(max(lengths), device="cpu") < integers(lengths)[:, None]
+            options: Inputs = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
+            uniform = functools.partial(torch.rand, mask.shape, **options)
+            logp, entropy, ones = -1 - uniform(), 1 + uniform(), torch.ones_like(mask).long()
             inputs = {"prompt_ids": ones, "prompt_mask": ones, "completion_ids": ones}
-            inputs |= {"completion_mask": mask.long()} | ({"tool_mask": tools} if has_tools else {})
-            for (name, axes), draw in zip(self._axes.items(), noise[4:], strict=True):
-                near = {
-                    "advantages": draw - 0.5,
-                    "old_logps": (logp * mask).sum(1, True) + draw / 10,
-                }
-                values = near.get(name, (logp if name in _PER_TOKEN else 1) + (draw - 0.5) / 10)
-                inputs[name] = (
-                    self._shaped(name, values) if axes else torch.tensor(20, device="cpu")
-                )
-            inputs["advantages"][0] = 0
+            inputs["completion_mask"] = mask.long()
+            if has_tools:
+                inputs["tool_mask"] = (uniform() < 0.8).long()
+            # Near enough to on-policy that no clip or mask hides a token.
+            typical = dict.fromkeys(_PER_TOKEN, logp) | {"old_logps": (logp * mask).sum(1, True)}
+            for name in self._axes:
+                values = typical.get(name, float(name != "advantages")) + (uniform() - 0.5) / 10
+                inputs[name] = self._shaped(name, values)
+            inputs["advantages"][0] = 0  # to see whether such a rollout, a tie, has a gradient
             batches.append(inputs)
             scores.append(torch.stack([logp, entropy]))
+        if _PER_GENERATION in self._axes:
+            batches[1][_PER_GENERATION] = batches[0][_PER_GENERATION]
         return batches, scores
 
     def _shaped(self, name: str, values: Tensor) -> Tensor:
@@ -197,10 +195,11 @@ class TrlLoss:
             raise Irregular(f"its loss does not run on a made-up batch ({error!r})") from error
         self.normalisers = []
         for ours, theirs in zip(found, expected, strict=True):
-            fits = (torch.allclose(ours * factors[x], theirs, 1e-5, 1e-9) for x in _NORMALISERS)
-            self.normalisers.append(
-                next((x for x, fit in zip(_NORMALISERS, fits, strict=True) if fit), "")
-            )
+            errors = {
+                name: (ours * factor - theirs).abs().max() for name, factor in factors.items()
+            }
+            fitting = (name for name, error in errors.items() if error <= 1e-5 * theirs.abs().max())
+            self.normalisers.append(next(fitting, ""))
         if not all(self.normalisers):
             raise Irregular("a rollout's loss depends on the others in its micro-batch")
         self.needs_entropy = bool(expected[1].any())

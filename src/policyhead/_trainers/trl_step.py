@@ -9,7 +9,10 @@ log-probabilities that were found and no model, so the loss and every log are th
 import contextlib
 import dataclasses
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,10 +27,9 @@ from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss, re
 from policyhead._update.passes import Passes
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.step import Step
-from policyhead.integrations import _layers, _layout, _trl
-from policyhead.integrations._accumulation import Accumulation
+from policyhead.integrations import _layers, _layout, _model, _trl
+from policyhead.integrations._accumulation import Accumulation, is_sharded
 
-KEEPS_MICRO_BATCHES = "keeps TRL's micro-batches, and shares prefixes only within each: {}"
 _SEAMS = ("training_step", SCORER)
 _SCORER_ARGUMENTS = (
     "input_ids",
@@ -39,8 +41,18 @@ _SCORER_ARGUMENTS = (
 _OWN = "_policyhead_steps"  # the trainer's attribute
 
 
-def _is_trls(trainer: Any, method: str) -> bool:
-    return getattr(getattr(trainer, method, None), "__module__", "").startswith("trl.trainer.")
+def _is_trls(method: Any) -> bool:
+    """By where its code lies, and that of its decorators, since `functools.wraps` copies names."""
+    if isinstance(steps := getattr(method, "__self__", None), Steps):
+        method = steps.own[SCORER]
+    layers = [
+        getattr(getattr(x, "__code__", None), "co_filename", "") for x in _model.decorators(method)
+    ]
+    root = Path(inspect.getfile(sys.modules["trl"])).parent
+    return bool(layers) and all(
+        Path(file).is_relative_to(root) and "experimental" not in Path(file).relative_to(root).parts
+        for file in layers
+    )
 
 
 def _is_data_parallel(trainer: Any) -> bool:
@@ -50,8 +62,14 @@ def _is_data_parallel(trainer: Any) -> bool:
 
 def _why_not_regrouped(trainer: Any) -> str | None:
     """What is known before training starts. `TrlLoss` finds the rest in each step."""
-    for name in ("training_step", "compute_loss", "_compute_loss", SCORER):
-        if not _is_trls(trainer, name):
+    # Whoever wraps our `training_step` is outside it, and does no harm.
+    methods = {
+        name: getattr(trainer, name, None) for name in ("compute_loss", "_compute_loss", SCORER)
+    }
+    for name, method in (
+        methods | {"training_step": vars(trainer)[_OWN].own["training_step"]}
+    ).items():
+        if not _is_trls(method):
             return f"its {name} is not TRL's own"
     reasons = {
         "top_entropy_quantile is defined per micro-batch": getattr(
@@ -99,6 +117,12 @@ def _syncing(accelerator: Any, flag: bool) -> Iterator[None]:
         accelerator.sync_gradients = before
 
 
+def _agreed(reason: str | None, tokens: int, group: _ranks.Group) -> tuple[str | None, int]:
+    """Any rank's reason not to use the tree, and the most tokens that any runs at once."""
+    reasons, sizes = zip(*_ranks.gather((reason, tokens), _ranks.resolve(group, "")), strict=True)
+    return next(filter(None, reasons), None), max(sizes)
+
+
 def _on_host(inputs: Inputs) -> Inputs:
     return {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}
 
@@ -124,52 +148,62 @@ class Steps:
 
     def __init__(self, trainer: Any, packing: Packing, compute: Compute | None) -> None:
         self.trainer, self.packing, self.compute = trainer, packing, compute
-        self.why_not_regrouped = _why_not_regrouped(trainer)
-        self._scores = _is_trls(trainer, SCORER) and _is_data_parallel(trainer)
         self._before = {name: vars(trainer)[name] for name in _SEAMS if name in vars(trainer)}
-        self._own = {name: getattr(trainer, name) for name in _SEAMS}
+        self.own = {name: getattr(trainer, name) for name in _SEAMS}
         self._sharing = _trl.sharing_for(trainer, packing)
         self._pending: list[Inputs] = []
         self._run: object = None  # the state of the `train` call that they belong to
-        vars(trainer).update({_OWN: self, SCORER: self.score})
-        if self.why_not_regrouped is None:
-            trainer.training_step = self.training_step
+        vars(trainer).update({_OWN: self, SCORER: self.score, "training_step": self.training_step})
 
-    @property
-    def _group(self) -> _ranks.Group:
-        return dist.group.WORLD if self.trainer.accelerator.num_processes > 1 else "local"
+    def regroups(self, stacklevel: int = 1) -> bool:
+        """Asked in every step, since a method may be replaced at any time."""
+        if (reason := _why_not_regrouped(self.trainer)) is not None:
+            self._warn(reason, stacklevel + 1)
+        return reason is None
 
-    def _agreed(self, reason: str | None, tokens: int) -> tuple[str | None, int]:
-        """Any rank's reason not to use the tree, and the most tokens that any runs at once."""
-        reasons, sizes = zip(
-            *_ranks.gather((reason, tokens), _ranks.resolve(self._group, "")), strict=True
+    def _warn(self, reason: str, stacklevel: int = 1) -> None:
+        note = f"keeps TRL's micro-batches, and shares prefixes within each where it can: {reason}"
+        _layout.warn_once(_layers.unwrapped(self.trainer.model), note, stacklevel)
+
+    def _group(self, together: bool = True) -> _ranks.Group:
+        return (
+            dist.group.WORLD if together and self.trainer.accelerator.num_processes > 1 else "local"
         )
-        return next(filter(None, reasons), None), max(sizes)
 
     def _why_positions_differ(self, model: Any, batches: Sequence[Inputs]) -> str | None:
         """TRL gives no positions, so a row's start at its left padding. The tree's start at 0."""
         positions = _layout.Positions.of(_layers.unwrapped(model))
+        is_prompt_tuned = any(adapter.is_prompt_learning for adapter in _layout.adapters_of(model))
         for inputs in batches:
             if positions.table is not None and not inputs["prompt_mask"].all():
                 return "its left padding moves the model's learnt positions"
+            if is_prompt_tuned and not inputs["prompt_mask"].all():
+                return "its left padding lies between the adapter's tokens and the prompt"
             if positions.regime(_padded_tokens(inputs) // len(inputs["prompt_ids"])):
                 return "its rows are long enough to change the model's rotary frequencies"
         return None
 
-    def _passes(self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool) -> Passes:
+    def _passes(
+        self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool, group: _ranks.Group
+    ) -> Passes:
         trainer = self.trainer
         # No pass is larger than TRL's largest, so that the memory does not rise.
         packing = dataclasses.replace(self.packing, max_tokens=self.packing.max_tokens or tokens)
         return Passes(
-            model, rollouts, temperature=trainer.temperature, entropy=entropy, group=self._group,
+            model, rollouts, temperature=trainer.temperature, entropy=entropy, group=group,
             packing=packing, compute=self.compute,
             fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         )  # fmt: skip
 
     def score(self, model: Any, *args: Any, **options: Any) -> Any:
         """The trainer's scorer. Without a graph, these are old, reference or evaluation scores."""
-        own = functools.partial(self._own[SCORER], model, *args, **options)
-        if torch.is_grad_enabled() or not self._scores or len(args) > len(_SCORER_ARGUMENTS):
+        own = functools.partial(self.own[SCORER], model, *args, **options)
+        if (
+            torch.is_grad_enabled()
+            or not _is_trls(self.score)
+            or not _is_data_parallel(self.trainer)
+            or len(args) > len(_SCORER_ARGUMENTS)
+        ):
             return self._sharing_within_calls(model, own)
         options = dict(zip(_SCORER_ARGUMENTS, args, strict=False)) | options
         (ids, mask, length), host = (options[name] for name in _SCORER_ARGUMENTS[:3]), Inputs()
@@ -183,13 +217,15 @@ class Steps:
         ]
         reason = next(iter(others), None) or self._why_positions_differ(model, [host])
         rows = min(options.get("batch_size") or len(ids), len(ids))
-        reason, tokens = self._agreed(reason, rows * ids.shape[1])
+        # Only if stock TRL's call would need all ranks too, since one rank alone may be asking.
+        group = self._group(together=is_sharded(model))
+        reason, tokens = _agreed(reason, rows * ids.shape[1], group)
         if reason is not None:
             return self._sharing_within_calls(model, own)
         rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
         with_entropy = bool(options.get("compute_entropy"))
         with self.trainer.accelerator.autocast():
-            found = self._passes(model, rollouts, tokens, with_entropy).score()
+            found = self._passes(model, rollouts, tokens, with_entropy, group).score()
         logp, entropy = _padded(found, kept, ids)
         return trl_loss.scorer_result(self.trainer, logp, entropy if with_entropy else None)
 
@@ -202,6 +238,13 @@ class Steps:
             return call()
 
     def training_step(self, model: Any, *args: Any, **options: Any) -> Tensor:
+        """TRL's own runs, with two of its calls answered here.
+
+        `_compute_loss` only keeps the batch, and returns a stand-in. `backward` does nothing until
+        the step's last micro-batch. So the earlier ones return a loss of 0 and leave no gradient.
+        """
+        if not self.regroups():
+            return self.own["training_step"](model, *args, **options)
         trainer, accelerator = self.trainer, self.trainer.accelerator
         stand_in = torch.zeros((), device=accelerator.device, requires_grad=True)
         own_backward, losses = accelerator.backward, [stand_in.detach()]
@@ -223,7 +266,7 @@ class Steps:
         if self._run is not trainer.state:  # the last run may have ended in mid-step
             self._pending, self._run = [], trainer.state
         with replaced(trainer, _compute_loss=collect), replaced(accelerator, backward=backward):
-            self._own["training_step"](model, *args, **options)
+            self.own["training_step"](model, *args, **options)
         return losses[0]
 
     def _update(self, model: Any, batches: list[Inputs], accumulation: Accumulation) -> Tensor:
@@ -235,13 +278,13 @@ class Steps:
             reason = self._why_positions_differ(model, on_host)
         except Irregular as irregular:
             reason = str(irregular)
-        reason, tokens = self._agreed(reason, max(map(_padded_tokens, batches)))
+        reason, tokens = _agreed(reason, max(map(_padded_tokens, batches)), self._group())
         if reason is not None:
-            _layout.warn_once(_layers.unwrapped(model), KEEPS_MICRO_BATCHES.format(reason))
+            self._warn(reason)
             return self._by_micro_batch(model, batches, accumulation)
 
         rollouts, kept = trl_loss.rollouts_of(on_host)
-        passes = self._passes(model, rollouts, tokens, entropy=True)
+        passes = self._passes(model, rollouts, tokens, entropy=True, group=self._group())
         # TRL's loss is this rank's own, which the wrapper averages. `Step` would undo that mean.
         step = Step(passes, loss.objective(), None, scale=1 / passes.ranks)
         with trainer.accelerator.autocast():

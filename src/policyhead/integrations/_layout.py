@@ -86,7 +86,7 @@ def _against_rows(model: Any, adapters: list[Any]) -> str | None:
     return None
 
 
-def _adapters(module: Any) -> list[Any]:
+def adapters_of(module: Any) -> list[Any]:
     """PEFT's configs, which it keeps on its own model and on the one that it has changed."""
     holders = (x for x in module.modules() if {"peft_config", "_peft_config"} & vars(x).keys())
     return [config for holder in holders for config in holder.peft_config.values()]
@@ -191,7 +191,7 @@ def warn_once(model: Any, note: str, stacklevel: int = 1) -> None:
     """For what costs speed and nothing else. `note` goes on from "this model"."""
     memory = _MEMORIES.setdefault(model, _Memory())
     if note not in memory.warnings:
-        message = f"policyhead: this {type(model).__name__} {note}. The gradient is the same"
+        message = f"policyhead: this {type(model).__name__} {note}. This costs only speed"
         warnings.warn(message, stacklevel=stacklevel + 1)
         memory.warnings.add(note)
 
@@ -203,7 +203,7 @@ def _fallback_note(layout: Layout) -> list[str]:
 
 def layout_of(wrapper: Any, model: Any, group: "_ranks.ProcessGroup | None") -> Layout:
     """The same on every rank of `group`."""
-    head, adapters = _layers.head_of(model), _adapters(wrapper)
+    head, adapters = _layers.head_of(model), adapters_of(wrapper)
     of_head = id(head), *head._forward_hooks, *_model.numbers(model), RouterLoss.asked_for(model)
     memory, state = (
         _MEMORIES.setdefault(model, _Memory()),
@@ -231,15 +231,13 @@ def layout_of(wrapper: Any, model: Any, group: "_ranks.ProcessGroup | None") -> 
 
 def layout_of_backbone(call: Any, model: Any) -> Layout:
     """For use inside the model's own forward, where `call` runs its backbone."""
-    backbone, adapters = model.base_model, _adapters(model)
+    backbone, adapters = model.base_model, adapters_of(model)
     memory, state = (
         _MEMORIES.setdefault(backbone, _Memory()),
         (_state(backbone, adapters), call.device),
     )
     if state not in memory.layouts:
         memory.keep(state, _examine(Runner(call, backbone, _PLAIN, None), adapters))
-        if (layout := memory.layouts[state]).kind != "tree":
-            warn_once(model, f"runs its batches as they come, with no sharing: {layout.reason}")
     return memory.layouts[state]
 
 

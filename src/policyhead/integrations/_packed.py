@@ -1,6 +1,7 @@
 """Runs a pack through a Hugging Face model, which need not be patched, and leaves it as it was."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,10 @@ from policyhead.integrations._head_call import HeadCall
 # Takes `[rows, width, H]` hidden states and the head, or logits and None.
 Fn = Callable[[Tensor, Head | None], Any]
 
+# Not the public setter, which also overwrites the settings of a config's parts.
+_SLOT = "_attn_implementation_internal"
+_OWN_ATTENTION: dict[int, str | None] = {}  # by the id of each config that has ours for now
+
 
 class TreeMask:
     """Takes the place of a layer's attention mask. The rest of the mask is the tree itself."""
@@ -36,24 +41,42 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: TreeMask,
-    *,
-    policyhead_tree: Tree,
-    policyhead_backend: str,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
+    attention_mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Any]:
     """transformers' attention function. `_trial.py` has seen that the model sets no other option.
 
     The tree travels in the model's keywords, which checkpointing replays in the backward.
     """
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    tree, window = policyhead_tree, attention_mask.window
-    rules = AttentionRules(tree.ends, tree.positions, window, scale, softcap)
+    tree: Tree | None = options.get("policyhead_tree")
+    if tree is None:
+        return _attend_as_usual(module, query, key, value, attention_mask, **options)
+    scale = options.get("scaling") or query.shape[3] ** -0.5
+    rules = AttentionRules(
+        tree.ends, tree.positions, attention_mask.window, scale, options.get("softcap")
+    )
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return tree_attention(query, key, value, rules, s_aux, policyhead_backend)[None], None
+    out = tree_attention(
+        query, key, value, rules, options.get("s_aux"), options["policyhead_backend"]
+    )
+    return out[None], None
+
+
+def _attend_as_usual(module: Any, *args: Any, **options: Any) -> tuple[Tensor, Any]:
+    """One backward may recompute an ordinary call of the model as well as a tree."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    config = module.config
+    ours, own = getattr(config, _SLOT), _OWN_ATTENTION[id(config)]
+    setattr(config, _SLOT, own)  # which FlashAttention reads to choose its version
+    try:
+        if own in (None, "eager"):
+            return sys.modules[type(module).__module__].eager_attention_forward(
+                module, *args, **options
+            )
+        return ALL_ATTENTION_FUNCTIONS[own](module, *args, **options)
+    finally:
+        setattr(config, _SLOT, ours)
 
 
 class Attention(NamedTuple):
@@ -77,17 +100,17 @@ def _attending(model: Any, attention: Attention) -> Iterator[None]:
 
     AttentionInterface.register(attention.name, attention.function)
     AttentionMaskInterface.register(attention.name, attention.mask)
-    # Not the public setter, which also overwrites the settings of a config's parts.
-    slot = "_attn_implementation_internal"
-    configs = (vars(module).get("config") for module in model.modules())
-    before = {id(x): (x, getattr(x, slot)) for x in configs if hasattr(x, slot)}
-    for config, _ in before.values():
-        setattr(config, slot, attention.name)
+    found = (vars(module).get("config") for module in model.modules())
+    # In a backward through several trees, an outer block has changed them already.
+    configs = {id(x): x for x in found if hasattr(x, _SLOT) and id(x) not in _OWN_ATTENTION}
+    for key, config in configs.items():
+        _OWN_ATTENTION[key] = getattr(config, _SLOT)
+        setattr(config, _SLOT, attention.name)
     try:
         yield
     finally:
-        for config, own in before.values():
-            setattr(config, slot, own)
+        for key, config in configs.items():
+            setattr(config, _SLOT, _OWN_ATTENTION.pop(key))
 
 
 @contextlib.contextmanager

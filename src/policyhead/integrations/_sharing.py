@@ -105,8 +105,10 @@ class _DuringBackward(torch.autograd.Function):
 class Sharing:
     """For one causal model. It holds no model, so it can be copied and pickled with one."""
 
-    def __init__(self, share: bool = True, report: Report | None = None) -> None:
-        self.share, self.report = share, report
+    def __init__(
+        self, share: bool = True, report: Report | None = None, warns: bool = True
+    ) -> None:
+        self.share, self.report, self.warns = share, report, warns
         self._backward = contextlib.ExitStack()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -159,12 +161,16 @@ class Sharing:
         layout = _layout.layout_of_backbone(direct, model)
         shared, ids = None, inputs.get("input_ids")
         try:
-            if layout.kind == "tree":
-                starts, lengths = _sequences(inputs, _layout.Positions.of(model), read)
-                runner = Runner(direct, model.base_model, compute, None, layout.recurrent)
-                shared = self._tree(inputs["input_ids"], starts, lengths, runner)
+            if layout.kind != "tree":
+                raise Unshareable(layout.reason)
+            starts, lengths = _sequences(inputs, _layout.Positions.of(model), read)
+            runner = Runner(direct, model.base_model, compute, None, layout.recurrent)
+            shared = self._tree(inputs["input_ids"], starts, lengths, runner)
         except Unshareable as reason:
-            _layout.warn_once(model, f"runs its batches as they come, with no sharing: {reason}")
+            if self.warns:
+                _layout.warn_once(
+                    model, f"runs its batches as they come, with no sharing: {reason}"
+                )
         if self.report is not None and ids is not None and torch.is_grad_enabled():
             self.report(ids.numel(), (ids if shared is None else shared.pack.ids).numel())
         return shared

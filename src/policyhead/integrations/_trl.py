@@ -26,6 +26,7 @@ _OPTIONS = {"temperature", "cast_lm_head_to_fp32", "outputs"}
 _FIRST_KEYWORDS = {"fused_lm_head", "labels", "shift_labels", "num_items_in_batch"}
 _KEYWORDS = _FIRST_KEYWORDS | {"support_ids", "score_ids", "router_aux_loss_coef"}
 _FIELDS = {"loss", "log_probs", "entropy", "label_mask", "aux_loss"}
+BY_STEP = ("GRPOTrainer", "RLOOTrainer")
 _SAVED = "policyhead/tokens_saved"
 
 
@@ -41,7 +42,9 @@ def log_saving(trainer: Any, padded: int, run: int) -> None:
 
 
 def sharing_for(trainer: Any, packing: Packing) -> Sharing:
-    return Sharing(packing.share, functools.partial(log_saving, trainer))
+    # These trainers come here only after a warning that their steps cannot be regrouped.
+    warns = not is_trainer(trainer, *BY_STEP)
+    return Sharing(packing.share, functools.partial(log_saving, trainer), warns)
 
 
 @dataclasses.dataclass(frozen=True)
