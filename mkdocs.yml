@@ -1,10 +1,11 @@
 site_name: policyhead
-site_description: Hidden states to log-probabilities, GRPO-family losses and gradients
+site_description: Rollouts to log-probabilities, GRPO-family losses and gradients
 
 nav:
   - index.md
   - install.md
   - Guides:
+      - update.md
       - trainers.md
       - train.md
       - drop-ins.md

@@ -1,6 +1,6 @@
-"""TRL's `GRPOTrainer` with policyhead's log-probabilities. One line differs from plain TRL.
+"""TRL's `GRPOTrainer` with policyhead's update. One line differs from plain TRL.
 
-Run it with `python examples/trl_patch.py`. It needs trl 1.20.
+Run it with `python examples/trl_patch.py`. It needs trl.
 """
 
 import argparse

@@ -47,9 +47,13 @@ _FIELDS |= {"is_decoder": True, "causal": True, "is_encoder_decoder": False}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _MAMBA = {"mamba_expand": 2, "mamba_headdim": 16, "mamba_d_ssm": 64}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
+_QWEN4 |= {"indexer_compress_ratio": 4, "ngram_vocab_size_base": 200, "ple_embed_dim": 32}
 _SPECIAL = {
     "bailing_hybrid": {"num_experts_per_token": 2, "num_expert_group": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "big_bird": {"attention_type": "original_full"},
+    "bigbird_pegasus": {"attention_type": "original_full"},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -65,6 +69,8 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4},
+    "qwen4_exp": _QWEN4,
+    "qwen4_exp_text": _QWEN4,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 64, "attention_head_dim": 32},

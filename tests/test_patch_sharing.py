@@ -129,7 +129,12 @@ def test_a_value_head_returns_its_values_beside_the_logprobs():
 TRAINERS = {
     "SFT": {},
     "SFT, DFT on a soft cap": {"loss_type": "dft", "family": "gemma2"},
-    "SFT, packed": {"packing_strategy": "wrapped", "padding_free": True, "max_length": None},
+    "SFT, packed": {
+        "packing_strategy": "wrapped",
+        "padding_free": True,
+        "max_length": None,
+        "pad_to_multiple_of": 1,
+    },
     "SFT, experts": {"family": "mixtral", "router_aux_loss_coef": 0.5},
     "DPO": {"gradient_checkpointing": True, "gradient_accumulation_steps": 2},
     "DPO, weighted, with LoRA": {"use_weighting": True, "lora": True, "family": "phi"},

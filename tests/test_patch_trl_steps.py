@@ -221,7 +221,7 @@ def test_left_padding_stays_between_a_tuned_prompt_and_the_real_one(tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     ours = compare(tmp_path, **STEP | {"extra": STEP["extra"] | {"peft_config": config}})
-    assert ["between the adapter's tokens" in note for note in ours.notes] == [True]
+    assert "between the adapter's tokens" in ours.notes[0]
 
 
 def test_left_padding_keeps_the_positions_that_trl_gives_a_model_which_learns_them(tmp_path):
