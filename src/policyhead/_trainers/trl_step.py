@@ -62,29 +62,23 @@ def _is_data_parallel(trainer: Any) -> bool:
 
 def _why_not_regrouped(trainer: Any) -> str | None:
     """What is known before training starts. `TrlLoss` finds the rest in each step."""
+    methods = {x: getattr(trainer, x, None) for x in ("compute_loss", "_compute_loss", SCORER)}
     # Whoever wraps our `training_step` is outside it, and does no harm.
-    methods = {
-        name: getattr(trainer, name, None) for name in ("compute_loss", "_compute_loss", SCORER)
-    }
-    for name, method in (
-        methods | {"training_step": vars(trainer)[_OWN].own["training_step"]}
-    ).items():
+    methods["training_step"] = vars(trainer)[_OWN].own["training_step"]
+    for name, method in methods.items():
         if not _is_trls(method):
             return f"its {name} is not TRL's own"
-    reasons = {
-        "top_entropy_quantile is defined per micro-batch": getattr(
-            trainer, "top_entropy_quantile", 1
-        )
-        < 1,
-        "the router loss is defined per micro-batch": getattr(trainer, "aux_loss_enabled", False),
-        "this TRL computes its loss with Liger": trainer.args.use_liger_kernel
-        and not _trl.has_fused_head(_layers.unwrapped(trainer.model)),
-        "its parallelism is not one process for each share of the data": not _is_data_parallel(
-            trainer
-        ),
-        "its optimizer steps inside the backward": "lomo" in str(trainer.args.optim).lower(),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    if getattr(trainer, "top_entropy_quantile", 1) < 1:
+        return "top_entropy_quantile is defined per micro-batch"
+    if getattr(trainer, "aux_loss_enabled", False):
+        return "the router loss is defined per micro-batch"
+    if trainer.args.use_liger_kernel and not _trl.has_fused_head(_layers.unwrapped(trainer.model)):
+        return "this TRL computes its loss with Liger"
+    if not _is_data_parallel(trainer):
+        return "its parallelism is not one process for each share of the data"
+    if "lomo" in str(trainer.args.optim).lower():
+        return "its optimizer steps inside the backward"
+    return None
 
 
 class _ByAccelerate(Accumulation):
@@ -136,11 +130,9 @@ def _padded(found: Sequence[LogProbs | None], kept: Tensor, like: Tensor) -> Ten
     kept = kept & torch.tensor([x is not None for x in found], device="cpu")[:, None]
     parts = [torch.stack([x.logp, x.logp if x.entropy is None else x.entropy]) for x in found if x]
     scores = torch.zeros(2, *kept.shape, device=like.device)
-    return (
-        scores.masked_scatter(kept.to(like.device), torch.cat(parts, 1).to(scores))
-        if parts
-        else scores
-    )
+    if not parts:
+        return scores
+    return scores.masked_scatter(kept.to(like.device), torch.cat(parts, 1).to(scores))
 
 
 class Steps:
@@ -166,9 +158,8 @@ class Steps:
         _layout.warn_once(_layers.unwrapped(self.trainer.model), note, stacklevel)
 
     def _group(self, together: bool = True) -> _ranks.Group:
-        return (
-            dist.group.WORLD if together and self.trainer.accelerator.num_processes > 1 else "local"
-        )
+        is_distributed = self.trainer.accelerator.num_processes > 1
+        return dist.group.WORLD if together and is_distributed else "local"
 
     def _why_positions_differ(self, model: Any, batches: Sequence[Inputs]) -> str | None:
         """TRL gives no positions, so a row's start at its left padding. The tree's start at 0."""
@@ -206,7 +197,8 @@ class Steps:
         ):
             return self._sharing_within_calls(model, own)
         options = dict(zip(_SCORER_ARGUMENTS, args, strict=False)) | options
-        (ids, mask, length), host = (options[name] for name in _SCORER_ARGUMENTS[:3]), Inputs()
+        ids, mask, length = (options[name] for name in _SCORER_ARGUMENTS[:3])
+        host = Inputs()
         for name, x in ("ids", ids.cpu()), ("mask", mask.cpu()):
             host |= {f"prompt_{name}": x[:, :-length], f"completion_{name}": x[:, -length:]}
         if (support := options.get("sampling_mask")) is not None:
@@ -273,7 +265,9 @@ class Steps:
         """Makes the gradient of the sum of these micro-batches' losses, and returns that sum."""
         trainer, reason = self.trainer, None
         try:
-            loss, *_ = (TrlLoss(trainer, x) for x in {tuple(x): x for x in batches}.values())
+            # The loss depends on which keys a batch has, so one batch of each kind is checked.
+            kinds = {tuple(inputs): inputs for inputs in batches}
+            loss, *_ = (TrlLoss(trainer, inputs) for inputs in kinds.values())
             on_host = [_on_host(inputs) for inputs in batches]
             reason = self._why_positions_differ(model, on_host)
         except Irregular as irregular:
