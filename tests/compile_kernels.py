@@ -77,7 +77,8 @@ def launch_aggregate():
         ).backward()
 
 
-def launch_attention(width, full, n=300):
+def launch_attention(width, full, n=2000):
+    """The default is long enough to split a key tile, whose parts another kernel then sums."""
     ends, positions = torch.full((n,), n, dtype=torch.int32), torch.arange(n, dtype=torch.int32)
     rules = AttentionRules(ends, positions, 5 if full else None, 0.1, 3.0 if full else None)
     query, key = (torch.empty(n, heads, width, dtype=torch.bfloat16) for heads in (4, 2))
