@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 from policyhead._head import plan
-from tests.helpers import Place
+from tests.support.helpers import Place
 
 GPU = torch.cuda.is_available()
 

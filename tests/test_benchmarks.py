@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import step, trainer, update
 from benchmarks.workloads import WORKLOADS, Workload
-from tests import models
-from tests.trl_runs import fresh_accelerate  # noqa: F401
+from tests.support import models
+from tests.support.trl_runs import fresh_accelerate  # noqa: F401
 
 pytest.importorskip("transformers")
 TINY = {"width": 32, "mlp_width": 48, "layers": 1, "heads": 2, "kv_heads": 1, "vocab": 301}

@@ -1,4 +1,4 @@
-"""Each script in `examples/` runs and learns. `test_train_command.py` runs `examples/train/`."""
+"""Each script in `examples/` runs and learns. `train/test_command.py` runs `examples/train/`."""
 
 import re
 import runpy
@@ -24,7 +24,7 @@ def rewards_of(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def tiny(tmp_path):
-    from tests import training
+    from tests.support import training
 
     model = training.save_model(tmp_path / "model", attention_dropout=0.0)
     return "--model", str(model), "--steps", "6", "--learning-rate", "0.03"
@@ -50,7 +50,7 @@ def test_a_loop_of_your_own(rewards_of, tiny, script):
 
 def test_trl_patch(rewards_of, tiny):
     pytest.importorskip("trl")
-    from tests import trl_runs
+    from tests.support import trl_runs
 
     with trl_runs.without_trls_head():
         rewards = rewards_of("trl_patch.py", *tiny)

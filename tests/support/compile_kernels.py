@@ -1,0 +1,118 @@
+"""Compiles what the launchers would launch on a given GPU, without that GPU.
+
+Run as `python -m tests.support.compile_kernels sm_90`, in a process without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import sys
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from policyhead._kernels import aggregate, attention_launch, backend, completions, settings
+from policyhead._operands import AttentionRules, LogitRows, Projection, Rows, Slopes
+
+GPUS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), settings.Gpu("cuda", 8, 108, 163 << 10)),
+    "sm_86": (GPUTarget("cuda", 86, 32), settings.Gpu("cuda", 8, 84, 99 << 10)),
+    "sm_90": (GPUTarget("cuda", 90, 32), settings.Gpu("cuda", 9, 132, 227 << 10)),
+    "sm_100": (GPUTarget("cuda", 100, 32), settings.Gpu("cuda", 10, 148, 227 << 10)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), settings.Gpu("hip", 9, 304, 64 << 10)),
+}
+
+
+def compile_instead_of_launching(name):
+    """Returns a list that gets each launch's compiled kernel."""
+    target, gpu = GPUS[name]
+    triton.runtime.driver.set_active(
+        types.SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    settings.describe = lambda device: gpu
+    kernels, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, **kwargs: kernels.append(
+        run(*args, **kwargs | {"warmup": True})
+    )
+    return kernels
+
+
+def launch_all(dtype, full, n=256, H=512, V=1024):
+    """`full` turns on every option of the head."""
+    kernels = backend.TritonBackend(1 << 30)
+    ids, vector = torch.zeros(n, dtype=torch.int64), torch.ones(n)
+    rows = Rows(torch.empty(n, H, dtype=dtype), ids, vector)
+    options = (torch.empty(V, dtype=dtype), 30.0, True) if full else (None, None, False)
+    projection = Projection(torch.empty(V, H, dtype=dtype), *options)
+    slopes = Slopes(vector, vector if full else None, vector)
+    out = torch.empty(n, V, dtype=dtype)
+    kernels.odds(rows, projection, True, None if dtype == torch.float16 else out)
+    kernels.raw_grads(rows, projection, vector, slopes, out)
+    if full:
+        logits = LogitRows(out, ids, ids, vector)
+        kernels.odds_to_grads(out, ids, slopes)
+        kernels.copy_rows(out, out, factors=vector, source_rows=ids, out_rows=ids)
+        kernels.pick(rows.hidden, projection, ids.int()[:, None], vector, vector)
+        kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
+        kernels.column_mass(out, vector)
+        kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32), ids[0])
+        kernels.partition(ids > 0, ids, V)
+        kernels.logit_sums(logits, True)
+        kernels.logit_grads(logits, vector, slopes, ids, out, ids)
+        tables = completions.score_rows(out[None], ids[None], ids[None] > 0, 1.0)
+        completions.write_grads(out[None], tables, vector[None], vector[None], out)
+
+
+def launch_aggregate():
+    ratio, penalty = (torch.ones(4, 64, requires_grad=True) for _ in range(2))
+    advantages, options = torch.ones(4, 1).expand(4, 64), aggregate.Settings(0.8, 1.2, 0.1)
+    for denominator in (None, 5.0, torch.tensor(5)):
+        sum(
+            aggregate.Aggregate.apply(ratio, advantages, ratio > 0, penalty, denominator, options)
+        ).backward()
+
+
+def launch_attention(width, full, n=2000):
+    """The default is long enough to split a key tile, whose parts another kernel then sums."""
+    ends, positions = torch.full((n,), n, dtype=torch.int32), torch.arange(n, dtype=torch.int32)
+    rules = AttentionRules(ends, positions, 5 if full else None, 0.1, 3.0 if full else None)
+    query, key = (torch.empty(n, heads, width, dtype=torch.bfloat16) for heads in (4, 2))
+    out, log_sums = attention_launch.forward(
+        query, key, key, torch.ones(4) if full else None, rules
+    )
+    attention_launch.backward(query, key, key, out, log_sums, out, rules)
+
+
+def main(name):
+    kernels = compile_instead_of_launching(name)
+    launch_all(torch.bfloat16, full=True)
+    launch_all(torch.float16, full=False)
+    launch_all(torch.float32, full=False)
+    launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
+    launch_aggregate()
+    launch_attention(128, full=False)
+    if name in ("sm_86", "sm_90"):  # the least shared memory, and the largest tiles
+        launch_attention(256, full=True)
+    first = {kernel.hash for kernel in kernels}
+    for n in (1, 49, 4096):
+        launch_all(torch.bfloat16, full=True, n=n)
+        launch_attention(128, full=False, n=n)
+    assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
+    report = {
+        "kernels": sorted({kernel.name for kernel in kernels}),
+        "shared_bytes": max(kernel.metadata.shared for kernel in kernels),
+        "shared_limit": GPUS[name][1].shared_bytes,
+        "compiled_for_new_lengths": len({kernel.hash for kernel in kernels} - first),
+        "tma": "cp.async.bulk.tensor" in assembly,
+        "atomics": re.findall(r"\s(?:atom|red)\.\S+|\w+_atomic_\w+", assembly),
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

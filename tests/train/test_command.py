@@ -1,0 +1,360 @@
+"""`policyhead train`: its flags, its TOML file, its messages and what it leaves."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from policyhead import objectives
+from policyhead._cli import main
+from policyhead._cli import train as command
+from policyhead.train import Config, TrainError
+from tests.support import training
+
+ROOT = Path(__file__).parents[2]
+TASK = ["--prompts", "p.jsonl", "--reward", "r.py:score"]
+
+
+on_the_cpu, model = training.on_the_cpu, training.model
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, training.ROWS)))
+    Path("r.py").write_text(training.REWARD_FILE)
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, dict):
+            words += [f"--{name}", *(f"{key}={x}" for key, x in value.items())]
+        else:
+            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def tiny(model, **settings):
+    return ["train", *TASK, *flags({"model": model} | training.SETTINGS | settings)]
+
+
+def parsed(*words):
+    with mock.patch.object(command, "train", side_effect=KeyboardInterrupt) as train:
+        assert main(["train", *words]) == 130
+    return train.call_args.args[0]
+
+
+EVERYTHING = {
+    "model": "some/model", "prompts": "a.csv", "reward": "b.py:f", "output_dir": "out", "steps": 3,
+    "seed": 4, "batch_size": 6, "group_size": 3, "max_completion_length": 5, "temperature": 0.5,
+    "sample_batch_size": 2, "objective": "gspo", "advantage_scale": "none", "reduction": "sum",
+    "sampler_correction": 3.0, "reference": True, "kl_coef": 0.1, "kl_estimator": "k2+",
+    "reference_tau": 0.1, "reference_every": 2, "epochs": 2, "mini_batches": 2,
+    "micro_batch_size": 1, "pack_length": 99, "learning_rate": 3e-5, "lr_schedule": "cosine",
+    "warmup_steps": 1, "weight_decay": 0.1, "decay_biases_and_norms": False, "fused_adamw": True,
+    "max_grad_norm": 2.0, "dtype": "float16", "lora_rank": 4, "lora_alpha": 8.0,
+    "lora_modules": ["q", "v"], "eval_prompts": "c.csv", "eval_every": 2, "eval_on_start": True,
+    "log_entropy": True, "log_with": ["wandb", "tensorboard"], "checkpoint_every": 1,
+    "keep_checkpoints": 0, "overwrite": True, "push_to_hub": "me/it",
+    "objective_options": {"clip_low": 0.1, "level": "token"},
+}  # fmt: skip
+THE_REST = {
+    "prompts": "a.csv", "reward": "b.py:f", "denominator": 7.0, "old_logp": "sampler",
+    "warmup_ratio": 0.5, "resume": True,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("settings", [EVERYTHING, THE_REST])
+def test_flags_toml_and_python_give_the_same_config(settings):
+    lines = [
+        "\r\n".join(["[objective_options]", *(f"{k} = {json.dumps(v)}" for k, v in x.items())])
+        if isinstance(x, dict)
+        else f"{name} = {json.dumps(x)}"
+        for name, x in settings.items()
+    ]
+    Path("c.toml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    assert parsed(*flags(settings)) == parsed("--config", "c.toml") == Config(**settings)
+
+
+def test_every_field_is_tested_and_documented():
+    names = {field.name for field in dataclasses.fields(Config)}
+    assert names == EVERYTHING.keys() | THE_REST.keys()
+    assert names <= set(re.findall(r"`(\w+)`", (ROOT / "docs/train.md").read_text("utf-8")))
+
+
+def test_flags_win_over_the_example_file_whose_inputs_are_beside_it():
+    file = str(ROOT / "examples/train/config.toml")
+    config = parsed("--config", file, "--steps", "1", "--objective-options", "clip_low=0.1")
+    assert (config.steps, config.kl_coef) == (1, 0.01)
+    assert config.objective_options == {"clip_low": 0.1, "clip_high": 0.28}
+    assert config.prompts == str(ROOT / "examples/train/prompts.jsonl")
+
+
+def test_another_objective_leaves_the_files_options_out(capsys):
+    Path("c.toml").write_text("[objective_options]\nclip_high = 0.3")
+    words = ["--config", "c.toml", *TASK, "--objective"]
+    same = parsed(*words, "dapo", "--objective-options", "clip_low=0.1")
+    assert same.objective_options == {"clip_low": 0.1, "clip_high": 0.3}
+    assert parsed(*words, "cispo").objective_options == {}
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cispo replaces dapo, whose options (clip_high) are left out" in line
+
+
+def test_none_unsets_what_a_file_has_set():
+    Path("c.toml").write_text('reduction = "sum"\npack_length = 999\npush_to_hub = "me/it"')
+    unset = flags(dict.fromkeys(("reduction", "pack_length", "push_to_hub"), "none"))
+    assert parsed("--config", "c.toml", *TASK, *unset) == parsed(*TASK)
+
+
+def test_the_example_runs(model):
+    file = str(ROOT / "examples/train/config.toml")
+    assert main(["train", "--config", file, *flags({"model": model, "steps": 1})]) == 0
+    assert training.metrics(Path("policyhead-run-capitals"))[0]["kl"] == 0
+
+
+def test_only_the_built_in_task_changes_the_defaults():
+    assert (parsed().max_completion_length, parsed(*TASK).max_completion_length) == (12, 256)
+    assert parsed("--steps", "3").steps == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "toml", "message"),
+    [
+        ("--kl-coef 0.1", "", "kl_coef needs reference"),
+        ("--reference-tau 0.1", "", "reference_tau needs reference"),
+        ("--reference --kl-estimator k9", "", "estimator must be"),
+        ("--old-logp sampler --sampler-correction 2", "", "give only one"),
+        ("--denominator 0", "", "denominator must be positive"),
+        ("--denominator -3", "", "denominator must be positive"),
+        ("--denominator nan", "", "denominator must be a number"),
+        ("--denominator 3 --reduction sum", "", "contradict"),
+        ("--warmup-steps 1 --warmup-ratio 0.1", "", "contradict"),
+        ("--resume --overwrite", "", "contradict"),
+        ("--batch-size 12", "", r"multiple of group_size \(8\)"),
+        ("--mini-batches 17", "", "more than the batch_size"),
+        ("--pack-length 100", "", "must hold a prompt"),
+        ("--lora-alpha 4", "", "lora_alpha needs lora_rank"),
+        ("--eval-on-start", "", "eval_on_start needs eval_prompts"),
+        ("--objective GRPO", "", r"did you mean grpo\?"),
+        ("--objective cispo --objective-options clip_low=1", "", "it has max_ratio, min_ratio"),
+        ("--objective-options clip_low=2", "", "clip_low must be"),
+        ("--objective r.py:score", "", "objective: score.. missing"),
+        ("--prompts missing.csv", "", "cannot read missing.csv"),
+        ("--reward r.py:nope", "", "defines no nope"),
+        ("--output-dir r.py", "", "is a file"),
+        ("", "step = 3", r"c.toml: unknown key step \(did you mean steps\?\)"),
+        ("", "[train]\nsteps = 3", "unknown key train; settings go under no"),
+        ("", 'steps = "3"', "c.toml: steps must be a whole number, got '3'"),
+        ("", "steps = 2.5", "steps must be a whole number"),
+        ("", "seed = true", "seed must be a whole number"),
+        ("", "reference = 1", "must be true or false"),
+        ("", 'dtype = "fp8"', "one of auto, float32"),
+        ("", "steps = 3\nsteps 4", "not valid TOML.*line 2"),
+        ("", "steps =\xa03", "not valid TOML.*no-break spaces"),
+        ("", "kl_coef = 0\nkl-coef = 0", "given twice"),
+        ("", 'prompts = ["a.csv", "b.csv"]', "c.toml: prompts must be text, got"),
+        ("", "new_key = 1\nformat = 2", "c.toml has format 2, but this policyhead reads up to 1"),
+        ("", 'format = "csv"', "format must be a whole number"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_before_any_model_loads(words, toml, message, capsys):
+    Path("c.toml").write_text(toml, "utf-8")
+    with mock.patch("policyhead._train.loop.run") as run:
+        assert main(["train", "--config", "c.toml", *TASK, *words.split()]) == 1
+    assert re.fullmatch(f"policyhead: .*{message}.*\n", capsys.readouterr().err)
+    assert not run.called
+    assert not Path("policyhead-run").exists()
+
+
+def test_a_flag_that_is_unknown_or_alone(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--step", "3"])
+    assert main(["train", "--prompts", "p.jsonl"]) == 1
+    assert main(["train", "--resume", "--output-dir", "typo"]) == 1
+    unknown, alone, no_run = capsys.readouterr().err.splitlines()
+    assert "--step 3" in unknown
+    assert "--prompts needs --reward" in alone
+    assert "typo holds no run to resume" in no_run
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_completion_length": 60}, r"p.jsonl, line 4: .* 5 tokens .* context \(64\)"),
+        ({"pack_length": 11}, r"p.jsonl, line 2: .* pack_length \(11\)"),
+        ({"lora_rank": 2, "lora_modules": ["q_proj", "nope"]}, "no such layer"),
+        ({"lora_rank": 2, "lora_modules": ["lm_head"]}, "head carries an adapter"),
+        ({"model": "."}, "cannot load the model"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_model_that_does_not_fit_the_settings(settings, message, model, capsys):
+    assert main(tiny(settings.pop("model", model), **settings)) == 1
+    assert re.search(f"policyhead: .*{message}.*\n$", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4", "use micro_batch_size"),
+        ("ACCELERATE_MIXED_PRECISION", "bf16", "mixed_precision is bf16"),
+    ],
+)
+def test_a_launch_that_contradicts_the_settings(variable, value, message, model, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(TrainError, match=message):
+        training.run(model, "out")
+
+
+def test_help_and_mistakes_need_no_extra_and_a_missing_extra_is_named():
+    script = """
+import sys
+for name in "transformers accelerate peft pyarrow matplotlib safetensors".split():
+    sys.modules[name] = None
+from policyhead._cli import main
+print(main(["train", "--kl-coef", "1"]), main(["train"]))
+main(["train", "--help"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "1 1\n" in done.stdout
+    assert "--max-completion-length" in done.stdout
+    mistake, missing = done.stderr.splitlines()
+    assert "kl_coef needs reference" in mistake
+    assert re.search(r"pip install accelerate.*\[train\]", missing)
+
+
+def test_the_built_in_task_prints_its_scores_and_resumes_with_its_settings(model, capsys):
+    assert main(["train", *flags({"model": model, "steps": 5, "batch_size": 8})]) == 0
+    out, err = capsys.readouterr()
+    assert "mostly learns brevity" in out
+    assert "0.000 before, 0.000 after step 5" in out
+    assert "5/5" in err
+    assert "nothing to learn from" in err
+    folder = Path("policyhead-run")
+    assert (folder / "reward.png").read_bytes().startswith(b"\x89PNG")
+    assert training.transformers.AutoTokenizer.from_pretrained(folder / "final").chat_template
+    assert main(["train", "--resume", "--steps", "6"]) == 0
+    assert "steps from 5 to 6" in capsys.readouterr().err
+    assert [row["step"] for row in training.metrics(folder)] == [0, 1, 2, 3, 4, 5, 5, 6, 6]
+
+
+def test_messages_go_through_the_chat_template(model, monkeypatch):
+    seen = []
+    rows = [[{"role": "system", "content": "a"}, {"role": "user", "content": "b c"}]]
+    monkeypatch.setattr(
+        "policyhead._train.batches.deal",
+        lambda samples, *_: seen.extend(samples) or [[samples]],
+    )
+    result = training.run(model, "out", prompts=rows, reward=lambda: [None] * 12, steps=1)
+    assert {tuple(sample.completion.prompt_ids) for sample in seen} == {(2, 5, 3, 6, 7, 4)}
+    assert (result.metrics[0]["reward"], result.metrics[0]["unscored_fraction"]) == (None, 1)
+
+
+def test_a_template_that_is_missing_or_drops_a_message_is_refused(model):
+    template = shutil.copytree(model, Path("model")) / "chat_template.jinja"
+    template.write_text("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    rows = [[{"role": role, "content": "b"}] for role in ("user", "human")]
+    with pytest.raises(TrainError, match=r"prompts\[1\]: .* drops the role 'human'"):
+        training.run("model", "out", prompts=rows, reward=lambda: [])
+    template.unlink()
+    with pytest.raises(TrainError, match=r"prompts\[0\]: the model has no chat template"):
+        training.run("model", "out", prompts=rows, reward=lambda: [])
+
+
+def test_every_preset_trains(model):
+    small = {"steps": 1, "epochs": 2, "batch_size": 4, "max_completion_length": 3}
+    for name in (name for name in objectives.__all__ if not name.startswith("with_")):
+        (row,) = training.run(model, name, objective=name, **small).metrics
+        assert row["grad_norm"] > 0, name
+
+
+def test_an_objective_from_a_file(model):
+    Path("o.py").write_text(
+        "import policyhead as ph\n"
+        "def constant(value):\n"
+        "    return ph.Objective(lambda t: 0 * t.logp + value, reduction='token_mean')\n"
+    )
+    assert main(tiny(model, objective="o.py:constant", objective_options={"value": 3})) == 0
+    assert training.metrics(Path("policyhead-run"))[0]["loss"] == pytest.approx(3)
+
+
+def test_trackers_get_the_metrics(model, monkeypatch):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    wandb = types.ModuleType("wandb")
+    wandb.__spec__, wandb.init = mock.Mock(), mock.Mock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    assert main(tiny(model, log_with=["tensorboard", "wandb"])) == 0
+    rewards = [(row["step"], row["reward"]) for row in training.metrics(Path("policyhead-run"))]
+    board = events.EventAccumulator("policyhead-run/tensorboard").Reload().Scalars("reward")
+    assert [(event.step, pytest.approx(event.value)) for event in board] == rewards
+    logged = wandb.init.return_value.log.call_args_list
+    assert [(call.kwargs["step"], call.args[0]["reward"]) for call in logged] == rewards
+    assert wandb.init.call_args.kwargs["config"]["group_size"] == 4
+    wandb.init.return_value.finish.assert_called_once()
+
+
+def test_the_hub_gets_the_model_only_if_asked_and_a_failed_upload_can_be_retried(model, capsys):
+    with mock.patch("huggingface_hub.HfApi", autospec=True) as client:
+        api = client.return_value
+        assert main(tiny(model, output_dir="quiet", steps=1)) == 0
+        assert not client.called
+
+        api.create_repo.side_effect = OSError("no token")
+        assert main(tiny(model, push_to_hub="it")) == 1
+        assert not Path("policyhead-run/metrics.jsonl").exists()
+
+        api.create_repo.side_effect = None
+        api.create_repo.return_value.repo_id = "me/it"
+        api.upload_folder.side_effect = [OSError("timed out"), None]
+        assert main(tiny(model, push_to_hub="it")) == 1
+        assert "timed out); --resume retries" in capsys.readouterr().err
+        assert main(["train", "--resume"]) == 0
+    api.create_repo.assert_called_with("it", private=True, exist_ok=True)
+    api.upload_folder.assert_called_with(repo_id="me/it", folder_path=Path("policyhead-run/final"))
+    assert len(training.metrics(Path("policyhead-run"))) == 2
+
+
+KILLER = """
+import os, signal, safetensors.torch
+
+def dies(tensors, path, save=safetensors.torch.save_file):
+    save(tensors, path)
+    if "checkpoint-2" in str(path) and "optimizer" in str(path):
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+if "DIE" in os.environ:
+    safetensors.torch.save_file = dies
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
+def test_a_process_that_is_killed_while_saving_resumes_to_the_same_run(model):
+    Path("r.py").write_text(KILLER + training.REWARD_FILE)
+    words = tiny(model, steps=3, checkpoint_every=1, keep_checkpoints=1)
+    threads = str(training.torch.get_num_threads())
+    killed = subprocess.run(
+        [sys.executable, "-m", "policyhead", *words],
+        env=os.environ | {"DIE": "1", "OMP_NUM_THREADS": threads},
+        capture_output=True,
+    )
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert [path.name for path in Path("policyhead-run").glob("check*")] == ["checkpoint-1"]
+    assert main(["train", "--resume"]) == 0
+    assert main([*words, "--output-dir", "whole"]) == 0
+    training.assert_same_run(Path("policyhead-run"), Path("whole"))

@@ -1,0 +1,256 @@
+"""Whatever stops a run, resuming it gives the run that was never stopped."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import torch
+
+import policyhead as ph
+from policyhead._train.folder import Folder
+from policyhead.train import TrainError
+from tests.support import training
+from tests.support.training import Recorder, assert_same_run, run
+
+BUSY = {
+    "steps": 4, "checkpoint_every": 1, "keep_checkpoints": 1, "mini_batches": 2, "epochs": 2,
+    "reference": True, "kl_coef": 0.1, "reference_tau": 0.5, "lr_schedule": "cosine",
+    "warmup_steps": 1, "eval_prompts": training.ROWS, "eval_every": 2, "eval_on_start": True,
+    # This objective draws from torch's global generator.
+    "objective": "clip_cov", "objective_options": {"fraction": 0.2, "cov_low": -1},
+}  # fmt: skip
+
+
+on_the_cpu, model = training.on_the_cpu, training.model
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+
+@pytest.fixture(scope="module")
+def whole(model, tmp_path_factory):
+    return run(model, tmp_path_factory.mktemp("whole"), **BUSY).model_dir.parent
+
+
+def on_call(number, action):
+    """A reward that acts in one of its calls. BUSY's are: eval, 1, 2, eval, 3, 4, eval."""
+    return Recorder(lambda calls: calls == number and action())
+
+
+def saved(folder):
+    return [path.name for path in Folder(folder).checkpoints()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("call", "number", "kept"),
+    [(1, signal.SIGINT, []), (3, signal.SIGINT, [2]), (5, signal.SIGTERM, [3])],
+)
+def test_a_signal_saves(call, number, kept, model, whole, tmp_path):
+    handler, reward = signal.getsignal(number), on_call(call, lambda: signal.raise_signal(number))
+    with pytest.raises(KeyboardInterrupt):
+        run(model, tmp_path, reward=reward, **BUSY | {"checkpoint_every": 0})
+    assert saved(tmp_path) == [f"checkpoint-{step}" for step in kept]
+    assert signal.getsignal(number) is handler
+    run(model, tmp_path, resume=True, **BUSY)
+    assert_same_run(tmp_path, whole)
+
+
+def test_ctrl_c_between_two_updates_lets_the_step_finish(model, whole, tmp_path, monkeypatch):
+    step = torch.optim.AdamW.zero_grad
+    with monkeypatch.context() as patches:
+        presses = iter([signal.SIGINT])
+        patches.setattr(
+            torch.optim.AdamW,
+            "zero_grad",
+            lambda *a, **k: (step(*a), [signal.raise_signal(n) for n in presses]),
+        )
+        with pytest.raises(KeyboardInterrupt):
+            run(model, tmp_path, **BUSY | {"checkpoint_every": 0})
+    assert saved(tmp_path) == ["checkpoint-1"]
+    run(model, tmp_path, resume=True, **BUSY)
+    assert_same_run(tmp_path, whole)
+
+
+def test_a_second_ctrl_c_does_not_wait(model, tmp_path):
+    reward = on_call(1, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        run(model, tmp_path, reward=reward)
+    assert saved(tmp_path) == []
+
+
+def test_a_reward_that_raises_loses_no_step(model, whole, tmp_path):
+    with pytest.raises(TrainError, match=r"ZeroDivisionError.*goes on from .*checkpoint-3"):
+        run(model, tmp_path, reward=on_call(5, lambda: 1 / 0), **BUSY | {"checkpoint_every": 2})
+    run(model, tmp_path, resume=True, **BUSY)
+    assert_same_run(tmp_path, whole)
+
+
+@pytest.mark.parametrize(("update", "kept"), [(8, ["checkpoint-2"]), (9, [])])
+def test_a_crash_saves_unless_the_step_has_changed_weights(update, kept, model, whole, tmp_path):
+    """A step of BUSY has four updates."""
+    updates = itertools.count()
+
+    def weights_or_crash(*args, loss_weights=ph.loss_weights, **options):
+        if next(updates) == update:
+            raise torch.OutOfMemoryError
+        return loss_weights(*args, **options)
+
+    with (
+        mock.patch.object(ph, "loss_weights", weights_or_crash),
+        pytest.raises(TrainError, match="lower micro_batch_size"),
+    ):
+        run(model, tmp_path, **BUSY | {"checkpoint_every": 0})
+    assert saved(tmp_path) == kept
+    if kept:
+        run(model, tmp_path, resume=True, **BUSY)
+        assert_same_run(tmp_path, whole)
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_hold_the_folder(model, whole, tmp_path):
+    with pytest.raises(TrainError, match="no step was finished"):
+        run(model, tmp_path, reward=on_call(1, lambda: 1 / 0), **BUSY)
+    run(model, tmp_path, **BUSY)
+    assert_same_run(tmp_path, whole)
+
+
+def test_what_a_kill_leaves_at_any_moment_can_be_resumed(model, tmp_path, monkeypatch):
+    """The folder is copied before every rename, and in the middle of every deletion."""
+    folder, copies = tmp_path / "run", []
+    settings = BUSY | {"steps": 2, "epochs": 1, "eval_on_start": False}
+
+    def snapshot():
+        copies.append(shutil.copytree(folder, tmp_path / f"killed-{len(copies)}"))
+
+    def watched(function):
+        return lambda path, *a, **k: (snapshot(), function(path, *a, **k))[1]
+
+    def delete(path, rmtree=shutil.rmtree):
+        (path / "weights.safetensors").unlink()
+        snapshot()
+        rmtree(path)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "replace", watched(os.replace))
+        patches.setattr(type(folder), "rename", watched(type(folder).rename))
+        patches.setattr(shutil, "rmtree", delete)
+        run(model, folder, **settings)
+    assert {tuple(saved(copy)) for copy in copies} == {
+        (),
+        ("checkpoint-1",),
+        ("checkpoint-1", "checkpoint-2"),
+        ("checkpoint-2",),
+    }
+    for copy in copies:
+        for draft in copy.glob(".partial-*/*"):
+            draft.write_bytes(draft.read_bytes()[:10])
+        if (copy / "metrics.jsonl").exists():
+            with (copy / "metrics.jsonl").open("a") as file:
+                file.write('{"step": 1, "rew')
+        run(model, copy, resume=True, **settings)
+        assert_same_run(copy, folder)
+        assert not list(copy.glob(".partial-*"))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(model, whole, tmp_path, monkeypatch):
+    def write(tensors, path, save=training.safetensors.save_file):
+        if "checkpoint-3" in str(path) and "optimizer" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(tensors, path)
+
+    with monkeypatch.context() as patches:
+        patches.setattr("policyhead._train.checkpoints.save_file", write)
+        with pytest.raises(TrainError, match=r"cannot write .*checkpoint-3.*No space"):
+            run(model, tmp_path, **BUSY)
+    assert saved(tmp_path) == ["checkpoint-2"]
+    run(model, tmp_path, resume=True, **BUSY)
+    assert_same_run(tmp_path, whole)
+
+
+@pytest.mark.parametrize("more", [{"lora_rank": 2, "reference": True}, {"fused_adamw": True}])
+def test_a_finished_run_can_be_extended(more, model, tmp_path):
+    run(model, tmp_path / "a", steps=3, **more)
+    run(model, tmp_path / "b", steps=1, **more)
+    run(model, tmp_path / "b", steps=3, resume=True, **more)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_float16_skips_an_overflow_and_resumes_with_its_loss_scale(model, tmp_path, monkeypatch):
+    from policyhead._train import devices
+
+    with pytest.raises(TrainError, match="float16 needs a GPU"):
+        run(model, tmp_path / "a", dtype="float16")
+
+    def with_a_scaler(config, make=devices._accelerator):
+        accelerator = make(config)
+        accelerator.native_amp = True
+        accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-30)
+        return accelerator
+
+    wide = run(model, tmp_path / "wide", learning_rate=0).metrics
+    monkeypatch.setattr(devices, "_accelerator", with_a_scaler)
+    skipped, taken = run(model, tmp_path / "a", dtype="float16").metrics
+    assert skipped["grad_norm"] is None
+    assert taken["grad_norm"] == pytest.approx(wide[1]["grad_norm"], rel=0.01)
+    run(model, tmp_path / "b", dtype="float16", steps=1)
+    run(model, tmp_path / "b", dtype="float16", resume=True)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(2, [10, 11]), (0, [5, 10, 11])])
+def test_the_newest_checkpoints_are_kept(keep, kept, model, tmp_path):
+    small = {"batch_size": 4, "max_completion_length": 1}
+    run(model, tmp_path, steps=11, checkpoint_every=5, keep_checkpoints=keep, **small)
+    assert saved(tmp_path) == [f"checkpoint-{step}" for step in kept]
+
+
+def test_a_run_is_never_overwritten_unasked(model, whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    before = contents(folder)
+    for settings, message in (
+        ({}, "already holds a run"),
+        ({"resume": True, "steps": 2}, "is past that"),
+        ({"resume": True, "steps": 9, "lora_rank": 2}, "has lora_rank = None"),
+        ({"overwrite": True, "model": tmp_path / "missing"}, "there is no folder"),
+        ({"overwrite": True, "model": folder / "final"}, "would replace its own model"),
+    ):
+        with pytest.raises(TrainError, match=message):
+            run(settings.pop("model", model), folder, **settings)
+        assert contents(folder) == before
+    with Folder(folder).locked(), pytest.raises(TrainError, match="another run is writing"):
+        run(model, folder, overwrite=True)
+
+    shutil.rmtree(folder / "checkpoint-4")
+    with pytest.raises(TrainError, match="no checkpoint to resume from"):
+        run(model, folder, resume=True)
+    run(model, folder, overwrite=True, steps=1)
+    assert (saved(folder), len(training.metrics(folder))) == (["checkpoint-1"], 1)
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_checkpoint_that_lands_before_the_lock_is_not_run_over(model, whole, tmp_path):
+    locked = Folder.locked
+
+    def late(folder):
+        shutil.copytree(whole / "checkpoint-4", tmp_path / "checkpoint-4")
+        return locked(folder)
+
+    with mock.patch.object(Folder, "locked", late), pytest.raises(TrainError, match="just saved"):
+        run(model, tmp_path, resume=True)
+
+
+def test_a_damaged_checkpoint_is_named_and_left_alone(model, whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    for name in ("optimizer.safetensors", "checkpoint.json"):
+        file = folder / "checkpoint-4" / name
+        file.write_bytes(file.read_bytes()[:100])
+        before = contents(folder)
+        with pytest.raises(TrainError, match=r"checkpoint-4.*damaged"):
+            run(model, folder, resume=True, **BUSY)
+        assert contents(folder) == before

@@ -1,0 +1,264 @@
+"""A patched GRPO or RLOO trainer regroups each step, with TRL's own update and logs."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import policyhead as ph
+from tests.support import alone, trl_runs
+from tests.support.models import assert_same
+from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
+
+pytest.importorskip("datasets")
+trl = pytest.importorskip("trl")
+RELEASE = tuple(map(int, trl.__version__.split(".")[:2]))
+
+# Four groups of four in a step, shuffled over four micro-batches.
+STEP = {"extra": {"rollout_func": trl_runs.scripted}, "num_generations": 4, "beta": 0.0}
+STEP |= {"gradient_accumulation_steps": 4}
+
+
+def trained(passes):
+    return [tokens for tokens, has_graph in passes if has_graph]
+
+
+@pytest.mark.parametrize(
+    "loss_type", ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+)
+def test_every_loss_type_off_policy_with_tools_and_ties(tmp_path, loss_type):
+    ours = compare(tmp_path, loss_type=loss_type, num_iterations=2, **STEP)
+    passes, stock = map(trained, ours.passes)
+    assert not ours.notes
+    assert sum(passes) < sum(stock) / 3
+    assert max(passes) <= max(stock)
+
+
+def with_vllms_correction(trainer):
+    """The loss reads only this setting. The rollouts bring the sampler's log-probabilities."""
+    generate = trainer._generate_and_score_completions
+
+    def generate_without_vllm(inputs):
+        trainer.use_vllm = False
+        try:
+            inputs = generate(inputs)
+        finally:
+            trainer.use_vllm = True
+        if RELEASE < (1, 20):  # which made the ratio with the batch, not in the loss
+            ratio = inputs["completion_ids"] / 40
+            by_token = "token" in trainer.vllm_importance_sampling_mode
+            inputs["importance_sampling_ratio"] = ratio if by_token else ratio[:, :1]
+        return inputs
+
+    trainer._generate_and_score_completions = generate_without_vllm
+
+
+OPTIONS = {
+    "a KL": {"beta": 0.1, "use_bias_correction_kl": True},
+    "an entropy bonus": {"entropy_coef": 0.1, "loss_type": "grpo"},
+    "adaptive entropy": {"use_adaptive_entropy": True, "entropy_target": 9.0, "max_steps": 3},
+    "an off-policy mask": {"off_policy_mask_threshold": 0.1, "num_iterations": 2},
+    "sequence ratios": {"importance_sampling_level": "sequence", "num_iterations": 2, "delta": 1.1},
+    "two generations in a step": {"steps_per_generation": 2},
+    "a generation across steps": {"steps_per_generation": 6, "max_steps": 3},
+    "the same rollouts twice in a step": {"steps_per_generation": 2, "num_iterations": 2},
+    "padding to a multiple": {"pad_to_multiple_of": 8},
+    "LoRA and checkpointing": {"lora": True, "gradient_checkpointing": True, "beta": 0.1},
+    "vLLM's correction by token": {"vllm_importance_sampling_mode": "token_truncate"},
+    "vLLM's correction by sequence": {"vllm_importance_sampling_mode": "sequence_truncate"},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_is_regrouped(tmp_path, name):
+    change = {"change": with_vllms_correction} if "vLLM" in name else {}
+    ours = compare(tmp_path, **STEP | OPTIONS[name] | change)
+    passes, stock = map(trained, ours.passes)
+    assert not ours.notes
+    assert sum(passes) < sum(stock) / 2
+    if RELEASE >= (1, 20):
+        assert any("importance_sampling" in x for x in ours.state.log_history[0]) == bool(change)
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_old_and_reference_scores_run_on_the_tree(tmp_path, kind):
+    trainer = ph.patch(trl_runs.trainer(tmp_path, kind))
+    ids = torch.tensor(
+        [[0, 5, 6, 7, 8], [0, 5, 6, 7, 9], [0, 5, 6, 3, 0]], device=trainer.args.device
+    )
+    for model in trainer.model, trainer.ref_model:
+        with torch.no_grad():
+            trainer._get_per_token_logps_and_entropies(model, ids, ids != 0, 2, 3)  # and the trial
+            with alone.watching(model) as passes:
+                trainer._get_per_token_logps_and_entropies(model, ids, ids != 0, 2, 3)
+        assert passes == [(3, False)]
+
+
+def test_the_log_gives_the_share_of_tokens_that_were_not_run(tmp_path):
+    ours = compare(tmp_path, max_steps=1, **STEP)
+    passes, stock = ours.passes
+    run = sum(tokens for tokens, _ in passes[3:])  # the first three are the trial's
+    assert run > sum(trained(passes))  # so ties ran, without a graph
+    assert ours.state.log_history[0][SAVED] == pytest.approx(1 - run / sum(trained(stock)))
+
+
+def test_the_model_is_not_tried_again_in_later_steps(tmp_path):
+    passes = compare(tmp_path, gradient_checkpointing=True, max_steps=3, **STEP).passes[0]
+    assert passes[:3] == [(16, False), (36, False), (29, False)]
+    assert (36, False) not in passes[3:]
+
+
+def test_no_16_bit_weight_outlives_the_forward(tmp_path):
+    """Autocast would cache one of every weight for as long as any of its blocks is open."""
+    trainer, casts, alive = ph.patch(trl_runs.trainer(tmp_path, bf16=True, **STEP)), [], []
+
+    def pack(tensor):
+        if tensor.dtype == torch.bfloat16 and tensor.shape == (32, 48):  # an MLP's weight
+            casts.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor.clone()
+
+    def count(grad):
+        alive.append(sum(not cast.expired() for cast in casts))
+
+    trainer.model.model.norm.weight.register_hook(count)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        trainer.train()
+    assert casts
+    assert set(alive) == {0}
+
+
+def test_skipped_ties_leave_the_update_as_it_was(tmp_path):
+    expected = trl_runs.update(trl_runs.trainer(tmp_path, **STEP))
+    saved = []
+    for ties in "score", "skip":
+        ours = ph.patch(trl_runs.trainer(tmp_path, **STEP), packing=ph.Packing(ties=ties))
+        assert_same(trl_runs.update(ours), expected, 1e-4)
+        saved.append(ours.state.log_history[0][SAVED])
+    assert saved[0] < saved[1]
+
+
+def test_max_tokens_and_packing_false(tmp_path):
+    assert max(trained(compare(tmp_path, ph.Packing(max_tokens=20), **STEP).passes[0])) <= 20
+    ours = compare(tmp_path, False, **STEP)
+    assert ours.passes[0] == ours.passes[1]
+    assert SAVED not in ours.state.log_history[0]
+
+
+def own_loss(trainer):
+    class Custom(type(trainer)):
+        def compute_loss(self, model, inputs, **options):
+            return super().compute_loss(model, inputs, **options).exp()
+
+    trainer.__class__ = Custom
+
+
+def newer_loss(trainer):
+    """As if a release had centred the advantages within each micro-batch."""
+
+    def _compute_loss(self, model, inputs):
+        centred = inputs | {"advantages": inputs["advantages"] - inputs["advantages"].mean()}
+        return trl.GRPOTrainer._compute_loss(self, model, centred)
+
+    _compute_loss.__code__ = _compute_loss.__code__.replace(co_filename=trl.__file__)
+    trainer.__class__ = type("Newer", (trl.GRPOTrainer,), {"_compute_loss": _compute_loss})
+
+
+def penalised(trainer):
+    own = trainer._compute_loss
+
+    @functools.wraps(own)
+    def with_penalty(model, inputs):
+        return own(model, inputs) + trainer.model.model.norm.weight.square().sum()
+
+    trainer._compute_loss = with_penalty
+
+
+def newer_input(trainer):
+    generate = trainer._generate_and_score_completions
+    trainer._generate_and_score_completions = lambda x: generate(x) | {"audio": torch.ones(16)}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"top_entropy_quantile": 0.5}, "top_entropy_quantile is defined per micro-batch"),
+        ({"family": "mixtral", "router_aux_loss_coef": 0.5}, "router loss is defined per micro"),
+        ({"change": own_loss}, "compute_loss is not TRL's own"),
+        ({"change": penalised}, "_compute_loss is not TRL's own"),
+        ({"change": newer_loss}, "depends on the others in its micro-batch"),
+        ({"change": newer_input}, "its batches have audio"),
+    ],
+)
+def test_what_cannot_be_regrouped_is_shared_within_micro_batches(tmp_path, options, reason):
+    ours = compare(tmp_path, gradient_checkpointing=True, **STEP | options)
+    passes, stock = map(trained, ours.passes)
+    assert [reason in note for note in ours.notes] == [True]
+    assert len(passes) == len(stock)
+    assert sum(passes) < sum(stock) * 0.6
+    assert ours.state.log_history[0][SAVED] > 0.4
+
+
+def test_a_loss_that_is_replaced_after_the_patch_is_used(tmp_path):
+    theirs, ours = (trl_runs.trainer(tmp_path, **STEP) for _ in range(2))
+    penalised(theirs)
+    penalised(ph.patch(ours))
+    expected = trl_runs.update(theirs)
+    with pytest.warns(UserWarning, match="_compute_loss is not TRL's own"):
+        assert_same(trl_runs.update(ours), expected, 1e-4)
+
+
+def test_the_normaliser_is_found_however_small_the_gradient(tmp_path):
+    options = {"loss_type": "dr_grpo", "max_completion_length": 10**10, "learning_rate": 1e9}
+    assert not compare(tmp_path, **STEP | options).notes
+
+
+def test_left_padding_stays_between_a_tuned_prompt_and_the_real_one(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ours = compare(tmp_path, **STEP | {"extra": STEP["extra"] | {"peft_config": config}})
+    assert "between the adapter's tokens" in ours.notes[0]
+
+
+def test_left_padding_keeps_the_positions_that_trl_gives_a_model_which_learns_them(tmp_path):
+    ours = compare(tmp_path, family="gpt2", **STEP)
+    assert "left padding moves the model's learnt positions" in ours.notes[0]
+
+
+def test_a_model_that_cannot_take_a_tree_still_leaves_out_ties(tmp_path):
+    ours = compare(tmp_path, family="stablelm", **STEP)
+    passes, stock = map(trained, ours.passes)
+    assert ["in padded rows" in note for note in ours.notes] == [True]
+    assert sum(passes) < sum(stock) * 0.8
+
+
+def test_unpatch_gives_the_trainer_its_own_methods_back(tmp_path):
+    trainer = trl_runs.trainer(tmp_path, **STEP)
+    before = set(vars(trainer))
+    assert set(vars(ph.unpatch(ph.patch(ph.patch(trainer))))) == before
+
+
+@pytest.mark.skipif(RELEASE >= (1, 15), reason="for TRL 1.14 and older")
+def test_an_older_luspo_reads_the_padding_and_is_left_to_trl(tmp_path):
+    ours = compare(tmp_path, loss_type="luspo", num_iterations=2, **STEP)
+    assert ["reads the padding" in note for note in ours.notes] == [True]
+
+
+@pytest.mark.parametrize("release", ["1.0.0", "1.15.0"])
+def test_an_older_trl(release):
+    """`scripts/test` installs these beside the environment."""
+    folder = Path(sys.prefix, f"trl-{release}")
+    if not folder.exists():
+        pytest.skip(f"needs TRL {release} in {folder}")
+    chosen = (
+        "loss_type and (dapo or bnpo) or regrouped and (KL or vLLM) or on_the_tree or luspo_reads"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True, check=False,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stdout[-3000:]

@@ -1,0 +1,299 @@
+"""Under every wrapper, uneven ranks give the one-process gradient and reduce it once.
+
+Starting the pair of gloo processes costs more than the cases do, so one test runs them all.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import policyhead as ph
+from policyhead import objectives
+from tests.integrations.test_patch_distributed import sharded, trained, whole, zero3
+from tests.support import alone, models, ranks
+from tests.support.models import assert_same
+from tests.update.test_models import router_loss
+from tests.update.test_update import FORMULAS, off_policy
+
+pytest.importorskip("transformers")
+DATA = alone.random_rollouts(1, count=24)
+OPTIONS = {"packing": ph.Packing(max_tokens=24)}
+TIES = [i for i, advantage in enumerate(DATA["advantages"]) if not advantage]
+# Rank 0's rollouts in each step. Rank 1 has the rest.
+SPLITS = [list(range(20)), TIES, []]
+
+
+def build(family="phi", lora=False, **options):
+    model = models.build(family, "cpu", num_hidden_layers=2, **options).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return models.with_lora(model) if lora else model
+
+
+def share(data, first):
+    """This rank's rollouts, and their numbers."""
+    rest = [i for i in range(len(data["prompt_ids"])) if i not in first]
+    mine = [first, rest][dist.get_rank()]
+    return ph.Rollouts(**data)[mine], mine
+
+
+def step(wrapped, rollouts, objective=None, **options):
+    options = OPTIONS | {"group": dist.group.WORLD} | options
+    return ph.forward_backward(wrapped, rollouts, objective or objectives.dapo(), **options)
+
+
+class Ddp:
+    def __init__(self, model, **options):
+        self.wrapped, self.reductions = DistributedDataParallel(model, **options), 0
+        self.wrapped.register_comm_hook(None, self.reduce)
+
+    def reduce(self, state, bucket):
+        self.reductions += bucket.is_last()
+        return allreduce_hook(state, bucket)
+
+    def counting(self):
+        return contextlib.nullcontext()
+
+    def taken(self):
+        grads = [whole(p.grad) for p in trained(self.wrapped)]
+        self.wrapped.zero_grad()
+        return grads
+
+
+class Fsdp2(Ddp):
+    def __init__(self, model, grouping="alone"):
+        self.wrapped, self.reductions = sharded(model, grouping), 0
+
+    @contextlib.contextmanager
+    def counting(self):
+        def note(parameter):
+            self.reductions += 1
+
+        with trained(self.wrapped)[-1].register_post_accumulate_grad_hook(note):
+            yield
+
+
+class Zero(Ddp):
+    def __init__(self, model, stage=3):
+        self.wrapped, self.reductions = zero3(model, steps=1, stage=stage), 0
+
+    @contextlib.contextmanager
+    def counting(self):
+        optimizer, last = self.wrapped.optimizer, trained(self.wrapped)[-1]
+        reduce = optimizer.reduce_independent_p_g_buckets_and_remove_grads
+
+        def note(parameter, *rest):
+            self.reductions += parameter is last
+            reduce(parameter, *rest)
+
+        with mock.patch.object(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", note):
+            yield
+
+    def taken(self):
+        from deepspeed.utils import safe_get_full_grad
+
+        grads = [safe_get_full_grad(p) for p in trained(self.wrapped)]
+        self.wrapped.step()
+        return grads
+
+
+def uneven_ranks(wrapper, family="phi", lora=False, **options):
+    logps, truth = alone.update(build(family, lora), DATA)
+    model = build(family, lora)
+    setup = wrapper(model, **options)
+    for number, first in enumerate(SPLITS, 1):
+        rollouts, mine = share(DATA, first)
+        scored = ph.score(setup.wrapped, rollouts, group=dist.group.WORLD)
+        with setup.counting(), alone.watching(model) as seen:
+            out = step(setup.wrapped, rollouts)
+        assert_same(setup.taken(), truth)
+        assert setup.reductions == number
+        for found in out.logprobs, scored:
+            for ours, i in zip(found, mine, strict=True):
+                torch.testing.assert_close(ours.logp, logps[i].float())
+        # Whoever gave the rollouts, each rank has trained about half of the tokens.
+        graphs = [tokens for tokens, has_graph in seen if has_graph]
+        assert len(graphs) > 1
+        assert abs(sum(graphs) / out.work.backpropagated - 0.5) < 0.15
+    for few in ph.Rollouts(**DATA)[TIES], ph.Rollouts(**alone.FIXTURE)[:1]:  # ranks without a pass
+        step(setup.wrapped, few[: len(few) * dist.get_rank()])
+        expected = len(few) == 1
+        assert any(grad.any() for grad in setup.taken()) == expected
+
+
+def by_fsdp1(model):
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+
+
+def fsdp1():
+    """Its shards are flat, so the truth is one step of SGD."""
+    truth, model = alone.update(build(), DATA)[1], build()
+    before = [p.detach().clone() for p in model.parameters()]
+    wrapped = by_fsdp1(model)
+    step(wrapped, share(DATA, SPLITS[0])[0])
+    torch.optim.SGD(wrapped.parameters(), lr=1.0).step()
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        assert_same([a - b for a, b in zip(before, wrapped.parameters(), strict=True)], truth)
+
+
+def scoring_between_steps(wrap):
+    """FSDP's root stays gathered after a forward, and would then miss the optimizer's step."""
+    rollouts, options = share(DATA, SPLITS[0])[0], {"group": dist.group.WORLD}
+    plain, wrapped = build(), wrap(build())
+    ph.score(wrapped, rollouts, **options)
+    for model, grads in (plain, alone.update(plain, DATA)[1]), (wrapped, None):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if grads is None:
+            step(wrapped, rollouts)
+            ph.score(wrapped, rollouts, **options)
+        for parameter, grad in zip(model.parameters(), grads or (), strict=False):
+            parameter.grad = grad
+        optimizer.step()
+    expected = alone.logps(plain, DATA)
+    for ours, i in zip(
+        ph.score(wrapped, rollouts, **options), share(DATA, SPLITS[0])[1], strict=True
+    ):
+        torch.testing.assert_close(ours.logp, expected[i].float(), atol=1e-4, rtol=0)
+
+
+def as_usual(model):
+    for unit in [*model.model.layers, model]:
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+def static_graph():
+    truth, setup = alone.update(build(), DATA)[1], Ddp(build(), static_graph=True)
+    for _ in range(3):
+        step(setup.wrapped, share(DATA, SPLITS[0])[0])
+        assert_same(setup.taken(), truth)
+
+
+def formulas():
+    setup = Ddp(build())
+    for name, (objective, formula) in FORMULAS.items():
+        torch.manual_seed(0)
+        data, rows = off_policy(reference := build())
+        (expected := formula(rows)).backward()
+        length = 8 if name == "fixed_length" else None
+        out = step(setup.wrapped, share(data, [0, 4])[0], objective, max_length=length)
+        assert float(out.loss) == pytest.approx(float(expected.detach()), rel=1e-5), name
+        assert_same(setup.taken(), alone.taken(reference))
+
+
+def metrics():
+    model = build()
+    together = step(model, ph.Rollouts(**DATA), entropy=True, group="local")
+    apart = step(model, share(DATA, [3])[0], entropy=True)
+    torch.testing.assert_close(dict(apart.metrics), dict(together.metrics), rtol=1e-5, atol=0)
+    assert apart.work.given == together.work.given
+
+
+def router():
+    options = {"output_router_logits": True, "router_aux_loss_coef": 2.0}
+    reference, setup = build("mixtral", **options), Fsdp2(build("mixtral", **options))
+    loss = alone.reinforce(alone.logps(reference, DATA), DATA) + 2 * router_loss(reference, DATA)
+    loss.backward()
+    step(setup.wrapped, share(DATA, SPLITS[0])[0])
+    assert_same(setup.taken(), alone.taken(reference))
+
+
+def trained_extras():
+    """Their gradients come back to the rank that gave them, times the ranks, as DDP expects."""
+    model, (rollouts, mine) = build(), share(DATA, SPLITS[0])
+    scale = torch.ones(len(mine), requires_grad=True)
+    fields = {name: [values[i] for i in mine] for name, values in DATA.items()}
+    objective = ph.Objective(lambda t: t.logp * t.extras["x"], reduction="sum", scope="token")
+    out = step(model, ph.Rollouts(**fields, extras={"x": scale}), objective)
+    assert len(out.logprobs) == len(rollouts)
+    torch.testing.assert_close(scale.grad, torch.stack([2 * x.logp.sum() for x in out.logprobs]))
+
+
+def errors():
+    """Every rank raises, so that none is left waiting."""
+    setup, rank = Fsdp2(build()), dist.get_rank()
+    one = {"prompt_ids": [[5]], "completion_ids": [[2]], "advantages": [1.0]}
+    for change, options, message in [
+        ({"prompt_ids": [[99 * rank]]}, {}, "rollout 0 of rank 1: token 0"),
+        ({"old_logp": [[-1.0]] if rank else None}, {}, "must have the same fields"),
+        ({}, {"packing": ph.Packing(max_tokens=8 + rank)}, "packing must be the same on all ranks"),
+        ({}, {"temperature": 1 + rank}, "temperature must be the same on all ranks"),
+        ({}, {"group": None}, "group is required"),
+        ({}, {"group": "local"}, "cannot be 'local'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            step(setup.wrapped, ph.Rollouts(**one | change), **options)
+    assert all(p.grad is None for p in setup.wrapped.parameters())
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    wrapped, rollouts = accelerator.prepare(build()), share(DATA, SPLITS[0])[0]
+    step(wrapped, rollouts, backward=accelerator.backward)
+    assert_same(alone.taken(wrapped), alone.update(build(), DATA)[1])
+    accelerator.gradient_accumulation_steps = 2
+    with pytest.raises(ValueError, match="gradient_accumulation_steps is 2"):
+        step(wrapped, rollouts, backward=accelerator.backward)
+
+    engine = zero3(build(), steps=1)
+    step(engine, rollouts, backward=accelerator.backward)
+    assert engine.global_steps == 1  # Accelerate's backward steps an engine, and here only once
+
+
+_uneven = functools.partial(functools.partial, uneven_ranks)
+CASES = {
+    "DDP": _uneven(Ddp),
+    "DDP, finding unused parameters, LoRA": _uneven(Ddp, lora=True, find_unused_parameters=True),
+    "FSDP2": _uneven(Fsdp2),
+    "FSDP2, tied head in the root": _uneven(Fsdp2, "gemma2", grouping="in the root"),
+    "FSDP2, LoRA": _uneven(Fsdp2, lora=True),
+    "FSDP1": fsdp1,
+    "FSDP2, scoring between steps": functools.partial(scoring_between_steps, as_usual),
+    "FSDP1, scoring between steps": functools.partial(scoring_between_steps, by_fsdp1),
+    "DDP, static graph": static_graph,
+    "ZeRO-3": _uneven(Zero),
+    "ZeRO-3, tied": _uneven(Zero, "gemma2"),
+    "ZeRO-2": _uneven(Zero, stage=2),
+    "every reduction and scope": formulas,
+    "metrics": metrics,
+    "a router loss": router,
+    "trained extras": trained_extras,
+    "errors": errors,
+    "ZeRO-3 and DDP under Accelerate": accelerate,
+}
+RUNNABLE = [x for x in CASES if "ZeRO" not in x or importlib.util.find_spec("deepspeed")]
+
+
+def rank_main(rank, folder):
+    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in launch.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
+    ranks.join(rank, folder / "store")
+    warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("error", "policyhead")
+    for name in RUNNABLE:
+        try:
+            CASES[name]()
+        except Exception as error:
+            raise AssertionError(f"the case {name!r} failed") from error
+    ranks.leave()
+
+
+def test_every_wrapper_gives_the_one_process_gradient(tmp_path):
+    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
+    if len(RUNNABLE) < len(CASES):
+        pytest.skip(f"{len(RUNNABLE)} of {len(CASES)} cases passed; the rest need deepspeed")

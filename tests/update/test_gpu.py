@@ -1,0 +1,149 @@
+"""The update on a GPU: at real widths in bf16, with other libraries' kernels, and over NCCL."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import policyhead as ph
+from tests.integrations.test_patch_distributed import whole
+from tests.support import alone, architectures, models
+
+pytest.importorskip("transformers")
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:policyhead")]
+DATA = alone.random_rollouts(2, count=16, longest=150)
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 4096, "initializer_range": 0.04}
+_HYBRID = {"hidden_size": 128, "initializer_range": 0.05}
+HYBRIDS = {
+    "qwen3_5_text": _HYBRID | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "kimi_linear": _HYBRID | {"linear_head_dim": 64, "num_experts_per_token": 4},
+}
+PACKING = ph.Packing(max_tokens=700)
+
+
+def build(family="qwen3", **options):
+    model = models.build(family, **SIZES | options).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def check(model, prepare=lambda model: model, **options):
+    """No further from fp32 than each rollout alone is, under the same autocast."""
+
+    def flat(grads):
+        return torch.cat([whole(x).flatten() for x in grads])
+
+    exact = flat(alone.update(model, DATA)[1])
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = alone.reinforce(alone.logps(model, DATA), DATA)
+    loss.backward()
+    theirs, wrapped = (flat(alone.taken(model)) - exact).norm(), prepare(copy.deepcopy(model))
+    for _ in range(2):
+        with torch.autocast("cuda", torch.bfloat16):
+            out = ph.forward_backward(
+                wrapped, ph.Rollouts(**DATA), ph.objectives.dapo(), packing=PACKING, **options
+            )
+        assert out.work.layout == "tree"
+        assert out.work.passes > 2
+        assert (flat(alone.taken(wrapped)) - exact).norm() < 1.25 * theirs
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {}),
+        ("gemma2", {"head_dim": 256, "sliding_window": 100, "attn_implementation": "eager"}),
+        ("gpt_oss", {"head_dim": 64, "sliding_window": 128, "num_local_experts": 4}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}),
+    ],
+)
+def test_a_family(family, options):
+    check(build(family, **options))
+
+
+def test_lora():
+    check(models.with_lora(build()))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "kimi_linear"])
+def test_a_hybrid_on_flas_kernels(family, monkeypatch):
+    """They take no fp32, so the truth is each rollout alone in bf16."""
+    pytest.importorskip("fla")
+    policy = pytest.importorskip("tree_recurrence").Policy
+    model, rollouts = architectures.build(family, **HYBRIDS[family]), ph.Rollouts(**DATA)
+    autocast = functools.partial(torch.autocast, "cuda", torch.bfloat16)
+    with autocast():
+        logps = alone.logps(model, DATA)
+    for forks in False, True:  # a state is scanned again for each branch, or forked
+        monkeypatch.setattr(policy, "forks", lambda *_, forks=forks: forks)
+        with autocast():
+            found = torch.cat([x.logp for x in ph.score(model, rollouts)]).cpu()
+        assert (found - torch.cat(logps)).abs().mean() < 0.01
+    try:
+        alone.reinforce(logps, DATA).backward()
+    except RuntimeError as error:
+        if "upgrade Triton" not in str(error):
+            raise
+        pytest.skip("the scores are right, but FLA refuses its backward on this Triton")
+    truth = torch.cat([x.flatten() for x in alone.taken(model)])
+    for forks in False, True:
+        monkeypatch.setattr(policy, "forks", lambda *_, forks=forks: forks)
+        with autocast():
+            assert ph.forward_backward(model, rollouts, ph.objectives.dapo()).work.layout == "tree"
+        assert (
+            torch.cat([x.flatten() for x in alone.taken(model)]) - truth
+        ).norm() < 0.05 * truth.norm()
+
+
+def test_ligers_layer_kernels():
+    liger = pytest.importorskip("liger_kernel.transformers")
+
+    def prepare(model):
+        liger.apply_liger_kernel_to_qwen3(model=model)
+        return model
+
+    from transformers.models.qwen3 import modeling_qwen3
+
+    before, forward = dict(vars(modeling_qwen3)), modeling_qwen3.Qwen3ForCausalLM.forward
+    try:
+        check(build(), prepare)
+    finally:  # Liger also changes the module and the class
+        vars(modeling_qwen3).update(before)
+        modeling_qwen3.Qwen3ForCausalLM.forward = forward
+
+
+def test_torch_compile():
+    check(build(), lambda model: torch.compile(model, dynamic=True))
+
+
+@pytest.fixture
+def nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    store = f"file://{tmp_path}/store"
+    dist.init_process_group("nccl", store, world_size=1, rank=0, device_id=torch.device("cuda:0"))
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_ddp_over_nccl(nccl):
+    check(build(), DistributedDataParallel, group=nccl)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_fsdp2_over_nccl(nccl, dtype):
+    def prepare(model):
+        for unit in [*model.model.layers, model]:
+            fully_shard(unit, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
+        return model
+
+    model = build()
+    if dtype is not None:  # so that the rollouts alone have 16-bit residuals too
+        model.model.embed_tokens.register_forward_hook(
+            lambda module, args, x: x.to(dtype) if torch.is_autocast_enabled("cuda") else x
+        )
+    check(model, prepare, group=nccl)

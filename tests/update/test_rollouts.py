@@ -1,0 +1,142 @@
+"""`Rollouts` takes what samplers return, and names the rollout that is wrong."""
+
+import array
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import policyhead as ph
+from tests.support import alone, models
+
+PAIR = {"prompt_ids": [[5, 6], [5]], "completion_ids": [[7, 8, 2], [9, 2]], "advantages": [1, -1]}
+
+
+def contents(rollouts):
+    table = rollouts._table
+    return table.ids.tolist(), {name: x.tolist() for name, x in table.columns.items()}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        tuple,
+        np.array,
+        lambda x: torch.tensor(x, dtype=torch.int32),
+        lambda x: array.array("i", x),
+        lambda x: list(torch.tensor(x)),
+        lambda x: list(np.array(x)),
+    ],
+)
+def test_an_entry_may_be_any_kind_of_list(form):
+    data = {name: [form(x) for x in PAIR[name]] for name in ("prompt_ids", "completion_ids")}
+    assert contents(ph.Rollouts(**data, advantages=form([1, -1]))) == contents(ph.Rollouts(**PAIR))
+
+
+@pytest.mark.parametrize(
+    "advantages",
+    [
+        torch.tensor([[1.0], [-1.0]]),
+        np.array([[1], [-1]]),
+        [[1, 1, 1], [-1, -1]],
+        [1.0, torch.tensor([-1.0, -1.0])],
+    ],
+)
+def test_advantages_are_per_rollout_or_per_token(advantages):
+    assert contents(ph.Rollouts(**PAIR | {"advantages": advantages})) == contents(
+        ph.Rollouts(**PAIR)
+    )
+
+
+def test_lists_of_ids_may_be_ragged():
+    support = [[[7], [8, 3, 4], [2]], torch.tensor([[9, 1], [2, -1]])]
+    found = contents(ph.Rollouts(**PAIR, support=support))[1]["support"]
+    assert found == [[7, -1, -1], [8, 3, 4], [2, -1, -1], [9, 1, -1], [2, -1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("index", "advantages"),
+    [
+        (1, [-2]),
+        (-1, [3]),
+        (slice(None, None, -2), [3, -2]),
+        ([2, 0, 2], [0.5, 1, 0.5]),
+        (torch.tensor([True, False, False, True]), [1, 3]),
+        (np.arange(2)[::-1], [-2, 1]),
+        ([], []),
+    ],
+)
+def test_it_can_be_indexed(index, advantages):
+    whole = ph.Rollouts(**alone.FIXTURE, extras={"twice": [2, -4, 1, 6]})
+    part = whole[index]
+    assert [float(x) for x in part.advantages] == advantages
+    assert [float(x) / 2 for x in part.extras["twice"]] == advantages
+    assert len(part) == len(list(part)) == len(advantages)
+
+
+def test_it_keeps_its_own_copy_and_can_be_extended():
+    prompts, logp = torch.tensor([[5, 6], [5, 6]]), [[-1.0] * 3, [-2.0] * 2]
+    rollouts = ph.Rollouts(**PAIR | {"prompt_ids": prompts})
+    prompts.zero_()
+    ids, columns = contents(dataclasses.replace(rollouts, old_logp=logp))
+    assert ids == [5, 6, 7, 8, 2, 5, 6, 9, 2]
+    assert columns["old_logp"] == [-1, -1, -1, -2, -2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"prompt_ids": [[5], []]}, "rollout 1: its prompt is empty"),
+        ({"prompt_ids": [[5], "text"]}, "rollout 1: its prompt_ids must be a list of token ids"),
+        ({"prompt_ids": [[5], [6.0]]}, "rollout 1: its prompt_ids must be a list of token ids"),
+        ({"prompt_ids": [5, 6]}, r"rollout 0: its prompt_ids must be .*, but has shape \(\)"),
+        ({"prompt_ids": None}, "prompt_ids must have one entry for each rollout"),
+        ({"completion_ids": [[7], torch.ones(2)]}, "rollout 1: its completion_ids .*float32"),
+        ({"completion_ids": [[7]]}, "completion_ids has 1 entries, but there are 2 prompts"),
+        (
+            {"advantages": [1, [1, 1, 1]]},
+            "rollout 1: its advantages has 3 entries, but .* 2 tokens",
+        ),
+        ({"advantages": [1, math.nan]}, "rollout 1: its advantages has nan at token 0"),
+        ({"advantages": [1, None]}, "rollout 1: its advantages must be a number"),
+        ({"mask": [[1, 1, 1], [1, 2]]}, "rollout 1: its mask has 2.0 at token 1"),
+        ({"old_logp": [[-1] * 3, [-1] * 3]}, "rollout 1: its old_logp has 3 entries"),
+        ({"old_logp": [-1, -1]}, "rollout 0: its old_logp must be a list of numbers"),
+        ({"ref_logp": [[-1] * 3, [-1, -math.inf]]}, "rollout 1: its ref_logp has -inf at token 1"),
+        ({"support": [[[7], [8], [2]], [[9], [3]]]}, "rollout 1: .* 2 at token 1 .* support lacks"),
+        ({"groups": [0, "a"]}, "rollout 1: its groups must be an integer"),
+        ({"extras": {"x": [1, [1, 2, 3]]}}, r"rollout 1: its extras\['x'\] has 3 entries"),
+        (
+            {"extras": {"x": [torch.ones(3, 2), torch.ones(2)]}},
+            r"rollout 1: .* shape \(\) for each",
+        ),
+    ],
+)
+def test_a_bad_rollout_is_named(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ph.Rollouts(**PAIR | change)
+
+
+def test_masked_positions_may_hold_anything():
+    junk = [[-1, math.nan, -1], [-1, math.inf]]
+    assert len(ph.Rollouts(**PAIR, mask=[[1, 0, 1], [True, False]], old_logp=junk)) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"completion_ids": [[7], [9, 67]]}, r"rollout 1: token 2, .* id 67, .* \[0, 67\)"),
+        ({"prompt_ids": [[5], [-100]]}, "rollout 1: token 0, .* id -100"),
+        ({"extra_ids": [[[1]] * 3, [[1], [99]]]}, "rollout 1: its extra_ids has 99 at token 1"),
+        ({"prompt_ids": [[5], [5] * 64]}, "rollout 1: it has 66 tokens, .* only 64 positions"),
+        ({"advantages": None}, "this objective needs them"),
+    ],
+)
+def test_what_the_model_cannot_take_raises_before_any_gradient(change, message):
+    pytest.importorskip("transformers")
+    model, rollouts = models.build("gpt2"), ph.Rollouts(**PAIR | change)
+    with pytest.raises((TypeError, ValueError), match=message):
+        ph.forward_backward(model, rollouts, ph.objectives.dapo(), packing=ph.Packing(max_tokens=1))
+    assert all(p.grad is None for p in model.parameters())
