@@ -12,8 +12,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from policyhead._head import plan
 from tests.support.helpers import Place
+from tests.support.ranks import Ranks
 
 GPU = torch.cuda.is_available()
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
+def pytest_collection_modifyitems(items):
+    """One xdist worker gets all the tests that take `pair`, so only one pair is started."""
+    for item in items:
+        if "pair" in item.fixturenames:
+            item.add_marker(pytest.mark.distributed)
+            item.add_marker(pytest.mark.xdist_group("pair"))
 
 
 def pytest_collection_finish():
@@ -28,6 +38,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pair():
+    """Two processes in a gloo group. `pair.run(function, *args)` calls the function on both."""
+    with Ranks(2) as ranks:
+        yield ranks
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -1,11 +1,108 @@
-"""The start and the end of a spawned process in a gloo group on loopback."""
+"""Processes in a gloo group on loopback, which run one test's function after another."""
 
+import contextlib
 import datetime
+import gc
+import multiprocessing
+import multiprocessing.connection
 import os
+import pickle
 import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from tests.support import chores
+
+
+class Ranks(contextlib.AbstractContextManager):
+    """Starting the processes costs more than most tests do, so they stay alive between tests."""
+
+    def __init__(self, size):
+        self.size, self.processes = size, {}
+
+    def run(self, function, *args, **kwargs):
+        """Calls the function on every rank, and returns the ranks' results in order.
+
+        The function, which must stand at the top level of a module, and its arguments are pickled.
+        Each call starts from seed 0, and its changes to the environment and to the warning filters
+        are undone. Anything else that it patches, it must restore.
+
+        If a rank raises or dies, the test fails at once. The others may be waiting for that rank
+        in a collective, so all are killed, and the next call starts new ones.
+        """
+        call = pickle.dumps((function, args, kwargs))
+        try:
+            if not self.processes:
+                self._start()
+            for pipe in self.processes:
+                pipe.send_bytes(call)
+            return self._results()
+        except BaseException:
+            self._kill()
+            raise
+
+    def __exit__(self, *error):
+        self._kill()
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        store = Path(self.folder.name, "store")
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, store))
+            process.start()
+            theirs.close()  # so that the rank's death ends the pipe
+            self.processes[ours] = process
+
+    def _results(self):
+        waiting, results = {pipe: rank for rank, pipe in enumerate(self.processes)}, {}
+        while waiting:
+            for pipe in multiprocessing.connection.wait(waiting):
+                rank = waiting.pop(pipe)
+                try:
+                    results[rank], error = pickle.loads(pipe.recv_bytes())
+                except (EOFError, ConnectionError):
+                    error = "Its process died."
+                if error:
+                    pytest.fail(f"Rank {rank} failed.\n{error}", pytrace=False)
+        return [results[rank] for rank in range(self.size)]
+
+    def _kill(self):
+        for pipe, process in self.processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes = {}
+
+
+def _serve(pipe, rank, size, store):
+    # Accelerate and DeepSpeed read what torchrun would set.
+    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in launch.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
+    join(rank, store, size)
+    while True:
+        call = pipe.recv_bytes()
+        try:
+            function, args, kwargs = pickle.loads(call)
+            gc.freeze()  # or every full collection walks all that the function's module imported
+            torch.manual_seed(0)
+            with mock.patch.dict(os.environ), warnings.catch_warnings(), chores.skipped():
+                reply = pickle.dumps((function(*args, **kwargs), None))
+        except BaseException:  # pytest's own failures are not Exceptions
+            reply = pickle.dumps((None, traceback.format_exc()))
+        sys.stdout.flush()
+        pipe.send_bytes(reply)
 
 
 def join(rank, store, size=2):
