@@ -9,7 +9,7 @@ import torch
 from policyhead._head import backend
 from policyhead.compat import fla
 from tests.support import compat_originals, reference
-from tests.support.helpers import assert_grad, assert_values
+from tests.support.helpers import assert_grad, assert_grads, assert_values
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OURS = {
@@ -39,7 +39,7 @@ def inputs(dtype=torch.float32):
         return logits, ref_logp, torch.randint(90, (2, 70)), torch.randn(2), mask
 
 
-@pytest.mark.parametrize("name", ["fused_grpo_loss", "grpo_loss_torch"])
+@pytest.mark.parametrize("name", ["fused_grpo_loss", "grpo_loss_torch", "grpo_loss_with_old_logps"])
 def test_argument_order_and_defaults(original, name):
     ours, theirs = (
         inspect.signature(getattr(x, name)).parameters.values() for x in (fla, original)
@@ -116,3 +116,35 @@ def test_a_wrong_shape_names_the_argument(position, name):
     arguments[position] = arguments[position][..., :1]
     with pytest.raises(ValueError, match=name):
         fla.fused_grpo_loss(*arguments)
+
+
+def logp_inputs():
+    with torch.device(DEVICE):
+        logps = torch.randn(4, 6) - 4
+        leaves = [(logps + x * torch.randn(4, 6)).requires_grad_() for x in (0, 0.5, 0.5)]
+        return *leaves, torch.rand(4, 6) < 0.7, 6, torch.randn(4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((4,), ()), ((2, 2), (0.04, 0.1)), ((4, 1), (0.5, 1.5))]
+)
+def test_the_loss_with_old_logps(original, shape, options):
+    *leaves, mask, length, rewards = logp_inputs()
+    twins, rewards = [reference.wide(x) for x in leaves], rewards.view(shape)
+    uncompiled = inspect.unwrap(original.grpo_loss_with_old_logps)
+    theirs = uncompiled(*twins, mask, length, rewards.double(), *options)
+    dirty = (x.masked_fill(~mask, torch.nan) for x in leaves)
+    ours = fla.grpo_loss_with_old_logps(*dirty, mask, length, rewards, *options)
+    assert_values(ours, theirs)
+    assert_grads(torch.autograd.grad(3 * ours, leaves), torch.autograd.grad(3 * theirs, twins))
+
+
+@pytest.mark.parametrize(
+    ("position", "name"),
+    list(enumerate(["logps", "ref_logps", "old_logps", "pad_mask", "logits_to_keep", "rewards"])),
+)
+def test_the_loss_with_old_logps_names_a_wrong_argument(position, name):
+    arguments = list(logp_inputs())
+    arguments[position] = 5 if name == "logits_to_keep" else arguments[position][:1]
+    with pytest.raises(ValueError, match=f"^{name} must"):
+        fla.grpo_loss_with_old_logps(*arguments)

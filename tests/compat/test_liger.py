@@ -173,6 +173,34 @@ def test_argument_order_and_defaults(path):
     ]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss_type": "dr_grpo", "importance_sampling_level": "sequence", "delta": 1.45},
+        {"loss_type": "dapo", "use_bias_correction_kl": True, "num_items_in_batch": 41},
+        {"loss_type": "sapo", "use_ref_model": False},
+        {"loss_type": "vespo"},
+    ],
+)
+def test_the_autograd_function_takes_ligers_positional_arguments(options):
+    data, theirs = Data.random(), original("LigerFusedLinearGRPOFunction")
+    parameters = list(inspect.signature(theirs.forward).parameters.values())[1:]  # less `ctx`
+    ours = inspect.signature(liger.liger_fused_linear_grpo).parameters.values()
+    assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in parameters]
+    options = options | SHAPES | {"beta": 0.3, "epsilon_low": 0.15, "epsilon_high": 0.28}
+    options |= {"max_completion_length": 11, "temperature": 0.9, "compiled": False}
+    options |= {"ref_per_token_logps": data.ref, "old_per_token_logps": data.old}
+    options |= {"bias": data.bias, "vllm_is_ratio": 0.6 + torch.rand(B, 1, device=DEVICE)}
+    rest, results = [options.get(p.name, p.default) for p in parameters[5:]], []
+    for function in (liger.LigerFusedLinearGRPOFunction, theirs):
+        loss, metrics = function.apply(
+            data.hidden[:, :-1], data.weight, data.ids, data.mask, data.advantages, *rest
+        )
+        grads = torch.autograd.grad(3 * loss, (data.hidden, data.weight, data.bias))
+        results.append((loss, metrics, grads))
+    assert_same(*results)
+
+
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(("loss_type", "level"), LOSSES)
 def test_the_module_over_the_grid(loss_type, level):

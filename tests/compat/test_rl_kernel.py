@@ -67,16 +67,16 @@ def test_ratio_kl(dtype):
 
 @pytest.mark.usefixtures("chosen")
 @pytest.mark.parametrize(
-    "options",
+    ("shape", "options"),
     [
-        {"samples_per_prompt": 3},
-        {"samples_per_prompt": 2, "beta": 0.3, "clip_eps": 0.1},
-        {"group_boundaries": [0, 1, 4, 6], "beta": 0.3},
-        {"group_boundaries": torch.tensor([0, 4, 6]), "eps": 0.5},
-        {"group_boundaries": (0, 4, 6), "eps": 0.0},
+        ((2, 3), {"samples_per_prompt": 3}),
+        ((B,), {"samples_per_prompt": 2, "beta": 0.3, "clip_eps": 0.1}),
+        ((B, 1), {"group_boundaries": [0, 1, 4, 6], "beta": 0.3}),
+        ((B,), {"group_boundaries": torch.tensor([0, 4, 6]), "eps": 0.5}),
+        ((B,), {"group_boundaries": (0, 4, 6), "eps": 0.0}),
     ],
 )
-def test_grpo_loss(options):
+def test_grpo_loss(shape, options):
     policy, ref, ids, mask, old = inputs()
     rewards = torch.tensor([100.01, 100, 100, 100, -1, 2], device=DEVICE)
     offsets = options.get("group_boundaries", range(0, B + 1, options.get("samples_per_prompt", 1)))
@@ -88,8 +88,17 @@ def test_grpo_loss(options):
     exact = exact_aggregates(
         ratio, advantages[:, None], mask, clip, clip, kl, options.get("beta", 0)
     )
-    ours = rl_kernel.grpo_loss(policy, ref, ids, old, rewards, mask, **options)
-    for mine, truth in zip(ours, exact[:3], strict=True):
+    ours = rl_kernel.grpo_loss(policy, ref, ids, old, rewards.view(shape), mask, **options)
+    # The same in two steps, through the methods that RL-Kernel's object has.
+    op, of_loss = rl_kernel.grpo_loss, {x: options[x] for x in ("clip_eps", "beta") if x in options}
+    found = op.group_advantages(
+        rewards.view(shape), **{x: options[x] for x in options.keys() - of_loss.keys()}
+    )
+    assert (found.shape, found.dtype, found.device) == ((B,), torch.float32, rewards.device)
+    assert_values(found, advantages)
+    assert_values(op.expand_advantages(found.view(shape), mask), advantages[:, None] * mask)
+    ours += op.apply(policy, ref, ids, old, found.view(shape), mask, **of_loss)
+    for mine, truth in zip(ours, 2 * exact[:3], strict=True):
         assert mine.dtype == torch.float32
         assert_values(mine, truth)
         assert_grads(
@@ -117,7 +126,7 @@ def test_grpo_loss_without_live_tokens_is_zero():
             ({"samples_per_prompt": None, "group_boundaries": x}, "group_boundaries must rise")
             for x in ([0, 4], [1, B], [0, 3, 3, B], [B], [[0, B]])
         ),
-        ({"rewards": torch.ones(B + 2)}, "rewards must have the shape"),
+        ({"rewards": torch.ones(B + 2)}, "rewards must hold one value for each of the 6 rows"),
         ({"clip_eps": -0.1}, "clip_eps"),
         ({"action_ids": torch.full((B, T), V)}, r"action_ids must lie in \[0, 29\)"),
         ({"completion_mask": torch.ones(B)}, "completion_mask must have the shape"),

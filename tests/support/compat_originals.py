@@ -14,6 +14,7 @@ tl = triton.language
 def liger(name):
     pytest.importorskip("liger_kernel")
     packages = {
+        "LigerFusedLinearGRPOFunction": "chunked_loss",
         "LigerFusedLinearGRPOLoss": "chunked_loss",
         "triton_grpo_loss": "transformers",
         "fused_selective_log_softmax": "ops",

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from policyhead import _checks
 from policyhead._eager import eager
+from policyhead._loss.aggregate import ratio_clip_aggregate
+from policyhead.advantages import group_relative
 from policyhead.compat._completions import Completions, last_columns
 from policyhead.objectives._penalties import ESTIMATORS
+from policyhead.objectives._ratios import safe_exp
 
-__all__ = ["fused_grpo_loss", "grpo_loss_torch"]
+__all__ = ["fused_grpo_loss", "grpo_loss_torch", "grpo_loss_with_old_logps"]
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,52 @@ def grpo_loss_torch(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`fused_grpo_loss` without `inplace`. Unlike FLA's, it works in fp32 for 16-bit logits."""
     return fused_grpo_loss(logits, ref_logp, input_ids, advantages, beta, completion_mask, save_kl)
+
+
+@eager
+def grpo_loss_with_old_logps(
+    logps: Tensor,
+    ref_logps: Tensor,
+    old_logps: Tensor,
+    pad_mask: Tensor,
+    logits_to_keep: int,
+    rewards: Tensor,
+    beta: float = 0.2,
+    epsilon: float = 0.2,
+) -> Tensor:
+    """The clipped GRPO loss plus `beta * k3`, as a mean over live tokens: a scalar in fp32.
+
+    The whole batch is one group: an advantage is `(reward - mean) / (sd + 1e-8)` over all rows.
+
+    Args:
+        logps: `[B, T]`, with B at least 2.
+        ref_logps: `[B, T]`.
+        old_logps: `[B, T]`. As in FLA, neither this nor `ref_logps` is detached.
+        pad_mask: `[B, T]`, True where a token counts, despite its name.
+        logits_to_keep: must be T.
+        rewards: B values, in any shape.
+        beta: the KL's weight.
+        epsilon: the ratio is clipped to within this of 1.
+    """
+    shape, device = _checks.floats("logps", logps).shape, logps.device
+    if len(shape) != 2 or shape[0] < 2:
+        raise ValueError(f"logps must be [B, T] with B at least 2, got {tuple(shape)}")
+    given = {"ref_logps": ref_logps, "old_logps": old_logps, "pad_mask": pad_mask}
+    for name, value in given.items():
+        _checks.shaped(name, _checks.tensor(name, value, device), shape, like="logps")
+    if _checks.count("logits_to_keep", logits_to_keep, at_least=0) != shape[1]:
+        raise ValueError(f"logits_to_keep must be T, {shape[1]}, got {logits_to_keep}")
+    if _checks.tensor("rewards", rewards).numel() != shape[0]:
+        raise ValueError(f"rewards must hold {shape[0]} values, got {tuple(rewards.shape)}")
+    epsilon = _checks.number("epsilon", epsilon, at_least=0)
+    live, dtype = pad_mask.bool(), _checks.wide(logps.dtype)
+    logp, ref_logp, old_logp = (x.to(dtype).where(live, 0.0) for x in (logps, ref_logps, old_logps))
+    return ratio_clip_aggregate(
+        safe_exp(logp - old_logp),
+        group_relative(rewards.reshape(-1), shape[0], eps=1e-8).to(device, dtype),
+        live,
+        clip_low=min(epsilon, 1.0),
+        clip_high=epsilon,
+        penalty_terms=ESTIMATORS["k3"](logp - ref_logp),
+        penalty_coef=_checks.number("beta", beta),
+    ).total

@@ -17,7 +17,13 @@ from policyhead.compat._arguments import renaming
 from policyhead.compat._completions import Completions, last_columns
 from policyhead.compat._padded import PaddedLoss
 
-__all__ = ["LigerFusedLinearGRPOLoss", "fused_selective_log_softmax", "triton_grpo_loss"]
+__all__ = [
+    "LigerFusedLinearGRPOFunction",
+    "LigerFusedLinearGRPOLoss",
+    "fused_selective_log_softmax",
+    "liger_fused_linear_grpo",
+    "triton_grpo_loss",
+]
 
 
 class LigerFusedLinearGRPOLoss(torch.nn.Module):
@@ -204,6 +210,61 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             out.metrics[name].to(out.loss.dtype) if name in out.metrics else out.loss.new_zeros(())
             for name in names
         )
+
+
+@eager
+def liger_fused_linear_grpo(
+    _input: Tensor,
+    weight: Tensor,
+    selected_token_ids: Tensor,
+    attention_mask: Tensor,
+    advantages: Tensor,
+    bias: Tensor | None = None,
+    ref_per_token_logps: Tensor | None = None,
+    old_per_token_logps: Tensor | None = None,
+    ref_input: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    beta: float = 0.04,
+    epsilon_low: float = 0.2,
+    epsilon_high: float = 0.2,
+    loss_type: str = "dapo",
+    max_completion_length: int | None = None,
+    importance_sampling_level: str = "token",
+    sapo_temperature_pos: float = 1.0,
+    sapo_temperature_neg: float = 1.05,
+    temperature: float = 1.0,
+    compiled: bool = True,
+    use_ref_model: bool = True,
+    chunk_size: int = 1,
+    vllm_is_ratio: Tensor | None = None,
+    delta: float | None = None,
+    use_bias_correction_kl: bool = False,
+    vespo_k_pos: float = 2.0,
+    vespo_lambda_pos: float = 3.0,
+    vespo_k_neg: float = 3.0,
+    vespo_lambda_neg: float = 2.0,
+    num_items_in_batch: Tensor | float | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """`LigerFusedLinearGRPOLoss` as a function. That class describes the arguments."""
+    module = LigerFusedLinearGRPOLoss(
+        beta, compiled, use_ref_model, chunk_size, epsilon_low, epsilon_high, loss_type,
+        max_completion_length, importance_sampling_level, sapo_temperature_pos,
+        sapo_temperature_neg, temperature, delta, use_bias_correction_kl, vespo_k_pos,
+        vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg,
+    )  # fmt: skip
+    with renaming(lin_weight="weight"):
+        return module.forward(
+            _input, weight, selected_token_ids, attention_mask, advantages, bias,
+            ref_per_token_logps, old_per_token_logps, ref_input, ref_weight, ref_bias,
+            vllm_is_ratio, num_items_in_batch,
+        )  # fmt: skip
+
+
+class LigerFusedLinearGRPOFunction:
+    """For callers of Liger's autograd function: its `apply` is `liger_fused_linear_grpo`."""
+
+    apply = staticmethod(liger_fused_linear_grpo)
 
 
 @eager

@@ -1,6 +1,7 @@
 """Replaces RL-Kernel's loss and log-probability ops, which neither shift nor take a temperature.
 
 RL-Kernel hands these out as callable objects; here they are functions with the same arguments.
+The methods of its GRPO object are functions too, and also attributes of `grpo_loss`.
 """
 
 import itertools
@@ -20,7 +21,15 @@ from policyhead.compat._arguments import renaming
 from policyhead.objectives._penalties import ESTIMATORS
 from policyhead.objectives._ratios import safe_exp
 
-__all__ = ["grpo_loss", "linear_logp", "ratio_clip_aggregate", "ratio_kl"]
+__all__ = [
+    "apply",
+    "expand_advantages",
+    "group_advantages",
+    "grpo_loss",
+    "linear_logp",
+    "ratio_clip_aggregate",
+    "ratio_kl",
+]
 
 
 @eager
@@ -71,12 +80,81 @@ def _groups(
     return [group for group, size in enumerate(sizes) for _ in range(size)]
 
 
-def _advantages(rewards: Tensor, groups: int | list[int], eps: float) -> Tensor:
-    """The deviation over `max(sd, eps)`: the smaller of its two quotients."""
-    rewards = rewards.detach().cpu().double()
-    deviation = group_relative(rewards, groups, scale="none")
-    standard = group_relative(rewards, groups, unbiased=False, eps=0.0)
-    return torch.where(deviation.abs() < eps * standard.abs(), deviation / eps, standard)
+def _per_row(name: str, values: Tensor, ids_name: str, ids: Tensor) -> Tensor:
+    """`[B]`, from B values in any shape, such as `[B, 1]` or `[prompts, samples]`."""
+    if _checks.tensor(ids_name, ids).dim() != 2:
+        raise ValueError(f"{ids_name} must be [B, T], got {tuple(ids.shape)}")
+    if _checks.tensor(name, values).numel() != len(ids):
+        raise ValueError(
+            f"{name} must hold one value for each of the {len(ids)} rows of {ids_name}, got "
+            f"{tuple(values.shape)}"
+        )
+    return values.reshape(-1)
+
+
+@eager
+def group_advantages(
+    rewards: Tensor,
+    *,
+    samples_per_prompt: int | None = None,
+    group_boundaries: Sequence[int] | Tensor | None = None,
+    eps: float = 1e-6,
+) -> Tensor:
+    """`(reward - mean) / max(sd, eps)` within each group, where the variance divides by n.
+
+    Args:
+        rewards: B values in any shape, which are read row by row.
+        samples_per_prompt: the size of each run of rewards that is a group; at least 2.
+        group_boundaries: or else where the groups start, and then B.
+        eps: the least standard deviation.
+
+    Returns:
+        `[B]` in fp32, detached.
+    """
+    values = _checks.tensor("rewards", rewards).detach().reshape(-1).cpu().double()
+    eps = _checks.number("eps", eps, at_least=0)
+    groups = _groups(len(values), samples_per_prompt, group_boundaries)
+    deviation = group_relative(values, groups, scale="none")
+    standard = group_relative(values, groups, unbiased=False, eps=0.0)
+    # Dividing by the larger of sd and eps gives the smaller of the two quotients.
+    result = torch.where(deviation.abs() < eps * standard.abs(), deviation / eps, standard)
+    return result.to(rewards.device, _checks.wide(rewards.dtype))
+
+
+def expand_advantages(sample_advantages: Tensor, completion_mask: Tensor) -> Tensor:
+    """Each row's advantage at its live tokens, and 0 at the others: `[B, T]`."""
+    advantages = _per_row(
+        "sample_advantages", sample_advantages, "completion_mask", completion_mask
+    )
+    return advantages[:, None].where(completion_mask.bool(), 0)
+
+
+@eager
+def apply(
+    policy_logits: Tensor,
+    ref_logits: Tensor,
+    action_ids: Tensor,
+    old_logps: Tensor,
+    sample_advantages: Tensor,
+    completion_mask: Tensor,
+    *,
+    clip_eps: float = 0.2,
+    beta: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`grpo_loss` from one advantage for each row, in place of rewards. They get no gradient."""
+    advantages = _per_row("sample_advantages", sample_advantages, "action_ids", action_ids)
+    clip_eps, beta = _checks.number("clip_eps", clip_eps, at_least=0), _checks.number("beta", beta)
+    with renaming(attention_mask="completion_mask"):
+        ratio, kl = ratio_kl(policy_logits, ref_logits, action_ids, completion_mask, old_logps)
+    return aggregate.ratio_clip_aggregate(
+        ratio,
+        advantages.to(ratio.dtype).to(ratio.device, non_blocking=ratio.is_cuda),
+        completion_mask,
+        clip_low=min(clip_eps, 1.0),
+        clip_high=clip_eps,
+        penalty_terms=kl,
+        penalty_coef=beta,
+    )[:3]
 
 
 @eager
@@ -101,8 +179,7 @@ def grpo_loss(
         ref_logits: `[B, T, V]`.
         action_ids: `[B, T]`.
         old_logps: `[B, T]`.
-        rewards: `[B]`. An advantage is `(reward - mean) / max(sd, eps)` within its group, where
-            the variance divides by n.
+        rewards: B values, as `[B]`, `[B, 1]` or `[prompts, samples]`. See `group_advantages`.
         completion_mask: `[B, T]`, not 0 where a token counts.
         clip_eps: the ratio is clipped to within this of 1.
         beta: the weight of the k3 KL.
@@ -110,24 +187,16 @@ def grpo_loss(
         group_boundaries: or else where the groups start, and then B.
         eps: the least standard deviation.
     """
-    if _checks.tensor("action_ids", action_ids).dim() != 2:
-        raise ValueError(f"action_ids must be [B, T], got {tuple(action_ids.shape)}")
-    _checks.shaped("rewards", _checks.tensor("rewards", rewards), action_ids.shape[:1], "[B]")
-    clip_eps = _checks.number("clip_eps", clip_eps, at_least=0)
-    beta, eps = _checks.number("beta", beta), _checks.number("eps", eps, at_least=0)
-    groups = _groups(len(rewards), samples_per_prompt, group_boundaries)
-    advantages = _advantages(rewards, groups, eps)
-    with renaming(attention_mask="completion_mask"):
-        ratio, kl = ratio_kl(policy_logits, ref_logits, action_ids, completion_mask, old_logps)
-    return aggregate.ratio_clip_aggregate(
-        ratio,
-        advantages.to(ratio.dtype).to(ratio.device, non_blocking=ratio.is_cuda),
-        completion_mask,
-        clip_low=min(clip_eps, 1.0),
-        clip_high=clip_eps,
-        penalty_terms=kl,
-        penalty_coef=beta,
-    )[:3]
+    advantages = group_advantages(
+        _per_row("rewards", rewards, "action_ids", action_ids).cpu().double(),
+        samples_per_prompt=samples_per_prompt,
+        group_boundaries=group_boundaries,
+        eps=eps,
+    )
+    return apply(
+        policy_logits, ref_logits, action_ids, old_logps, advantages, completion_mask,
+        clip_eps=clip_eps, beta=beta,
+    )  # fmt: skip
 
 
 def linear_logp(
@@ -217,3 +286,15 @@ def ratio_clip_aggregate(
         penalty_terms=penalty_terms,
         penalty_coef=0.0 if penalty_terms is None else coef,
     )
+
+
+# The methods of RL-Kernel's objects, so that code which holds one as `op` needs no other change.
+vars(grpo_loss).update(
+    forward=grpo_loss,
+    apply=apply,
+    group_advantages=group_advantages,
+    expand_advantages=expand_advantages,
+)
+vars(ratio_kl).update(forward=ratio_kl)
+vars(ratio_clip_aggregate).update(forward=ratio_clip_aggregate)
+vars(linear_logp).update(apply=linear_logp)
