@@ -11,10 +11,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 from policyhead._head import plan
+from tests.support import interpreter
 from tests.support.helpers import Place
 from tests.support.ranks import Ranks
 
 GPU = torch.cuda.is_available()
+interpreter.speed_up()
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
