@@ -1,13 +1,15 @@
 """Advantages from rewards.
 
-All are computed in float64 and returned detached, in fp32 (float64 for float64 rewards). A NaN
-reward means that the sample could not be scored: it is left out of every statistic and gets an
-advantage of 0. Statistics cover the rewards passed in, so gather a group that spans ranks first.
+Rewards, values and masks may be tensors, NumPy arrays or lists. Advantages are computed in float64
+and returned detached, in fp32 (float64 for a float64 tensor or array of rewards), on the device of
+the first argument that is a tensor. A NaN reward means that the sample could not be scored: it is
+left out of every statistic and gets an advantage of 0. Statistics cover the rewards passed in, so
+gather a group that spans ranks first.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,13 +28,29 @@ __all__ = [
 ]
 
 _Groups = int | Tensor | Iterable[Hashable]
+_Numbers = Tensor | Sequence[Any]  # or a NumPy array
 
 
-def _read(rewards: Tensor, *forms: str) -> Tensor:
-    """On the host, where sums by group have a fixed order. `forms` are the shapes allowed."""
-    if _checks.tensor("rewards", rewards).dim() not in [form.count(",") + 1 for form in forms]:
-        raise ValueError(f"rewards must be {' or '.join(forms)}, got {tuple(rewards.shape)}")
-    return rewards.detach().cpu().double()
+def _on_host(name: str, numbers: _Numbers) -> Tensor:
+    """In float64 and on the host, where sums by group have a fixed order."""
+    if isinstance(numbers, Tensor):
+        return _checks.tensor(name, numbers).detach().cpu().double()
+    try:
+        if isinstance(numbers, list | tuple):  # whose rows may be tensors, on any device
+            numbers = [x.tolist() if hasattr(x, "tolist") else x for x in numbers]
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, or a list of numbers or of equally long lists ({error})"
+        ) from None
+
+
+def _read(rewards: _Numbers, *forms: str) -> Tensor:
+    """`forms` are the shapes allowed."""
+    values = _on_host("rewards", rewards)
+    if values.dim() not in [form.count(",") + 1 for form in forms]:
+        raise ValueError(f"rewards must be {' or '.join(forms)}, got {tuple(values.shape)}")
+    return values
 
 
 def _finite(rewards: Tensor) -> Tensor:
@@ -41,8 +59,11 @@ def _finite(rewards: Tensor) -> Tensor:
     return rewards
 
 
-def _like(result: Tensor, rewards: Tensor) -> Tensor:
-    return result.to(rewards.device, _checks.wide(rewards.dtype))
+def _like(result: Tensor, rewards: _Numbers, *others: _Numbers) -> Tensor:
+    """In the dtype and on the device that the module's docstring promises for these arguments."""
+    device = next((x.device for x in (rewards, *others) if isinstance(x, Tensor)), result.device)
+    is_double = str(getattr(rewards, "dtype", "")).endswith("float64")  # torch's or NumPy's
+    return result.to(device, torch.float64 if is_double else torch.float32)
 
 
 def _group_numbers(groups: _Groups, count: int) -> Tensor:
@@ -50,7 +71,7 @@ def _group_numbers(groups: _Groups, count: int) -> Tensor:
         size = _checks.count("groups", groups)
         if count % size:
             raise ValueError(f"groups={size} does not divide the {count} rewards; pass ids instead")
-        return torch.arange(count) // size
+        return torch.arange(count, device="cpu") // size
     if isinstance(groups, Tensor):
         groups = _checks.shaped("groups", groups, torch.Size([count]), like="[B]").tolist()
     numbers: dict[Hashable, int] = {}
@@ -58,7 +79,7 @@ def _group_numbers(groups: _Groups, count: int) -> Tensor:
     ids = [numbers.setdefault(key, len(numbers)) for key in keys]
     if len(ids) != count:
         raise ValueError(f"groups must have one id for each of the {count} rewards, got {len(ids)}")
-    return torch.tensor(ids, dtype=torch.int64)
+    return torch.tensor(ids, dtype=torch.int64, device="cpu")
 
 
 class _Spread(NamedTuple):
@@ -70,7 +91,7 @@ class _Spread(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, ids: Tensor | None = None) -> "_Spread":
-        group = torch.zeros(len(values), dtype=torch.int64) if ids is None else ids
+        group = torch.zeros_like(values, dtype=torch.int64) if ids is None else ids
         scored = ~values.isnan()
 
         def over_group(x: Tensor, how: str = "sum") -> Tensor:
@@ -92,7 +113,7 @@ def _divided(deviation: Tensor, scale: Tensor) -> Tensor:
 
 
 def group_relative(
-    rewards: Tensor,
+    rewards: _Numbers,
     groups: _Groups,
     *,
     scale: Literal["group", "batch", "none"] = "group",
@@ -112,7 +133,7 @@ def group_relative(
         eps: added to the standard deviation.
 
     Example:
-        >>> group_relative(torch.tensor([1.0, 0.0, 0.7, 0.7]), 2, scale="none")
+        >>> group_relative([1.0, 0.0, 0.7, 0.7], 2, scale="none")
         tensor([ 0.5000, -0.5000,  0.0000,  0.0000])
     """
     _checks.choice("scale", scale, ("group", "batch", "none"))
@@ -126,7 +147,7 @@ def group_relative(
     return _like(_divided(spread.deviation, variance.sqrt() + eps), rewards)
 
 
-def leave_one_out(rewards: Tensor, groups: _Groups) -> Tensor:
+def leave_one_out(rewards: _Numbers, groups: _Groups) -> Tensor:
     """RLOO's advantages: `R` minus the mean of the group's other rewards, or 0 if it has none.
 
     The arguments are those of `group_relative`.
@@ -136,14 +157,14 @@ def leave_one_out(rewards: Tensor, groups: _Groups) -> Tensor:
     return _like(_divided(deviation * count, count - 1), rewards)
 
 
-def weighted_sum(rewards: Tensor, weights: Sequence[float] | Tensor | None = None) -> Tensor:
+def weighted_sum(rewards: _Numbers, weights: Sequence[float] | Tensor | None = None) -> Tensor:
     """One reward per sample from several, `[B, K]` to `[B]`. Weights are 1 by default.
 
     A NaN entry is skipped, and a sample with only NaN entries gives NaN.
     """
     values = _finite(_read(rewards, "[B, K]"))
     if weights is not None:
-        factors = torch.as_tensor(weights, dtype=torch.float64).detach().cpu()
+        factors = _on_host("weights", weights)
         _checks.shaped("weights", factors, values.shape[1:], like="a row of rewards")
         if not factors.isfinite().all():
             raise ValueError(f"weights must be finite, got {factors.tolist()}")
@@ -152,7 +173,7 @@ def weighted_sum(rewards: Tensor, weights: Sequence[float] | Tensor | None = Non
 
 
 def gdpo(
-    rewards: Tensor,
+    rewards: _Numbers,
     groups: _Groups,
     *,
     weights: Sequence[float] | Tensor | None = None,
@@ -199,9 +220,9 @@ def _discounted(terms: Tensor, live: Tensor, rate: float) -> Tensor:
     return _from_the_end(terms.where(live, 0.0), torch.ones_like(terms).masked_fill(live, rate))
 
 
-def _per_token(rewards: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _per_token(rewards: Tensor, mask: _Numbers) -> tuple[Tensor, Tensor, Tensor]:
     """Rewards on the tokens; the live tokens; and those of them whose sequence was scored."""
-    census = Census(_checks.tensor("mask", mask).detach().cpu())
+    census = Census(_on_host("mask", mask))
     census.finish()
     live = census.mask
     if live.dim() != 2 or rewards.shape not in (live.shape, live.shape[:1]):
@@ -223,7 +244,7 @@ def _whitened(values: Tensor, scored: Tensor) -> Tensor:
 
 
 def reinforce_plus_plus(
-    rewards: Tensor, mask: Tensor, *, gamma: float = 1.0, groups: _Groups | None = None
+    rewards: _Numbers, mask: _Numbers, *, gamma: float = 1.0, groups: _Groups | None = None
 ) -> Tensor:
     """REINFORCE++: each token's discounted reward to go, standardised over all live tokens.
 
@@ -238,13 +259,13 @@ def reinforce_plus_plus(
     if groups is not None:
         values = group_relative(values, groups, scale="none").where(~values.isnan(), torch.nan)
     values, _, scored = _per_token(values, mask)
-    return _like(_whitened(_discounted(values, scored, gamma), scored), rewards)
+    return _like(_whitened(_discounted(values, scored, gamma), scored), rewards, mask)
 
 
 def gae(
-    rewards: Tensor,
-    values: Tensor,
-    mask: Tensor,
+    rewards: _Numbers,
+    values: _Numbers,
+    mask: _Numbers,
     *,
     gamma: float = 1.0,
     lam: float = 1.0,
@@ -264,11 +285,10 @@ def gae(
     _checks.number("lam", lam, at_least=0, at_most=1)
     _checks.flag("whiten", whiten)
     earned, live, scored = _per_token(_read(rewards, "[B]", "[B, T]"), mask)
-    _checks.shaped("values", _checks.floats("values", values), live.shape, like="mask")
-    here = values.detach().cpu().double().where(live, 0.0)
+    here = _checks.shaped("values", _on_host("values", values), live.shape, "mask").where(live, 0.0)
     if not here.isfinite().all():
         raise ValueError("values must be finite at live positions")
     following = torch.nn.functional.pad(_discounted(here, live, 0.0), (0, 1))[:, 1:]
     raw = _discounted(earned + gamma * following - here, scored, gamma * lam).where(scored, 0.0)
     advantages = _whitened(raw, scored) if whiten else raw
-    return Estimates(_like(advantages, rewards), _like(raw + here, rewards))
+    return Estimates(*(_like(x, rewards, values, mask) for x in (advantages, raw + here)))

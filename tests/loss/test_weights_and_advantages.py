@@ -2,6 +2,7 @@
 
 import statistics
 
+import numpy as np
 import pytest
 import torch
 
@@ -155,3 +156,29 @@ def test_several_rewards():
 def test_bad_advantage_arguments(rewards, groups, message):
     with pytest.raises(ValueError, match=message):
         advantages.group_relative(rewards, groups)
+
+
+ROWS, LIVE = [[1.0, 0.0], [0.0, 2.0], [0.5, NAN], [0.0, 0.25]], [[1, 1], [1, 0], [1, 0], [1, 1]]
+CALLS = {
+    "group_relative": lambda x: advantages.group_relative(x([1.0, 0, 1, 0]), 2, scale="batch"),
+    "leave_one_out": lambda x: advantages.leave_one_out(x([1, 0, 1, 1]), "abab"),
+    "weighted_sum": lambda x: advantages.weighted_sum(x(ROWS), x([2, 1])),
+    "gdpo": lambda x: advantages.gdpo(x(ROWS), 2),
+    "reinforce_plus_plus": lambda x: advantages.reinforce_plus_plus(x(ROWS), x(LIVE)),
+    "gae": lambda x: advantages.gae(x([1.0, 0, 1, 0]), x(ROWS), x(LIVE)).advantages,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_advantages_take_lists_and_arrays_whatever_the_default_device(name):
+    expected = CALLS[name](torch.tensor)
+    assert expected.any()
+    for form in list, np.float32, lambda x: list(torch.tensor(x, device="cpu")):
+        with torch.device("meta"):
+            torch.testing.assert_close(CALLS[name](form), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rewards", [None, "10", [1.0, None], [[1.0], [0.0, 1.0]], {1.0, 0.0}])
+def test_rewards_that_are_not_numbers_are_named(rewards):
+    with pytest.raises(TypeError, match=r"^rewards must be a tensor, or a list of numbers"):
+        advantages.group_relative(rewards, 2)

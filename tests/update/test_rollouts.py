@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -105,6 +106,12 @@ def test_it_keeps_its_own_copy_and_can_be_extended():
         ({"old_logp": [[-1] * 3, [-1] * 3]}, "rollout 1: its old_logp has 3 entries"),
         ({"old_logp": [-1, -1]}, "rollout 0: its old_logp must be a list of numbers"),
         ({"ref_logp": [[-1] * 3, [-1, -math.inf]]}, "rollout 1: its ref_logp has -inf at token 1"),
+        ({"old_logp": [[-1] * 3, [-1, -9999]]}, "rollout 1: its old_logp has -9999.0 at token 1"),
+        ({"sampler_logp": [[-1, -1, -9999.0], [-1] * 2]}, "rollout 0: .* token 2 .* Give NaN"),
+        (
+            {"ref_logp": [[-1] * 3, torch.tensor([-9999, -1]).bfloat16()]},
+            "rollout 1: its ref_logp has -9984.0 at token 0 .* mark for an unknown value",
+        ),
         ({"support": [[[7], [8], [2]], [[9], [3]]]}, "rollout 1: .* 2 at token 1 .* support lacks"),
         ({"groups": [0, "a"]}, "rollout 1: its groups must be an integer"),
         ({"extras": {"x": [1, [1, 2, 3]]}}, r"rollout 1: its extras\['x'\] has 3 entries"),
@@ -120,8 +127,8 @@ def test_a_bad_rollout_is_named(change, message):
 
 
 def test_masked_positions_may_hold_anything():
-    junk = [[-1, math.nan, -1], [-1, math.inf]]
-    assert len(ph.Rollouts(**PAIR, mask=[[1, 0, 1], [True, False]], old_logp=junk)) == 2
+    junk = [[-9999, math.nan, -1], [-1, math.inf]]
+    assert len(ph.Rollouts(**PAIR, mask=[[0, 0, 1], [True, False]], old_logp=junk)) == 2
 
 
 @pytest.mark.parametrize(
@@ -140,3 +147,41 @@ def test_what_the_model_cannot_take_raises_before_any_gradient(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ph.forward_backward(model, rollouts, ph.objectives.dapo(), packing=ph.Packing(max_tokens=1))
     assert all(p.grad is None for p in model.parameters())
+
+
+def own_objective(field):
+    def fn(tokens):
+        return -tokens.advantages * (tokens.logp - getattr(tokens, field)).exp()
+
+    return ph.Objective(fn, reduction="token_mean", scope="token")
+
+
+CORRECTED = ph.objectives.with_sampler_correction(ph.objectives.dapo())
+
+
+@pytest.mark.parametrize(
+    ("objective", "gap", "change", "count"),
+    [
+        (ph.objectives.dapo(), 0.5, {}, 1),
+        (ph.objectives.clip_cov(fraction=0.5, cov_low=-9), 0.5, {}, 1),
+        (own_objective("old_logp"), 0.5, {}, 1),
+        (ph.objectives.dapo(), 0.02, {}, 0),
+        (ph.objectives.dapo(), 0.5, {"old_logp": [[-1] * 3, [-1] * 2]}, 0),
+        (ph.objectives.cross_entropy(), 0.5, {}, 0),
+        (own_objective("sampler_logp"), 0.5, {}, 0),
+        (CORRECTED, 0.5, {}, 0),
+        (CORRECTED, 0.5, {"advantages": [0, 0]}, 0),
+    ],
+)
+def test_a_stale_sampler_that_nothing_corrects_warns_once(objective, gap, change, count):
+    pytest.importorskip("transformers")
+    model = models.build("llama")
+    sampler_logp = [x.logp - gap for x in ph.score(model, ph.Rollouts(**PAIR))]
+    rollouts = ph.Rollouts(**PAIR | change, sampler_logp=sampler_logp)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            ph.forward_backward(model, rollouts, objective)
+    stale = [x.filename for x in caught if "sampler_logp is 0.5 nats" in str(x.message)]
+    assert stale == [__file__] * count
+    assert len(caught) == count

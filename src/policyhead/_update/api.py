@@ -53,6 +53,10 @@ def forward_backward(
 
     Raises:
         ValueError: for a bad rollout, which it names, before any gradient is touched.
+
+    Warns:
+        UserWarning: once for each model, if the rollouts have no `old_logp`, and a `sampler_logp`
+            that is far from the model's and that the objective ignores.
     """
     _checks.instance("objective", objective, Objective)
     _checks.flag("entropy", entropy)

@@ -233,7 +233,7 @@ class Passes:
                     self.keep(ran.result, ran.rows)
         finally:
             _accumulation.reshard(self.runner.wrapper)
-        return self.by_rollout()
+        return self.by_rollout(self.all_scores())
 
     def keep(self, logprobs: LogProbs, rows: Tensor) -> None:
         rows = upload(rows, self.layout.device)
@@ -249,9 +249,9 @@ class Passes:
         """What all ranks have kept, by the fields of `LogProbs`. Every rank must call it."""
         return {name: _ranks.summed(x, self.group) for name, x in self._scores.items()}
 
-    def by_rollout(self) -> list[LogProbs]:
-        """The scores of the rollouts that this rank gave, in order. Every rank must call it."""
-        lengths, scores = self.table.completion_lengths.tolist(), self.all_scores()
+    def by_rollout(self, scores: dict[str, Any]) -> list[LogProbs]:
+        """From `all_scores`, those of the rollouts that this rank gave, in order."""
+        lengths = self.table.completion_lengths.tolist()
         parts = zip(*(x.split(lengths)[self.own] for x in scores.values()), strict=True)
         shared: dict[str, Any] = {
             "dropped_share": self._dropped,

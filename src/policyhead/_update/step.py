@@ -1,6 +1,7 @@
 """One optimizer step's gradient, as a sum over passes."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -18,8 +19,12 @@ from policyhead._packing.plan import Pass
 from policyhead._update.passes import Passes
 from policyhead._update.table import Table
 from policyhead.integrations._accumulation import Accumulation
-from policyhead.integrations._layout import forked_random_state
+from policyhead.integrations._layout import forked_random_state, warnings_given
 from policyhead.objectives import cross_entropy
+
+# A mean gap, in nats per token, that is taken for other weights or another temperature. It is a
+# judgement: a sampler that only rounds differently in 16 bits should stay well below it.
+_STALE_GAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,12 @@ class _WholeObjective:
         grads = torch.autograd.grad(
             self.out.loss, list(leaves.values()), retain_graph=True, allow_unused=True
         )
-        self._grads = {x: grad for x, grad in zip(leaves, grads, strict=True) if grad is not None}
+        self.grads = {x: grad for x, grad in zip(leaves, grads, strict=True) if grad is not None}
 
     def surrogate(self, scores: LogProbs, rows: Tensor) -> Tensor:
         """A loss that gives one pass's scores the gradient that they have in the whole."""
         rows = upload(rows, scores.logp.device)
-        terms = [(getattr(scores, name) * grad[rows]).sum() for name, grad in self._grads.items()]
+        terms = [(getattr(scores, name) * grad[rows]).sum() for name, grad in self.grads.items()]
         return torch.stack(terms).sum()
 
 
@@ -244,9 +249,43 @@ class Step:
             loss = loss + self.router.coef * balance
             metrics += Metrics._of({"router_loss": balance[None]})
         skipped = self._ties if passes.packing.ties == "skip" else set()
-        numbered = enumerate(passes.by_rollout(), passes.own.start)
+        scores = passes.all_scores()
+        self._warn_if_stale(scores, metrics)
+        numbered = enumerate(passes.by_rollout(scores), passes.own.start)
         logprobs = [None if number in skipped else x for number, x in numbered]
         return StepOutput(loss, metrics, logprobs, self._work())
+
+    def _warn_if_stale(self, scores: dict[str, Any], metrics: Metrics) -> None:
+        """Without `old_logp` the ratio is 1, however far the sampler is from the model."""
+        given = warnings_given(self.passes.runner.model)
+        if "old_logp" in self._columns or not self.objective.needs_advantages or "stale" in given:
+            return
+        gap = float(metrics.get("sampler_gap", 0.0))  # a host sync, only with a `sampler_logp`
+        if gap > _STALE_GAP and self._ignores_sampler(scores):
+            given.add("stale")
+            warnings.warn(
+                f"policyhead: sampler_logp is {gap:.2g} nats per token from the model's "
+                "log-probabilities, but there is no old_logp and this objective does not use "
+                "sampler_logp, so these rollouts are trained as if they were on-policy. Pass "
+                "those values as old_logp too, or use objectives.with_sampler_correction. If the "
+                "weights are the same, check the temperature, and start vLLM with "
+                "logprobs_mode='processed_logprobs'",
+                stacklevel=6,
+            )
+
+    def _ignores_sampler(self, scores: dict[str, Any]) -> bool:
+        """Whether a sampler equal to the model would have given the same gradient.
+
+        It is tried, not declared, so that it holds for a user's own objective too.
+        """
+        batch, grads = self._batch(slice(None)), []
+        for sampler_logp in batch.sampler_logp, scores["logp"]:
+            with forked_random_state(self.passes.layout.device):
+                whole = _WholeObjective(
+                    scores, replace(batch, sampler_logp=sampler_logp), self.objective
+                )
+            grads.append(whole.grads.get("logp", torch.zeros_like(scores["logp"])))
+        return bool(grads[0].any()) and torch.allclose(*grads, atol=0)
 
     def _work(self) -> Work:
         layout, schedules = self.passes.layout, [self.scored, self.trained]

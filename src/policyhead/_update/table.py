@@ -12,6 +12,8 @@ from policyhead import _ranks
 from policyhead._packing.packs import ranges
 
 ID_LISTS = ("support", "extra_ids")
+# Servers report a log-probability that they do not know as -9999, which bf16 rounds to this.
+_UNKNOWN_LOGP = -9984
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +99,10 @@ class Table:
             elif name not in ID_LISTS:
                 wrong = values.isinf() if name == "sampler_logp" else ~values.isfinite()
                 self._forbid_values(name, values, wrong & self.live, "must be finite")
+            if name in ("old_logp", "ref_logp", "sampler_logp"):
+                rule = "that is a server's mark for an unknown value, not a log-probability. "
+                rule += "Give NaN there" if name == "sampler_logp" else "Mask that token"
+                self._forbid_values(name, values, (values <= _UNKNOWN_LOGP) & self.live, rule)
         if "support" in self.columns:
             absent = (self.columns["support"] != self.targets[:, None]).all(1) & self.live
             rule = "its support lacks that id, so the sampler could not have drawn it"

@@ -187,13 +187,17 @@ _MEMORIES: "weakref.WeakKeyDictionary[nn.Module, _Memory]" = weakref.WeakKeyDict
 _STATES_KEPT = 8  # a trainer goes back and forth between modes and adapters
 
 
+def warnings_given(model: Any) -> set[str]:
+    """What has been said about this model, so that it is said once. The caller adds to it."""
+    return _MEMORIES.setdefault(model, _Memory()).warnings
+
+
 def warn_once(model: Any, note: str, stacklevel: int = 1) -> None:
     """For what costs speed and nothing else. `note` goes on from "this model"."""
-    memory = _MEMORIES.setdefault(model, _Memory())
-    if note not in memory.warnings:
+    if note not in warnings_given(model):
         message = f"policyhead: this {type(model).__name__} {note}. This costs only speed"
         warnings.warn(message, stacklevel=stacklevel + 1)
-        memory.warnings.add(note)
+        warnings_given(model).add(note)
 
 
 def _fallback_note(layout: Layout) -> list[str]:
