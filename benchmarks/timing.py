@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from policyhead import _measure
+from policyhead._runtime import measure as measuring
 
 Run = Callable[[], Mapping[str, Tensor]]
 _SETTLING_SECONDS = 0.3
@@ -42,7 +42,7 @@ class Result:
 
 def _error(name: str, value: Tensor, truth: Tensor) -> float:
     if name.startswith("d "):
-        return _measure.relative_error(value, truth)
+        return measuring.relative_error(value, truth)
     return float((value.detach() - truth).abs().max())
 
 
@@ -66,7 +66,7 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
             if not contest.takes_seconds:
                 run()  # compiles
             start = time.perf_counter()
-            peak, outputs = _measure.peak_bytes(run, device)
+            peak, outputs = measuring.peak_bytes(run, device)
         except ModuleNotFoundError as error:
             result.failure = f"needs {error.name}"
         except Exception as error:  # a peer's fault must not cost the others their run
@@ -82,7 +82,7 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
             is_timed = contest.takes_seconds and first > _TIMED_ONCE_ABOVE
             runs.append((result, None if is_timed else run, [first] * is_timed))
         results.append(result)
-    clock = _kernel_seconds if contest.kernel_time else _measure.seconds
+    clock = _kernel_seconds if contest.kernel_time else measuring.seconds
     for turn in range(rounds):
         # A card's clock answers to the last few tenths of a second, so no contender always
         # follows the same one, and each first runs until the clock has settled on its load.
@@ -91,7 +91,7 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
                 continue
             warmed = 0.0
             while warmed < _SETTLING_SECONDS and not contest.takes_seconds:
-                warmed += _measure.seconds(run, device)
+                warmed += measuring.seconds(run, device)
             calls = 1 if contest.takes_seconds else repeats
             times.append(statistics.median(clock(run, device) for _ in range(calls)))
     # Few long turns are taken, and now and then one meets a pause of 0.2 s on the host.

@@ -17,7 +17,7 @@ import policyhead as ph
 from benchmarks import step, update
 from benchmarks.timing import Contest, Result
 from benchmarks.workloads import WORKLOADS, Workload
-from policyhead import _measure
+from policyhead._runtime import measure
 
 
 def _tokenizer(vocab: int) -> Any:
@@ -100,7 +100,7 @@ def _in_turns(trainer: Any, label: str, device: torch.device) -> list[Result]:
         least = min(times)
         result = Result(f"{name}, {label}", 1000 * least, spread=(max(times) - least) / least)
         result.peak_gib = max(peaks[first::2]) / 2**30
-        result.errors = {"d model": _measure.relative_error(gradients[first - 2], gradients[0])}
+        result.errors = {"d model": measure.relative_error(gradients[first - 2], gradients[0])}
         results.append(result)
     return results
 

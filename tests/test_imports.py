@@ -14,9 +14,9 @@ PACKAGE = Path(policyhead.__file__).parent
 # Each part may import itself and the rows above its own. So the kernels and the head know no
 # objective, and nothing in the core knows a drop-in, a trainer or the command line.
 LAYERS = [
-    {"_checks", "_first_order", "_fullgraph", "_measure", "_operands", "_ranks"},
-    {"_eager", "_live"},
+    {"_runtime"},
     {"_kernels"},
+    {"_backends"},
     {"_head"},
     {"_loss", "_packing"},
     {"advantages", "objectives", "testing"},
@@ -73,12 +73,13 @@ def test_the_package_takes_only_patch_unpatch_and_the_update_from_the_leaves():
 
 @pytest.mark.parametrize("part", ["objectives", "advantages"])
 def test_objectives_know_no_vocabulary(part):
-    assert not parts_used_by(part) & {"_head", "_kernels", "_operands"}
+    assert not parts_used_by(part) & {"_head", "_backends", "_kernels"}
 
 
 @pytest.mark.parametrize("part", sorted(DEPTH.keys() - LEAVES | {"_update"}))
 def test_the_core_needs_only_torch(part):
-    assert libraries_used_by(part) <= {"torch", "triton" if part == "_kernels" else "torch"}
+    optional = {"triton"} if part in ("_kernels", "_backends") else set()
+    assert libraries_used_by(part) <= {"torch"} | optional
 
 
 def test_importing_loads_no_library_but_torch():

@@ -1,8 +1,7 @@
 """Rollouts to log-probabilities, policy losses and gradients, with each token computed once."""
 
 from policyhead import advantages, objectives, testing
-from policyhead._head.linear import linear_logprobs
-from policyhead._head.logits import token_logprobs
+from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Compute, Head, LogProbs
 from policyhead._loss.aggregate import ratio_clip_aggregate
 from policyhead._loss.batch import Batch

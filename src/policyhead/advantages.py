@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._live import Census
+from policyhead._runtime import checks
+from policyhead._runtime.live import DeviceChecks
 
 __all__ = [
     "Estimates",
@@ -34,7 +34,7 @@ _Numbers = Tensor | Sequence[Any]  # or a NumPy array
 def _on_host(name: str, numbers: _Numbers) -> Tensor:
     """In float64 and on the host, where sums by group have a fixed order."""
     if isinstance(numbers, Tensor):
-        return _checks.tensor(name, numbers).detach().cpu().double()
+        return checks.tensor(name, numbers).detach().cpu().double()
     try:
         if isinstance(numbers, list | tuple):  # whose rows may be tensors, on any device
             numbers = [x.tolist() if hasattr(x, "tolist") else x for x in numbers]
@@ -68,12 +68,12 @@ def _like(result: Tensor, rewards: _Numbers, *others: _Numbers) -> Tensor:
 
 def _group_numbers(groups: _Groups, count: int) -> Tensor:
     if not isinstance(groups, Iterable):
-        size = _checks.count("groups", groups)
+        size = checks.count("groups", groups)
         if count % size:
             raise ValueError(f"groups={size} does not divide the {count} rewards; pass ids instead")
         return torch.arange(count, device="cpu") // size
     if isinstance(groups, Tensor):
-        groups = _checks.shaped("groups", groups, torch.Size([count]), like="[B]").tolist()
+        groups = checks.shaped("groups", groups, torch.Size([count]), like="[B]").tolist()
     numbers: dict[Hashable, int] = {}
     keys = (key.item() if isinstance(key, Tensor) else key for key in groups)  # hashed by identity
     ids = [numbers.setdefault(key, len(numbers)) for key in keys]
@@ -136,9 +136,9 @@ def group_relative(
         >>> group_relative([1.0, 0.0, 0.7, 0.7], 2, scale="none")
         tensor([ 0.5000, -0.5000,  0.0000,  0.0000])
     """
-    _checks.choice("scale", scale, ("group", "batch", "none"))
-    _checks.flag("unbiased", unbiased)
-    _checks.number("eps", eps, at_least=0)
+    checks.choice("scale", scale, ("group", "batch", "none"))
+    checks.flag("unbiased", unbiased)
+    checks.number("eps", eps, at_least=0)
     values = _finite(_read(rewards, "[B]"))
     spread = _Spread.of(values, _group_numbers(groups, len(values)))
     if scale == "none":
@@ -165,7 +165,7 @@ def weighted_sum(rewards: _Numbers, weights: Sequence[float] | Tensor | None = N
     values = _finite(_read(rewards, "[B, K]"))
     if weights is not None:
         factors = _on_host("weights", weights)
-        _checks.shaped("weights", factors, values.shape[1:], like="a row of rewards")
+        checks.shaped("weights", factors, values.shape[1:], like="a row of rewards")
         if not factors.isfinite().all():
             raise ValueError(f"weights must be finite, got {factors.tolist()}")
         values = values * factors
@@ -222,9 +222,9 @@ def _discounted(terms: Tensor, live: Tensor, rate: float) -> Tensor:
 
 def _per_token(rewards: Tensor, mask: _Numbers) -> tuple[Tensor, Tensor, Tensor]:
     """Rewards on the tokens; the live tokens; and those of them whose sequence was scored."""
-    census = Census(_on_host("mask", mask))
-    census.finish()
-    live = census.mask
+    device_checks = DeviceChecks(_on_host("mask", mask))
+    device_checks.sync()
+    live = device_checks.mask
     if live.dim() != 2 or rewards.shape not in (live.shape, live.shape[:1]):
         raise ValueError(
             f"mask must be [B, T] and rewards [B, T] or [B], got {tuple(live.shape)} and "
@@ -254,7 +254,7 @@ def reinforce_plus_plus(
         gamma: the discount per live token.
         groups: as in `group_relative`. Subtracts each group's mean from `[B]` rewards first.
     """
-    _checks.number("gamma", gamma, at_least=0, at_most=1)
+    checks.number("gamma", gamma, at_least=0, at_most=1)
     values = _read(rewards, "[B]") if groups is not None else _read(rewards, "[B]", "[B, T]")
     if groups is not None:
         values = group_relative(values, groups, scale="none").where(~values.isnan(), torch.nan)
@@ -281,11 +281,11 @@ def gae(
         lam: the weight of later temporal differences.
         whiten: standardise the advantages, but not the returns, over all live tokens.
     """
-    _checks.number("gamma", gamma, at_least=0, at_most=1)
-    _checks.number("lam", lam, at_least=0, at_most=1)
-    _checks.flag("whiten", whiten)
+    checks.number("gamma", gamma, at_least=0, at_most=1)
+    checks.number("lam", lam, at_least=0, at_most=1)
+    checks.flag("whiten", whiten)
     earned, live, scored = _per_token(_read(rewards, "[B]", "[B, T]"), mask)
-    here = _checks.shaped("values", _on_host("values", values), live.shape, "mask").where(live, 0.0)
+    here = checks.shaped("values", _on_host("values", values), live.shape, "mask").where(live, 0.0)
     if not here.isfinite().all():
         raise ValueError("values must be finite at live positions")
     following = torch.nn.functional.pad(_discounted(here, live, 0.0), (0, 1))[:, 1:]

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._head.records import LogProbs
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import policy_loss
 from policyhead._loss.objective import Objective
+from policyhead._runtime import checks
 
 __all__ = ["check_objective"]
 
@@ -166,8 +166,8 @@ def check_objective(
         >>> from policyhead import objectives
         >>> check_objective(objectives.gspo())
     """
-    _checks.instance("objective", objective, Objective)
-    _checks.count("num_extra_ids", num_extra_ids, at_least=0)
+    checks.instance("objective", objective, Objective)
+    checks.count("num_extra_ids", num_extra_ids, at_least=0)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for drift in (0.3, 1e-4):  # most tokens are clipped at one, and few at the other

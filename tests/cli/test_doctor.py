@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
+from policyhead._backends import interface as backend
 from policyhead._cli import main, probe
-from policyhead._head import backend
 
 GPU = torch.cuda.is_available()
 

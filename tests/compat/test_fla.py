@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 
-from policyhead._head import backend
+from policyhead._backends import interface as backend
 from policyhead.compat import fla
 from tests.support import compat_originals, reference
 from tests.support.helpers import assert_grad, assert_grads, assert_values

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from policyhead._head import backend
+from policyhead._backends import interface as backend
 from policyhead.compat import liger
 from tests.support import ranks, reference
 from tests.support.compat_originals import liger as original

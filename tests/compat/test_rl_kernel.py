@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from policyhead._head import backend
+from policyhead._backends import interface as backend
 from policyhead.compat import rl_kernel
 from tests.support import ranks, reference
 from tests.support.helpers import assert_grad, assert_grads, assert_values

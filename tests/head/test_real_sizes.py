@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import policyhead as ph
-from policyhead import _measure, objectives
-from policyhead._head import backend
+from policyhead import objectives
+from policyhead._backends import interface as backend
+from policyhead._runtime import measure
 from tests.support import reference
 from tests.support.helpers import DTYPES, Place, Problem, assert_grad, assert_grads, assert_values
 
@@ -185,7 +186,7 @@ def test_a_long_rollout_with_few_live_rows_and_a_frozen_head():
         out = ph.linear_logprobs(hidden, weight, batch.targets, mask=batch.mask, entropy=True)
         return out.logp, *torch.autograd.grad(out.logp.sum(), hidden)
 
-    peak, (logp, grad) = _measure.peak_bytes(run, CUDA)
+    peak, (logp, grad) = measure.peak_bytes(run, CUDA)
     assert peak - grad.nbytes < 1.6 * 2**30  # fp32 accumulators for d weight would take 2.32 GiB
     alone = ph.linear_logprobs(hidden[batch.mask], weight, batch.targets[batch.mask]).logp
     assert torch.equal(logp[batch.mask], alone)

@@ -7,8 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import policyhead as ph
-from policyhead import _measure, objectives
-from policyhead._head import matrices
+from policyhead import objectives
+from policyhead._backends import matmul as matrices
+from policyhead._runtime import measure
 from tests.support.helpers import Place, Problem, assert_values
 
 N, H, V = 96, 16, 400
@@ -146,7 +147,7 @@ def test_scratch_stays_within_the_workspace(real_place, case, workspace):
 
     if real_place.device.type == "cuda":
         run()  # cuBLAS allocates a workspace of its own, once
-    peak, grads = _measure.peak_bytes(run, real_place.device)
+    peak, grads = measure.peak_bytes(run, real_place.device)
     per_token_vectors = 128 * problem.targets.numel()
     assert peak <= workspace + sum(grad.nbytes for grad in grads) + per_token_vectors
 
@@ -161,7 +162,7 @@ def test_token_logprobs_copies_no_logits(real_place):
         out = ph.token_logprobs(logits, targets, entropy=True, compute=compute)
         torch.autograd.grad((out.logp + out.entropy).sum(), logits)
 
-    assert _measure.peak_bytes(run, real_place.device)[0] <= (1 << 20) + 128 * 800
+    assert measure.peak_bytes(run, real_place.device)[0] <= (1 << 20) + 128 * 800
 
 
 def test_a_workspace_that_is_too_small_names_the_smallest_which_then_works(place):

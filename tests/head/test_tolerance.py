@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import policyhead as ph
-from policyhead import _measure, objectives
+from policyhead import objectives
+from policyhead._runtime import measure
 from tests.head.test_schedules import Matmuls
 from tests.support import reference
 from tests.support.helpers import Place, Problem, assert_grad, assert_grads, assert_values
@@ -121,7 +122,7 @@ def test_scratch_stays_within_the_workspace(real_place, workspace):
         return torch.autograd.grad(out.loss, problem.leaves)
 
     step()
-    peak, grads = _measure.peak_bytes(step, real_place.device)
+    peak, grads = measure.peak_bytes(step, real_place.device)
     assert peak <= workspace + sum(grad.nbytes for grad in grads) + 128 * problem.targets.numel()
 
 

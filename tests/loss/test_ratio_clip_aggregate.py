@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import policyhead as ph
-from policyhead import _measure
+from policyhead._runtime import measure
 from tests.support import reference
 from tests.support.helpers import DTYPES, Place, assert_grad, assert_values
 
@@ -118,7 +118,7 @@ def test_four_million_tokens_on_triton():
             ratio, advantages, mask, penalty_terms=penalty, penalty_coef=1
         )
 
-    peak, first = _measure.peak_bytes(forward, place.device)
+    peak, first = measure.peak_bytes(forward, place.device)
     assert peak <= 0.3 * 2**20
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import policyhead as ph
-from policyhead import _measure, advantages
+from policyhead import advantages
 from policyhead import objectives as o
 from policyhead._loss.objective import REDUCTIONS
+from policyhead._runtime import measure
 from tests.support.helpers import Place, Problem
 
 CPU = Place("torch", torch.device("cpu"))
@@ -88,7 +89,7 @@ def test_work_follows_the_tokens(route):
 def scratch(run, device):
     if device.type == "cuda":
         run()  # cuBLAS allocates a workspace of its own, once
-    peak, grads = _measure.peak_bytes(run, device)
+    peak, grads = measure.peak_bytes(run, device)
     return peak - sum(grad.nbytes for grad in grads)
 
 

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from policyhead._operands import AttentionRules
 from policyhead._packing import packs
 from policyhead._packing.attention import tree_attention
+from policyhead._runtime.operands import AttentionRules
 
 
 def random_sequences(seed, count, longest):

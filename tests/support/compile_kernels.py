@@ -12,8 +12,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from policyhead._kernels import aggregate, attention_launch, backend, completions, settings
-from policyhead._operands import AttentionRules, LogitRows, Projection, Rows, Slopes
+from policyhead._backends import triton as backend
+from policyhead._backends import triton_attention
+from policyhead._kernels import aggregate, completions, settings
+from policyhead._runtime.operands import (
+    AttentionRules,
+    LogitGradCoefs,
+    LogitRows,
+    TokenOperand,
+    VocabOperand,
+)
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), settings.Gpu("cuda", 8, 108, 163 << 10)),
@@ -46,10 +54,10 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
     """`full` turns on every option of the head."""
     kernels = backend.TritonBackend(1 << 30)
     ids, vector = torch.zeros(n, dtype=torch.int64), torch.ones(n)
-    rows = Rows(torch.empty(n, H, dtype=dtype), ids, vector)
+    rows = TokenOperand(torch.empty(n, H, dtype=dtype), ids, vector)
     options = (torch.empty(V, dtype=dtype), 30.0, True) if full else (None, None, False)
-    projection = Projection(torch.empty(V, H, dtype=dtype), *options)
-    slopes = Slopes(vector, vector if full else None, vector)
+    projection = VocabOperand(torch.empty(V, H, dtype=dtype), *options)
+    slopes = LogitGradCoefs(vector, vector if full else None, vector)
     out = torch.empty(n, V, dtype=dtype)
     kernels.odds(rows, projection, True, None if dtype == torch.float16 else out)
     kernels.raw_grads(rows, projection, vector, slopes, out)
@@ -82,10 +90,10 @@ def launch_attention(width, full, n=2000):
     ends, positions = torch.full((n,), n, dtype=torch.int32), torch.arange(n, dtype=torch.int32)
     rules = AttentionRules(ends, positions, 5 if full else None, 0.1, 3.0 if full else None)
     query, key = (torch.empty(n, heads, width, dtype=torch.bfloat16) for heads in (4, 2))
-    out, log_sums = attention_launch.forward(
+    out, log_sums = triton_attention.forward(
         query, key, key, torch.ones(4) if full else None, rules
     )
-    attention_launch.backward(query, key, key, out, log_sums, out, rules)
+    triton_attention.backward(query, key, key, out, log_sums, out, rules)
 
 
 def main(name):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from policyhead._head import backend
+from policyhead._backends import interface as backend
 from tests.support import training
 from tests.support.training import run
 

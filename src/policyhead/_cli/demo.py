@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import policyhead as ph
-from policyhead import _measure
+from policyhead._backends import interface as backend
 from policyhead._cli import errors, plain, rollouts
-from policyhead._head import backend
+from policyhead._runtime import measure
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # loss, logp, d hidden, d weight
 _ROW = "{:<22}{:>10}{:>10}{:>12}{:>12}{:>12}{:>12}"
@@ -68,8 +68,8 @@ def _report(name: str, work: Callable[[], Outputs], exact: Outputs) -> None:
     device = exact[0].device
     if device.type == "cuda":
         work()  # compiles the kernels
-    peak, (loss, logp, d_hidden, d_weight) = _measure.peak_bytes(work, device)
-    seconds = min(_measure.seconds(work, device) for _ in range(5 if device.type == "cuda" else 1))
+    peak, (loss, logp, d_hidden, d_weight) = measure.peak_bytes(work, device)
+    seconds = min(measure.seconds(work, device) for _ in range(5 if device.type == "cuda" else 1))
     print(
         _ROW.format(
             name,
@@ -77,8 +77,8 @@ def _report(name: str, work: Callable[[], Outputs], exact: Outputs) -> None:
             f"{peak / 2**20:,.0f}",
             f"{loss:.6f}",
             f"{(logp - exact[1]).abs().max():.1e}",
-            f"{_measure.relative_error(d_hidden, exact[2]):.3%}",
-            f"{_measure.relative_error(d_weight, exact[3]):.3%}",
+            f"{measure.relative_error(d_hidden, exact[2]):.3%}",
+            f"{measure.relative_error(d_weight, exact[3]):.3%}",
         ),
         flush=True,
     )

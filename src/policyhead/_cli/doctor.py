@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 import policyhead as ph
+from policyhead._backends import interface as backend
 from policyhead._cli import probe
 from policyhead._cli.errors import UserError, first_line
-from policyhead._head import backend
 
 _NEIGHBOURS = ("transformers", "accelerate", "trl", "verl")
 _ROW = "{:<20}{:<10}{:>10}{:>10}  {}"

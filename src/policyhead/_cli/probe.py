@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import policyhead as ph
-from policyhead import _measure
+from policyhead._backends.interface import BackendName
 from policyhead._cli import plain
-from policyhead._head.backend import BackendName
+from policyhead._runtime import measure
 
 LOGP_LIMIT = 1e-4  # logits rounded to 16 bits would miss it
 GRADIENT_LIMITS = {"bfloat16": 5e-3, "float16": 6e-4, "float32": 1e-5}
@@ -90,5 +90,5 @@ def errors(
             yield call.__name__, "logp", float((logp - exact_logp).abs().max()), LOGP_LIMIT
             grads = torch.autograd.grad(_LOSS_SCALE * out.loss, leaves)
             for name, grad, exact in zip(inputs, grads, exact_grads, strict=True):
-                error = _measure.relative_error(grad.cpu(), exact)
+                error = measure.relative_error(grad.cpu(), exact)
                 yield call.__name__, f"d {name}", error, GRADIENT_LIMITS[dtype]

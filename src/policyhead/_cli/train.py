@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch.distributed as dist
 
-from policyhead import _ranks
 from policyhead._cli.errors import UserError
+from policyhead._runtime import collectives
 from policyhead._train import locations, sums, toml
 from policyhead._train.config import flag
 from policyhead._train.errors import is_first_process, note
@@ -153,7 +153,7 @@ def run(options: argparse.Namespace) -> None:
     except TrainError as error:
         raise UserError(str(error)) from error
     finally:
-        if _ranks.has_default_group():
+        if collectives.has_default_group():
             dist.destroy_process_group()
     if is_first_process():
         print(_summary(result))

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from policyhead._backends.matmul import padded_empty, spans
 from policyhead._head import shards, stored, two_pass
 from policyhead._head.job import Job, Operands
-from policyhead._head.matrices import padded_empty, spans
 from policyhead._head.scoring import Gradients, Swept
 from policyhead._head.softmax import Entries, Upstream
 

@@ -6,20 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._head import backend as backends
+from policyhead._backends import interface as backends
+from policyhead._backends.matmul import as_rows
 from policyhead._head import listed, plan, request, softmax
-from policyhead._head.matrices import as_rows
 from policyhead._head.records import Compute
 from policyhead._head.request import Query, Request
 from policyhead._head.scoring import Gradients, Swept
 from policyhead._head.softmax import Entries, Upstream
-from policyhead._live import Census, Live
-from policyhead._operands import LogitRows
+from policyhead._runtime import checks
+from policyhead._runtime.live import DeviceChecks, LiveIndex
+from policyhead._runtime.operands import LogitRows
+from policyhead._runtime.torch_modes import working_on
 
 
 def check_shapes(logits: Tensor, query: Query, compute: Compute) -> None:
-    query.check_shapes("logits", _checks.floats("logits", logits))
+    query.check_shapes("logits", checks.floats("logits", logits))
     if logits.shape[-1] == 0:
         raise ValueError(f"logits must have at least one column, got {tuple(logits.shape)}")
     request.check_rounding(compute.round_logits, logits.dtype)
@@ -28,15 +29,15 @@ def check_shapes(logits: Tensor, query: Query, compute: Compute) -> None:
 
 def prepare(
     logits: Tensor, query: Query, compute: Compute
-) -> tuple[Live, Callable[[Tensor], "LogitSource"]]:
+) -> tuple[LiveIndex, Callable[[Tensor], "LogitSource"]]:
     spare = plan.limits_for(logits.device).spare
     name = backends.choose(compute.backend, logits.device, logits.dtype)
     backend = backends.create(name, min(spare, compute.workspace_bytes or spare))
-    census = Census.of(query.targets, query.mask)
-    query.check_values(census, logits.shape[-1], backend)
-    with backends.working_on(logits.device):
-        live = census.finish()
-    checked = query.request(live, backend, _checks.wide(logits.dtype))
+    device_checks = DeviceChecks.of(query.targets, query.mask)
+    query.check_values(device_checks, logits.shape[-1], backend)
+    with working_on(logits.device):
+        live = device_checks.sync()
+    checked = query.request(live, backend, checks.accum_dtype(logits.dtype))
     return live, functools.partial(LogitSource, checked, compute.overwrite_logits)
 
 

@@ -7,20 +7,21 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._head import backend as backends
+from policyhead._backends import interface as backends
+from policyhead._backends.matmul import Selection, as_rows, multiply, size, sums_in_fp32
 from policyhead._head import plan, request, shards
-from policyhead._head.matrices import Selection, as_rows, multiply, size, sums_in_fp32
 from policyhead._head.plan import Costs, Plan, Wanted
 from policyhead._head.records import Compute, Head, checked_compute
 from policyhead._head.request import Query, Request
-from policyhead._live import Census, Live
-from policyhead._operands import Projection, Rows
+from policyhead._runtime import checks
+from policyhead._runtime.live import DeviceChecks, LiveIndex
+from policyhead._runtime.operands import TokenOperand, VocabOperand
+from policyhead._runtime.torch_modes import working_on
 
 
 def _check_head(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """Sharding can change these shapes between calls."""
-    _checks.floats("head weight", weight, hidden.device)
+    checks.floats("head weight", weight, hidden.device)
     if weight.dim() != 2 or (weight.numel() == 0 and head.group is None):
         raise ValueError(
             f"head weight must be [V, H], got shape {tuple(weight.shape)}. If ZeRO-3 or FSDP has "
@@ -33,8 +34,8 @@ def _check_head(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None)
             f"got {tuple(weight.shape)}"
         )
     if bias is not None:
-        _checks.floats("bias", bias, hidden.device)
-        _checks.shaped("bias", bias, weight.shape[:1], like="the weight's first axis")
+        checks.floats("bias", bias, hidden.device)
+        checks.shaped("bias", bias, weight.shape[:1], like="the weight's first axis")
     if head.group is None and (head.vocab_size or 0) > weight.shape[0]:
         raise ValueError(f"vocab_size={head.vocab_size} exceeds the weight's {len(weight)} rows")
 
@@ -75,7 +76,7 @@ class Call:
             hidden = shards.local_part("hidden", hidden, head.group, cut=False)
             weight = shards.local_part("head weight", weight, head.group)
             bias = shards.local_part("bias", bias, head.group)
-        query.check_shapes("hidden", _checks.floats("hidden", hidden))
+        query.check_shapes("hidden", checks.floats("hidden", hidden))
         _check_head(head, hidden, weight, bias)
         self.inputs = (hidden, weight, bias)
         recording = torch.is_grad_enabled()
@@ -86,7 +87,7 @@ class Call:
         request.check_rounding(self.compute.round_logits, self.dtype)
 
     def _costs(self, vocab: int, odds_dtype: torch.dtype, fused: bool) -> Costs:
-        (hidden, weight, bias), sum_dtype = self.inputs, _checks.wide(self.dtype)
+        (hidden, weight, bias), sum_dtype = self.inputs, checks.accum_dtype(self.dtype)
         sum_size = sum_dtype.itemsize
         copies = 0 if _usable(weight, self.dtype) else weight.numel() * self.dtype.itemsize
         if bias is not None:
@@ -99,18 +100,22 @@ class Call:
             vocab, weight.shape[1], odds_dtype.itemsize, sum_size, copies, accumulators, fused
         )
 
-    def _shard(self, census: Census) -> shards.Shard | None:
+    def _shard(self, device_checks: DeviceChecks) -> shards.Shard | None:
         head, rows = self.head, self.inputs[1].shape[0]
         if head.group is None:
             return None
-        start = None if _checks.is_dtensor(head.weight) else head.vocab_start
-        targets = self.query.targets.long().where(census.mask, -1)
+        start = None if checks.is_dtensor(head.weight) else head.vocab_start
+        targets = self.query.targets.long().where(device_checks.mask, -1)
         return shards.locate(head.group, start, rows, head.vocab_size, targets)
 
-    def job(self, census: Census, finish: Callable[[Census], Live] = Census.finish) -> "Job":
-        """Add the head's rules to `census`, and have `finish` read it from the device."""
+    def job(
+        self,
+        device_checks: DeviceChecks,
+        finish: Callable[[DeviceChecks], LiveIndex] = DeviceChecks.sync,
+    ) -> "Job":
+        """Add the head's rules to `device_checks`, and have `finish` read it from the device."""
         head, compute, device = self.head, self.compute, self.inputs[0].device
-        shard, sum_dtype = self._shard(census), _checks.wide(self.dtype)
+        shard, sum_dtype = self._shard(device_checks), checks.accum_dtype(self.dtype)
         vocab = (head.vocab_size or self.inputs[1].shape[0]) if shard is None else shard.rows
         name = backends.choose(compute.backend, device, self.dtype)
         narrow = name == "triton" or sums_in_fp32(device, self.dtype)
@@ -120,9 +125,9 @@ class Call:
             costs, plan.limits_for(device), compute.workspace_bytes, bool(compute.tolerance)
         )
         backend = backends.create(name, schedule.spare)
-        self.query.check_values(census, vocab if shard is None else shard.vocab, backend)
-        with backends.working_on(device):
-            live = finish(census)
+        self.query.check_values(device_checks, vocab if shard is None else shard.vocab, backend)
+        with working_on(device):
+            live = finish(device_checks)
         return Job(
             **vars(self.query.request(live, backend, sum_dtype, head.logit_scale, shard)),
             vocab=vocab,
@@ -167,7 +172,7 @@ class Operands:
         if not _usable(real, job.dtype):
             real = real.new_empty(real.shape, dtype=job.dtype).copy_(real)
         real_bias = None if bias is None else bias.detach()[: job.vocab].contiguous()
-        self.projection = Projection(real, real_bias, job.cap, job.rounded)
+        self.projection = VocabOperand(real, real_bias, job.cap, job.rounded)
         # Triton picks its loads, and with them its order of summation, by a pointer's alignment.
         ready = hidden.dtype == job.dtype and hidden.is_contiguous() and hidden.data_ptr() % 16 == 0
         self.in_place = ready and job.live.dense
@@ -185,9 +190,9 @@ class Operands:
         self.backend.copy_rows(matrix, out, factors=factors, source_rows=places[rows])
         return out
 
-    def rows(self, rows: Selection) -> Rows:
+    def rows(self, rows: Selection) -> TokenOperand:
         hidden = self.scaled_hidden(rows, None, self.job.dtype)
-        return Rows(hidden, self.job.targets[rows], self.job.scales[rows])
+        return TokenOperand(hidden, self.job.targets[rows], self.job.scales[rows])
 
     def accumulators(self, *shape: int) -> Tensor:
         return self.job.scales.new_empty(shape)

@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._head.softmax import Entries
-from policyhead._live import Census, Live
+from policyhead._runtime import checks
+from policyhead._runtime.live import DeviceChecks, LiveIndex
 
 
 def check_shapes(targets: Tensor, support: Tensor | None, extra_ids: Tensor | None) -> None:
     for name, ids in (("support", support), ("extra_ids", extra_ids)):
         if ids is not None:
-            _checks.integers(name, ids, targets.device)
+            checks.integers(name, ids, targets.device)
             if ids.dim() == 0 or ids.shape[:-1] != targets.shape:
                 raise ValueError(
                     f"{name} must have the shape of targets, {tuple(targets.shape)}, and one more "
@@ -23,15 +23,19 @@ def check_shapes(targets: Tensor, support: Tensor | None, extra_ids: Tensor | No
 
 
 def check_values(
-    census: Census, targets: Tensor, support: Tensor | None, extra_ids: Tensor | None, vocab: int
+    device_checks: DeviceChecks,
+    targets: Tensor,
+    support: Tensor | None,
+    extra_ids: Tensor | None,
+    vocab: int,
 ) -> None:
     for name, ids in (("support", support), ("extra_ids", extra_ids)):
         if ids is not None:
             ids = ids.long()
             rule = f"{name} must lie in [0, {vocab}), or be -1 for none, at live positions"
-            census.forbid((ids.clamp(-1, vocab - 1) != ids).any(-1), ids, rule)
+            device_checks.reject((ids.clamp(-1, vocab - 1) != ids).any(-1), ids, rule)
     if support is not None:
-        census.forbid(
+        device_checks.reject(
             (support != targets[..., None]).all(-1),
             targets,
             "support must hold each live position's target, which the sampler could not have "
@@ -53,7 +57,7 @@ class Lists(NamedTuple):
 
     @classmethod
     def of(
-        cls, live: Live, targets: Tensor, support: Tensor | None, extra_ids: Tensor | None
+        cls, live: LiveIndex, targets: Tensor, support: Tensor | None, extra_ids: Tensor | None
     ) -> "Lists | None":
         if support is None and extra_ids is None:
             return None
@@ -77,7 +81,9 @@ def merged(entries: Entries) -> tuple[Entries, Tensor]:
     """Each id once in its row, with its values' sum; and the column that each one came from."""
     ids, order = entries.ids.sort(stable=True)
     repeats = _repeats(ids)
-    running = entries.values.gather(1, order).cumsum(1, dtype=_checks.widest(ids.device))
+    running = entries.values.gather(1, order).cumsum(
+        1, dtype=checks.float64_if_supported(ids.device)
+    )
     columns = torch.arange(1, ids.shape[1] + 1, device=ids.device)
     starts = F.pad(columns * ~repeats, (1, 0)).cummax(1).values[:, :-1]
     sums = running - F.pad(running, (1, 0)).gather(1, starts)

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._head import from_logits, scoring
-from policyhead._head.backend import working_on
 from policyhead._head.from_hidden import HiddenSource
 from policyhead._head.job import Call
 from policyhead._head.plan import Wanted
 from policyhead._head.records import Compute, Head, LogProbs
 from policyhead._head.request import Query
 from policyhead._head.softmax import Scores
-from policyhead._live import Census, Live
+from policyhead._runtime import checks
+from policyhead._runtime.live import DeviceChecks, LiveIndex
+from policyhead._runtime.torch_modes import working_on
 
 _TENSORS = 8
 _SCHEMA = (
@@ -57,7 +57,7 @@ class _Arguments(NamedTuple):
     def inputs(self) -> tuple[Any, ...]:
         return (self.source,) if self.weight is None else self[:3]
 
-    def prepare(self) -> tuple[Live, Callable[..., scoring.Source]]:
+    def prepare(self) -> tuple[LiveIndex, Callable[..., scoring.Source]]:
         temperature = self.temperature if self.temperatures is None else self.temperatures.detach()
         lists = (self.support, self.extra_ids)
         query = Query(self.targets, self.mask, temperature, self.entropy, *lists)
@@ -74,7 +74,7 @@ class _Arguments(NamedTuple):
         )  # fmt: skip
         call = Call(self.source, head, query, compute, self.dtype)
         call.wanted = Wanted(*self.wanted)
-        job = call.job(Census.of(self.targets, self.mask))
+        job = call.job(DeviceChecks.of(self.targets, self.mask))
         return job.live, functools.partial(HiddenSource, job)
 
 
@@ -110,7 +110,7 @@ def score(*args: Any) -> tuple[Tensor, ...]:
 @score.register_fake
 def _(*args: Any) -> tuple[Tensor, ...]:
     given = _Arguments(*args)
-    logp = given.source.new_empty(given.targets.shape, dtype=_checks.wide(given.dtype))
+    logp = given.source.new_empty(given.targets.shape, dtype=checks.accum_dtype(given.dtype))
     entropy = torch.empty_like(logp) if given.entropy else None
     extra = None if given.extra_ids is None else logp.new_empty(given.extra_ids.shape)
     return *_filled((logp, entropy, extra), logp), logp.new_empty(1, dtype=torch.uint8)

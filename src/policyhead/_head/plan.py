@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from policyhead._head.matrices import padded_width
+from policyhead._backends.matmul import padded_width
 
 MIB = 1 << 20
 

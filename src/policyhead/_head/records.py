@@ -5,9 +5,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from policyhead import _checks, _ranks
 from policyhead._head.softmax import Scores
-from policyhead._live import Live
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.live import LiveIndex
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,25 +35,25 @@ class Head:
     logit_scale: float = 1.0
     softcap: float | None = None
     vocab_size: int | None = None
-    group: "_ranks.ProcessGroup | None" = None
+    group: "collectives.ProcessGroup | None" = None
     vocab_start: int = 0
     _compute: "Compute | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        _checks.number("logit_scale", self.logit_scale, above=0)
+        checks.number("logit_scale", self.logit_scale, above=0)
         if self.softcap is not None:
-            _checks.number("softcap", self.softcap, above=0)
+            checks.number("softcap", self.softcap, above=0)
         if self.vocab_size is not None:
-            _checks.count("vocab_size", self.vocab_size)
-        _ranks.check("group", self.group, local=False)
-        if _checks.count("vocab_start", self.vocab_start, at_least=0) and self.group is None:
+            checks.count("vocab_size", self.vocab_size)
+        collectives.check("group", self.group, local=False)
+        if checks.count("vocab_start", self.vocab_start, at_least=0) and self.group is None:
             raise ValueError("vocab_start needs group, the ranks that hold the other rows")
-        if self.vocab_start and _checks.is_dtensor(self.weight):
+        if self.vocab_start and checks.is_dtensor(self.weight):
             raise ValueError("a DTensor knows where its rows lie; leave out vocab_start")
         for name, tensor in (("head weight", self.weight), ("bias", self.bias)):
-            declared = self.group is not None and _checks.is_dtensor(tensor)
+            declared = self.group is not None and checks.is_dtensor(tensor)
             if not declared and (tensor is not None or name != "bias"):
-                _checks.floats(name, tensor)
+                checks.floats(name, tensor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +80,12 @@ class Compute:
     tolerance: float = 0.0
 
     def __post_init__(self) -> None:
-        _checks.choice("backend", self.backend, ("auto", "triton", "torch"))
+        checks.choice("backend", self.backend, ("auto", "triton", "torch"))
         if self.workspace_bytes is not None:
-            _checks.count("workspace_bytes", self.workspace_bytes)
-        _checks.flag("overwrite_logits", self.overwrite_logits)
-        _checks.flag("round_logits", self.round_logits)
-        _checks.number("tolerance", self.tolerance, at_least=0, at_most=0.5)
+            checks.count("workspace_bytes", self.workspace_bytes)
+        checks.flag("overwrite_logits", self.overwrite_logits)
+        checks.flag("round_logits", self.round_logits)
+        checks.number("tolerance", self.tolerance, at_least=0, at_most=0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ class LogProbs:
     _unrestricted: bool = field(default=False, repr=False)  # known to have had no support
 
 
-def spread(live: Live, scores: Scores, restricted: bool, dropped: Tensor | None) -> LogProbs:
+def spread(live: LiveIndex, scores: Scores, restricted: bool, dropped: Tensor | None) -> LogProbs:
     return LogProbs(*scores.map(live.spread), dropped_share=dropped, _unrestricted=not restricted)
 
 
@@ -120,7 +120,7 @@ _DEFAULT = Compute()
 def checked_compute(compute: Compute | None) -> Compute:
     if compute is None:
         return _DEFAULT
-    _checks.instance("compute", compute, Compute)
+    checks.instance("compute", compute, Compute)
     return compute
 
 

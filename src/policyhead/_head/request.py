@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
+from policyhead._backends.interface import Backend
 from policyhead._head import listed
-from policyhead._head.backend import Backend
 from policyhead._head.listed import Lists
 from policyhead._head.shards import Shard
-from policyhead._live import IGNORE_INDEX, Census, Live
+from policyhead._runtime import checks
+from policyhead._runtime.live import IGNORE_INDEX, DeviceChecks, LiveIndex
 
 
 class Query(NamedTuple):
@@ -25,41 +25,41 @@ class Query(NamedTuple):
     extra_ids: Tensor | None
 
     def check_shapes(self, name: str, source: Tensor) -> None:
-        targets = _checks.integers("targets", self.targets, source.device)
+        targets = checks.integers("targets", self.targets, source.device)
         if source.dim() == 0 or targets.shape != source.shape[:-1]:
             raise ValueError(
                 f"targets must have one id for each row of {name}, but has shape "
                 f"{tuple(targets.shape)} against {tuple(source.shape)}. Shift and slice both "
                 f"alike: row t of {name} scores targets[t]"
             )
-        _checks.flag("entropy", self.entropy)
+        checks.flag("entropy", self.entropy)
         listed.check_shapes(targets, self.support, self.extra_ids)
         temperature = self.temperature
         if isinstance(temperature, Tensor):
-            _checks.floats("temperature", temperature, source.device if temperature.dim() else None)
+            checks.floats("temperature", temperature, source.device if temperature.dim() else None)
             if temperature.requires_grad and torch.is_grad_enabled():
                 raise ValueError("temperature gets no gradient; pass temperature.detach()")
             if temperature.dim():
-                _checks.shaped("temperature", temperature, targets.shape)
+                checks.shaped("temperature", temperature, targets.shape)
         else:
-            _checks.number("temperature", temperature, above=0)
+            checks.number("temperature", temperature, above=0)
 
-    def check_values(self, census: Census, vocab: int, backend: Backend) -> None:
+    def check_values(self, device_checks: DeviceChecks, vocab: int, backend: Backend) -> None:
         ids = self.targets
         rule = (
             f"targets must lie in [0, {vocab}) at live positions (mask the others, or with "
             f"mask=None set them to {IGNORE_INDEX})"
         )
-        census.bound(ids, vocab, rule, backend.partition)
-        listed.check_values(census, ids, self.support, self.extra_ids, vocab)
+        device_checks.require_ids(ids, vocab, rule, backend.partition)
+        listed.check_values(device_checks, ids, self.support, self.extra_ids, vocab)
         if isinstance(self.temperature, Tensor):
             each = self.temperature.to(ids.device).expand(ids.shape)
             wrong = ~((each > 0) & each.isfinite())
-            census.forbid(wrong, each, "temperature must be finite and above 0")
+            device_checks.reject(wrong, each, "temperature must be finite and above 0")
 
     def request(
         self,
-        live: Live,
+        live: LiveIndex,
         backend: Backend,
         dtype: torch.dtype,
         logit_scale: float = 1.0,
@@ -88,7 +88,7 @@ class Query(NamedTuple):
 class Request:
     """A checked query. Rows are live rows, and targets count from this rank's first column."""
 
-    live: Live
+    live: LiveIndex
     targets: Tensor
     scales: Tensor
     entropy: bool

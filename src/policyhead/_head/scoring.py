@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from policyhead._first_order import first_order
+from policyhead._backends.interface import Backend
+from policyhead._backends.torch import gradient
 from policyhead._head import listed, softmax
-from policyhead._head.backend import Backend, working_on
 from policyhead._head.request import Request
 from policyhead._head.softmax import Entries, Scores, Upstream
-from policyhead._head.torch_backend import gradient
-from policyhead._operands import LogitRows, Sums
+from policyhead._runtime.operands import LogitRows, SoftmaxStats
+from policyhead._runtime.torch_modes import first_order, working_on
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -24,7 +24,7 @@ Gradients = tuple[Tensor | None, ...]
 class Swept(NamedTuple):
     """What a sweep leaves for the backward."""
 
-    sums: Sums
+    sums: SoftmaxStats
     odds: Tensor | None = None  # of the first rows
     jacobian: Tensor | None = None  # d logp / d hidden, each row short of its factor
 
@@ -71,7 +71,7 @@ class Saved(NamedTuple):
 
     @property
     def swept(self) -> Swept:
-        return Swept(Sums(*self[:4]), self.odds, self.jacobian)
+        return Swept(SoftmaxStats(*self[:4]), self.odds, self.jacobian)
 
 
 class _Softmax:
@@ -136,7 +136,7 @@ def _whole_vocabulary(source: Source) -> tuple[Scores, Callable[[], Tensor], Sav
         sums, *kept = source.sweep()
     else:
         zeros = torch.zeros_like(request.scales)
-        sums, kept = Sums(zeros - torch.inf, zeros, zeros, zeros), []
+        sums, kept = SoftmaxStats(zeros - torch.inf, zeros, zeros, zeros), []
     logp, entropy = softmax.scores(sums, request.entropy)
     saved = Saved(*sums, *kept)
     if request.shard is None or request.owned is None:

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, _ranks
+from policyhead._runtime import checks, collectives
 
 
 class Shard(NamedTuple):
-    group: "_ranks.ProcessGroup"
+    group: "collectives.ProcessGroup"
     start: int
     rows: int  # the real ones, which may be none
     vocab: int  # of all ranks
@@ -33,9 +33,9 @@ class Shard(NamedTuple):
         return self.summed(everyone)
 
 
-def local_part(name: str, tensor: Any, group: "_ranks.ProcessGroup", cut: bool = True) -> Any:
+def local_part(name: str, tensor: Any, group: "collectives.ProcessGroup", cut: bool = True) -> Any:
     """A DTensor's own rows, if it is `cut` over `group` alone or else not at all."""
-    if not _checks.is_dtensor(tensor):
+    if not checks.is_dtensor(tensor):
         return tensor
     mesh, ranks = tensor.device_mesh, dist.get_process_group_ranks(group)
     cuts = [(axis, how) for axis, how in enumerate(tensor.placements) if not how.is_replicate()]
@@ -64,7 +64,7 @@ def lifted(bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def locate(
-    group: "_ranks.ProcessGroup",
+    group: "collectives.ProcessGroup",
     start: int | None,
     rows: int,
     vocab_size: int | None,

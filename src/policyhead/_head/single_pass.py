@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policyhead._first_order import first_order
+from policyhead._backends.matmul import padded_empty, size
 from policyhead._head import softmax, stored, thin
-from policyhead._head.backend import working_on
 from policyhead._head.job import Job, Operands
-from policyhead._head.matrices import padded_empty, size
 from policyhead._head.softmax import Upstream
 from policyhead._head.stored import Activity, Block, Grads
+from policyhead._runtime.torch_modes import first_order, working_on
 
 # Takes a chunk's rows, logp and entropy, and returns the loss's gradient for the last two.
 Differentiate = Callable[[slice, Tensor, Tensor | None], Upstream]

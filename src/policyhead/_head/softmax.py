@@ -1,4 +1,4 @@
-"""Log-probability, entropy and their derivatives, from a row's `Sums`."""
+"""Log-probability, entropy and their derivatives, from a row's `SoftmaxStats`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._operands import Slopes, Sums
+from policyhead._runtime.operands import LogitGradCoefs, SoftmaxStats
 
 
 class Scores(NamedTuple):
@@ -78,42 +78,42 @@ def _any_nonzero(first: Tensor, *rest: Tensor | None) -> Tensor:
     return flags
 
 
-def _log_total(sums: Sums) -> Tensor:
+def _log_total(sums: SoftmaxStats) -> Tensor:
     # log1p keeps logp's relative accuracy as the target's probability nears 1.
     return torch.log1p(sums.others + torch.expm1(sums.gap))
 
 
-def _target_gap(sums: Sums) -> Tensor:
+def _target_gap(sums: SoftmaxStats) -> Tensor:
     return sums.gap.clamp(min=-1e4)  # a target logit of -inf has odds 0, and 0 * -inf is NaN
 
 
-def _mean_exponent(sums: Sums) -> Tensor:
+def _mean_exponent(sums: SoftmaxStats) -> Tensor:
     target = sums.gap.exp()
     return torch.addcmul(sums.moment, target, _target_gap(sums)) / (sums.others + target)
 
 
-def scores(sums: Sums, entropy: bool) -> tuple[Tensor, Tensor | None]:
+def scores(sums: SoftmaxStats, entropy: bool) -> tuple[Tensor, Tensor | None]:
     """Each row's logp and, if asked for, entropy."""
     log_total = _log_total(sums)
     return sums.gap - log_total, log_total - _mean_exponent(sums) if entropy else None
 
 
-def row_factors(sums: Sums, scales: Tensor, logp_grad: Tensor) -> Tensor:
+def row_factors(sums: SoftmaxStats, scales: Tensor, logp_grad: Tensor) -> Tensor:
     """What a row of stored odds is multiplied by to give the raw logits' gradient."""
     return -scales * logp_grad / (sums.others + sums.gap.exp())
 
 
-def normaliser(sums: Sums, scales: Tensor) -> Tensor:
+def normaliser(sums: SoftmaxStats, scales: Tensor) -> Tensor:
     """The log-sum-exp of each row's final logits."""
     return torch.addcmul(_log_total(sums), sums.shift, scales)
 
 
-def exponents(logits: Tensor, sums: Sums, scales: Tensor) -> Tensor:
+def exponents(logits: Tensor, sums: SoftmaxStats, scales: Tensor) -> Tensor:
     """x for a few final logits per row. Another rank's may lie far above the shift."""
     return (logits - (sums.shift * scales)[:, None]).clamp(-1e4, 80)
 
 
-def slopes(sums: Sums, scales: Tensor, upstream: Upstream) -> Slopes:
+def slopes(sums: SoftmaxStats, scales: Tensor, upstream: Upstream) -> LogitGradCoefs:
     """d logp / dz = [target] - p, d normaliser / dz = p, d entropy / dz = -p * (x - its mean)."""
     constant = row_factors(sums, scales, upstream.logp)
     target = -constant * sums.others
@@ -121,14 +121,14 @@ def slopes(sums: Sums, scales: Tensor, upstream: Upstream) -> Slopes:
         even = row_factors(sums, scales, upstream.normaliser)
         constant, target = constant - even, target - even * sums.gap.exp()
     if upstream.entropy is None:
-        return Slopes(constant, None, target)
+        return LogitGradCoefs(constant, None, target)
     linear = row_factors(sums, scales, upstream.entropy)
     mean = _mean_exponent(sums)
     target = target + linear * sums.gap.exp() * (_target_gap(sums) - mean)
-    return Slopes(constant - linear * mean, linear, target)
+    return LogitGradCoefs(constant - linear * mean, linear, target)
 
 
-def gradient_bound(sums: Sums, scales: Tensor, upstream: Upstream) -> Tensor:
+def gradient_bound(sums: SoftmaxStats, scales: Tensor, upstream: Upstream) -> Tensor:
     """An upper bound on the size of each row's raw-logit gradients."""
     bound = row_factors(sums, scales, upstream.logp).abs() * sums.others
     if upstream.normaliser is not None:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from policyhead._backends.matmul import Selection, size, spans, within
 from policyhead._head import softmax
 from policyhead._head.job import Operands
-from policyhead._head.matrices import Selection, size, spans, within
 from policyhead._head.softmax import Upstream
-from policyhead._head.transfer import Transfer
-from policyhead._operands import Sums
+from policyhead._runtime.live import AsyncScalar
+from policyhead._runtime.operands import SoftmaxStats
 
 
 class Grads(NamedTuple):
@@ -58,7 +58,7 @@ class Activity:
         self._backend, self._rows, self._count = operands.backend, rows, None
         if size(rows) and operands.job.plan.skipping_pays(size(rows)):
             numbers, self._order, _ = self._backend.partition(upstream.active().contiguous())
-            self._count = Transfer(numbers[0])
+            self._count = AsyncScalar(numbers[0])
 
     def _wait(self) -> int:
         """The matmuls' sizes depend on it."""
@@ -83,7 +83,7 @@ class Activity:
 
 
 def to_block(
-    operands: Operands, odds: Tensor, rows: slice, sums: Sums, upstream: Upstream
+    operands: Operands, odds: Tensor, rows: slice, sums: SoftmaxStats, upstream: Upstream
 ) -> Block:
     """Consume the odds of `rows`. `sums` and `upstream` cover those rows alone."""
     job = operands.job

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
+from policyhead._backends.matmul import size, spans, within
 from policyhead._head import stored
 from policyhead._head.job import Operands
-from policyhead._head.matrices import size, spans, within
 from policyhead._head.stored import Block, Grads
-from policyhead._head.transfer import Transfer
+from policyhead._runtime import checks
+from policyhead._runtime.live import AsyncScalar
 
 _STAND_INS = 1024  # dropped rows of the weight whose mean stands in for all of them
 _UNIT = 64  # columns are kept in whole cache lines
@@ -34,13 +34,13 @@ def thin(operands: Operands, block: Block, first: int) -> Thinned | None:
     if job.dropped is None or not job.plan.thinning_pays(n):
         return None
     mass, order = job.backend.column_mass(block.matrix, block.factors).sort(stable=True)
-    running = mass.cumsum(0, dtype=_checks.widest(mass.device))
+    running = mass.cumsum(0, dtype=checks.float64_if_supported(mass.device))
     shares = running / running[-1]
     heavy = vocab - (shares <= job.tolerance).sum()
     count = (heavy + (_UNIT - 1)) // _UNIT * _UNIT
     # A gradient that is not finite must reach the loss scaler whole.
     count = count.where((count <= job.plan.most_thin_columns) & running[-1].isfinite(), vocab)
-    arriving = Transfer(count)
+    arriving = AsyncScalar(count)
     by_weight = torch.arange(vocab, device=mass.device) >= vocab - count
     stays = torch.empty_like(by_weight).index_put_((order,), by_weight)
     places = (stays.cumsum(0, dtype=torch.int32) - 1).where(stays, -1)

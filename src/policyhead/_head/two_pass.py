@@ -5,9 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from policyhead._head import softmax, stored, thin
-from policyhead._head.job import Job, Operands
-from policyhead._head.matrices import (
+from policyhead._backends.matmul import (
     Selection,
     padded_empty,
     size,
@@ -15,19 +13,21 @@ from policyhead._head.matrices import (
     sums_in_fp32,
     within,
 )
+from policyhead._head import softmax, stored, thin
+from policyhead._head.job import Job, Operands
 from policyhead._head.plan import Backlog
 from policyhead._head.scoring import Swept
 from policyhead._head.softmax import Entries, Upstream
 from policyhead._head.stored import Block, Grads
-from policyhead._operands import Slopes, Sums
+from policyhead._runtime.operands import LogitGradCoefs, SoftmaxStats
 
 
-def _score(operands: Operands, rows: slice, out: Tensor | None) -> Sums:
+def _score(operands: Operands, rows: slice, out: Tensor | None) -> SoftmaxStats:
     tokens = operands.rows(rows)
     return operands.backend.odds(tokens, operands.projection, operands.job.entropy, out)
 
 
-def refill(operands: Operands, odds: Tensor) -> Sums:
+def refill(operands: Operands, odds: Tensor) -> SoftmaxStats:
     return _score(operands, slice(0, len(odds)), odds)
 
 
@@ -39,7 +39,7 @@ def _forward_frozen(operands: Operands, step: int) -> Swept:
     for rows in spans(n, step):
         parts.append(_score(operands, rows, odds[: size(rows)]))
         operands.multiply(odds[: size(rows)], operands.projection.weight, jacobian[rows])
-    return Swept(Sums.joined(parts), jacobian=jacobian)
+    return Swept(SoftmaxStats.joined(parts), jacobian=jacobian)
 
 
 def forward(operands: Operands) -> Swept:
@@ -58,7 +58,7 @@ def forward(operands: Operands) -> Swept:
             jacobian = stored.jacobian(operands, odds)
     for part in spans(n - kept, job.plan.scoring_rows(kept)):
         parts.append(_score(operands, slice(kept + part.start, kept + part.stop), None))
-    return Swept(Sums.joined(parts), odds, jacobian)
+    return Swept(SoftmaxStats.joined(parts), odds, jacobian)
 
 
 def _writes_directly(job: Job, d_weight: Tensor | None, terms: int) -> bool:
@@ -72,7 +72,7 @@ def _writes_directly(job: Job, d_weight: Tensor | None, terms: int) -> bool:
 class _Sweep:
     """Walks the vocabulary slab by slab, so that d weight needs accumulators for one slab only."""
 
-    def __init__(self, operands: Operands, sums: Sums, upstream: Upstream) -> None:
+    def __init__(self, operands: Operands, sums: SoftmaxStats, upstream: Upstream) -> None:
         self.operands, self.sums, self.upstream = operands, sums, upstream
         self.undo_gain: Tensor | None = None
         if operands.job.odds_dtype == torch.float16:
@@ -82,7 +82,7 @@ class _Sweep:
             self.upstream = upstream.times(1 / self.undo_gain)
 
     @cached_property
-    def slopes(self) -> Slopes:
+    def slopes(self) -> LogitGradCoefs:
         return softmax.slopes(self.sums, self.operands.job.scales, self.upstream)
 
     def _recompute(self, rows: Selection, slab: slice, tile: Tensor) -> tuple[Block, Tensor]:

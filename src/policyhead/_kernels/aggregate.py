@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from policyhead._first_order import first_order
 from policyhead._kernels.elementwise import narrow
 from policyhead._kernels.settings import cdiv
+from policyhead._runtime.torch_modes import first_order
 
 _BLOCK = 4096
 

@@ -2,7 +2,7 @@
 
 The tree lies depth first in one row, so key j is seen by query i exactly if `j <= i < ends[j]`.
 Nothing is gathered. A program owns one tile of tokens and visits only the blocks of the other side
-that `attention_launch.py` has listed for it: first those that need no mask, then those that do. It
+that `triton_attention.py` has listed for it: first those that need no mask, then those that do. It
 reads that list one entry ahead. Otherwise Triton spends a pipeline stage on the list, and the
 blocks arrive late.
 

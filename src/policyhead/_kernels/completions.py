@@ -95,7 +95,7 @@ def score_rows(
 ) -> tuple[Tensor, Tensor]:
     """Two tables, with a column for each position of the contiguous `logits`.
 
-    The first holds places and targets, and the second scales, the four `Sums`, and 1 where live.
+    The first holds places and targets, and the second scales, `SoftmaxStats`, and 1 where live.
     A masked position gets sums of 0. A live one with a wrong id or mask gets a gap of NaN.
     """
     rows, positions, vocab = logits.shape

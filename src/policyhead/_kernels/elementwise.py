@@ -5,12 +5,12 @@ import math
 import triton
 import triton.language as tl
 
-from policyhead import _operands
+from policyhead._runtime import operands
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(1 / math.log(2))
 LN2 = tl.constexpr(math.log(2))
-SAFE_SUM = tl.constexpr(_operands.SAFE_SUM)
+SAFE_SUM = tl.constexpr(operands.SAFE_SUM)
 
 
 @triton.jit

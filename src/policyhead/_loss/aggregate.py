@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._eager import eager
-from policyhead._head import backend as backends
+from policyhead._backends import interface as backends
 from policyhead._head.records import Compute, checked_compute
 from policyhead._loss.surrogate import clip
+from policyhead._runtime import checks
+from policyhead._runtime.torch_modes import eager, working_on
 
 
 class Aggregates(NamedTuple):
@@ -27,7 +27,7 @@ def _in_torch(
     denominator: Tensor | float | None,
     settings: tuple[float, float, float],
 ) -> Aggregates:
-    (low, high, coef), live, dtype = settings, mask != 0, _checks.wide(ratio.dtype)
+    (low, high, coef), live, dtype = settings, mask != 0, checks.accum_dtype(ratio.dtype)
     count = live.sum()
     by = count.to(dtype) if denominator is None else denominator * count.new_ones((), dtype=dtype)
     by = by.to(dtype).where(count != 0, 1.0)
@@ -45,7 +45,7 @@ def _in_torch(
 
 def _checked_denominator(denominator: Tensor | float | None, like: Tensor) -> Tensor | float | None:
     if not isinstance(denominator, Tensor):
-        return None if denominator is None else _checks.number("denominator", denominator, above=0)
+        return None if denominator is None else checks.number("denominator", denominator, above=0)
     if denominator.numel() != 1:
         raise ValueError(f"denominator must be one number, got shape {tuple(denominator.shape)}")
     return denominator.detach().reshape(()).to(like.device, non_blocking=like.is_cuda)
@@ -89,29 +89,29 @@ def ratio_clip_aggregate(
         >>> ratio_clip_aggregate(ratio, advantages, torch.ones(1, 2)).total
         tensor(-1.1000)
     """
-    device, shape = _checks.floats("ratio", ratio).device, ratio.shape
+    device, shape = checks.floats("ratio", ratio).device, ratio.shape
     if ratio.dim() not in (1, 2):
         raise ValueError(f"ratio must be [N] or [B, T], got {tuple(shape)}")
-    _checks.shaped("mask", _checks.tensor("mask", mask, device), shape, like="ratio")
-    if _checks.tensor("advantages", advantages, device).shape != shape:
+    checks.shaped("mask", checks.tensor("mask", mask, device), shape, like="ratio")
+    if checks.tensor("advantages", advantages, device).shape != shape:
         if ratio.dim() == 1 or advantages.shape not in (shape[:1], (shape[0], 1)):
             raise ValueError(
                 f"advantages must have the shape of ratio, {tuple(shape)}, or for a 2-D ratio be "
                 f"[B] or [B, 1]; got {tuple(advantages.shape)}"
             )
         advantages = advantages.reshape(shape[0], 1)
-    low = 1 - _checks.number("clip_low", clip_low, at_least=0, at_most=1)
-    high = 1 + _checks.number("clip_high", clip_high, at_least=0)
-    coef = _checks.number("penalty_coef", penalty_coef)
+    low = 1 - checks.number("clip_low", clip_low, at_least=0, at_most=1)
+    high = 1 + checks.number("clip_high", clip_high, at_least=0)
+    coef = checks.number("penalty_coef", penalty_coef)
     if penalty_terms is not None:
-        _checks.floats("penalty_terms", penalty_terms, device)
-        _checks.shaped("penalty_terms", penalty_terms, shape, like="ratio")
+        checks.floats("penalty_terms", penalty_terms, device)
+        checks.shaped("penalty_terms", penalty_terms, shape, like="ratio")
     elif coef:
         raise ValueError("penalty_coef is set, but there are no penalty_terms for it to weigh")
     by = _checked_denominator(denominator, ratio)
     name = backends.choose(checked_compute(compute).backend, device, ratio.dtype)
     advantages = advantages.detach()
-    with backends.working_on(device):
+    with working_on(device):
         if name == "torch" or not ratio.numel():
             return _in_torch(ratio, advantages, mask, penalty_terms, by, (low, high, coef))
         from policyhead._kernels.aggregate import Aggregate, Settings

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from policyhead import _checks, _ranks
 from policyhead._head import listed
+from policyhead._runtime import checks, collectives
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,31 +47,31 @@ class Batch:
     seq_ids: Tensor | None = None
     support: Tensor | None = None
     extra_ids: Tensor | None = None
-    group: _ranks.Group = None
-    context_group: "_ranks.ProcessGroup | None" = None
+    group: collectives.Group = None
+    context_group: "collectives.ProcessGroup | None" = None
     extras: Mapping[str, Tensor] | None = None
 
     def __post_init__(self) -> None:
-        device = _checks.integers("targets", self.targets).device
-        _checks.floats("weights", self.weights, device)
+        device = checks.integers("targets", self.targets).device
+        checks.floats("weights", self.weights, device)
         for name, check in (
-            ("mask", _checks.tensor),
-            ("weights", _checks.floats),
-            ("old_logp", _checks.floats),
-            ("ref_logp", _checks.floats),
-            ("sampler_logp", _checks.floats),
-            ("seq_ids", _checks.integers),
+            ("mask", checks.tensor),
+            ("weights", checks.floats),
+            ("old_logp", checks.floats),
+            ("ref_logp", checks.floats),
+            ("sampler_logp", checks.floats),
+            ("seq_ids", checks.integers),
         ):
             if (value := getattr(self, name)) is not None:
-                _checks.shaped(name, check(name, value, device), self.targets.shape)
+                checks.shaped(name, check(name, value, device), self.targets.shape)
         listed.check_shapes(self.targets, self.support, self.extra_ids)
         if not (self.extras is None or isinstance(self.extras, Mapping)):
             raise TypeError(f"extras must map names to tensors, got {type(self.extras).__name__}")
         for name, value in flexible(self).items():
-            if not is_per_token(self, name, _checks.tensor(name, value, device)):
+            if not is_per_token(self, name, checks.tensor(name, value, device)):
                 _check_per_sequence(self, name, value)
-        _ranks.check("group", self.group)
-        _ranks.check("context_group", self.context_group, local=False)
+        collectives.check("group", self.group)
+        collectives.check("context_group", self.context_group, local=False)
 
 
 def flexible(batch: Batch) -> dict[str, Tensor]:

@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
+from policyhead._backends.matmul import spans
 from policyhead._head import single_pass
 from policyhead._head.job import Job
-from policyhead._head.matrices import spans
 from policyhead._head.softmax import Scores, Upstream
 from policyhead._loss import early
 from policyhead._loss.evaluate import Evaluation, LiveBatch

@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from policyhead import _checks, _ranks
-from policyhead._live import Census
 from policyhead._loss.sequences import check_ids
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.live import DeviceChecks
 
 
 @dataclass
@@ -32,20 +32,20 @@ def read(
     mask: Tensor, seq_ids: Tensor | None, num_sequences: int | None, prompt_ids: Tensor | None
 ) -> MicroBatch:
     """Copies the tensors to the host: once per optimizer step, that is cheaper than to ask."""
-    census = Census(_checks.tensor("masks", mask).detach().cpu(), "masks")
+    device_checks = DeviceChecks(checks.tensor("masks", mask).detach().cpu(), "masks")
     has_sequences = seq_ids is not None or mask.dim() == 2
     if seq_ids is not None:
-        ids = _checks.integers("seq_ids", seq_ids).cpu().long()
-        check_ids(census, _checks.shaped("seq_ids", ids, mask.shape, like="its mask"))
+        ids = checks.integers("seq_ids", seq_ids).cpu().long()
+        check_ids(device_checks, checks.shaped("seq_ids", ids, mask.shape, like="its mask"))
         real = (torch.bincount(ids[ids >= 0]) > 0).tolist()
     elif mask.dim() == 2:
         ids, real = torch.arange(len(mask))[:, None].expand(mask.shape), [True] * len(mask)
     else:
         ids, real = torch.zeros(mask.shape, dtype=torch.int64), [mask.numel() > 0]
-    live = census.finish()
+    live = device_checks.sync()
     lengths = torch.bincount(live.take(ids), minlength=len(real)).tolist()
     if num_sequences is not None:
-        count = _checks.count("num_sequences", num_sequences, at_least=0)
+        count = checks.count("num_sequences", num_sequences, at_least=0)
         if not has_sequences:
             raise ValueError("num_sequences needs seq_ids, unless the mask is 2-D")
         # Rows past the count may pad a 2-D mask, but an id past it is a mistake.
@@ -57,21 +57,21 @@ def read(
         lengths, real = _padded(lengths[:count], count), [True] * count
     prompts = None
     if prompt_ids is not None:
-        if _checks.integers("prompt_ids", prompt_ids).shape[1:] not in ((), (1,)):
+        if checks.integers("prompt_ids", prompt_ids).shape[1:] not in ((), (1,)):
             raise ValueError(
                 f"prompt_ids must be [S], one per sequence, got {tuple(prompt_ids.shape)}"
             )
         prompts = prompt_ids.reshape(-1).tolist()
-    return MicroBatch(census.mask, ids, lengths, real, prompts, has_sequences)
+    return MicroBatch(device_checks.mask, ids, lengths, real, prompts, has_sequences)
 
 
 def _padded(values: list[int], length: int) -> list[int]:
     return values + [0] * (length - len(values))
 
 
-def join_shards(batches: list[MicroBatch], context_group: "_ranks.ProcessGroup") -> None:
+def join_shards(batches: list[MicroBatch], context_group: "collectives.ProcessGroup") -> None:
     """Make each sequence's length, and whether it counts, span the ranks that share it."""
-    everyone = _ranks.gather([(batch.lengths, batch.real) for batch in batches], context_group)
+    everyone = collectives.gather([(batch.lengths, batch.real) for batch in batches], context_group)
     if any(len(theirs) != len(batches) for theirs in everyone):
         raise ValueError(
             "the ranks of context_group must pass equally many masks, but passed "
@@ -106,7 +106,9 @@ def _prompt_lengths(batch: MicroBatch) -> list[tuple[int, int]]:
     return [(prompt, length) for prompt, length, real in entries if real]
 
 
-def total(batches: list[MicroBatch], group: "_ranks.ProcessGroup | None", owner: bool) -> Totals:
+def total(
+    batches: list[MicroBatch], group: "collectives.ProcessGroup | None", owner: bool
+) -> Totals:
     """Of the ranks that share sequences, only the `owner` reports them."""
     mine = (
         sum(batch.tokens for batch in batches),
@@ -114,7 +116,7 @@ def total(batches: list[MicroBatch], group: "_ranks.ProcessGroup | None", owner:
         sum(any(batch.real) for batch in batches),
         [entry for batch in batches for entry in _prompt_lengths(batch)],
     )
-    reports = [report for report in _ranks.gather(mine if owner else None, group) if report]
+    reports = [report for report in collectives.gather(mine if owner else None, group) if report]
     tokens, sequences, micro_batches, prompts = zip(*reports, strict=True)
     prompt_tokens: Counter[int] = Counter()
     for entries in prompts:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._head.backend import without_autocast
 from policyhead._head.softmax import Scores
-from policyhead._live import Census, Live
 from policyhead._loss import batch as batches
 from policyhead._loss.batch import Batch
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
 from policyhead._loss.sequences import Sequences, check_ids
+from policyhead._runtime.live import DeviceChecks, LiveIndex
+from policyhead._runtime.torch_modes import without_autocast
 
 
 class Evaluation(NamedTuple):
@@ -22,22 +22,22 @@ class Evaluation(NamedTuple):
     metrics: dict[str, Tensor]  # per token, detached
 
 
-def census_of(targets: Tensor, mask: Tensor | None, seq_ids: Tensor | None) -> Census:
+def census_of(targets: Tensor, mask: Tensor | None, seq_ids: Tensor | None) -> DeviceChecks:
     """What a loss must read from the device."""
-    census = Census.of(targets, mask)
+    device_checks = DeviceChecks.of(targets, mask)
     if seq_ids is not None and targets.numel():
-        check_ids(census, seq_ids)
-        ids = torch.where(census.mask, seq_ids.long(), -1).reshape(-1)
+        check_ids(device_checks, seq_ids)
+        ids = torch.where(device_checks.mask, seq_ids.long(), -1).reshape(-1)
         highest = ids.cummax(0).values
-        census.ask("sequences", highest[-1] + 1)
-        census.ask("out of order", ((highest != ids) & (ids >= 0)).sum())
-    return census
+        device_checks.fetch("sequences", highest[-1] + 1)
+        device_checks.fetch("out of order", ((highest != ids) & (ids >= 0)).sum())
+    return device_checks
 
 
-def finish(seq_ids: Tensor | None, census: Census) -> Live:
+def finish(seq_ids: Tensor | None, device_checks: DeviceChecks) -> LiveIndex:
     """The live tokens, with each sequence's together."""
-    live = census.finish()
-    if seq_ids is None or not census.answers.get("out of order"):
+    live = device_checks.sync()
+    if seq_ids is None or not device_checks.answers.get("out of order"):
         return live
     return replace(live, chosen=live.index[live.take(seq_ids).argsort(stable=True)], ids=None)
 
@@ -74,14 +74,14 @@ class LiveBatch:
         self,
         batch: Batch,
         objective: Objective,
-        census: Census,
-        live: Live,
+        device_checks: DeviceChecks,
+        live: LiveIndex,
         dtype: torch.dtype,
         dropped: Tensor | None,
     ) -> None:
         self.batch, self.objective, self.live, self.dtype = batch, objective, live, dtype
         self.dropped = dropped  # the head's report, passed on to the result
-        self._sequence_count = census.answers.get("sequences", 0)
+        self._sequence_count = device_checks.answers.get("sequences", 0)
 
     @cached_property
     def sequences(self) -> Sequences | None:

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._eager import eager_unless_fullgraph
+from policyhead._head.api import scores_of, traced
 from policyhead._head.job import Call
-from policyhead._head.linear import scores_of, traced
 from policyhead._head.records import Compute, Head, LogProbs, spread
 from policyhead._head.request import Query
 from policyhead._head.single_pass import SinglePass
@@ -19,6 +17,8 @@ from policyhead._loss.batch import Batch
 from policyhead._loss.evaluate import Evaluation, LiveBatch
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, check_advantages
+from policyhead._runtime import checks
+from policyhead._runtime.torch_modes import eager_unless_fullgraph
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +72,8 @@ def _traced(given: Scores, batch: Batch, objective: Objective, dtype: torch.dtyp
 
 
 def _check(batch: Batch, objective: Objective) -> None:
-    _checks.instance("batch", batch, Batch)
-    _checks.instance("objective", objective, Objective)
+    checks.instance("batch", batch, Batch)
+    checks.instance("objective", objective, Objective)
     check_advantages(objective, batch.advantages)
 
 
@@ -81,15 +81,15 @@ def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> S
     """Checked, and in the shape of the targets."""
     given = logprobs if isinstance(logprobs, LogProbs) else LogProbs(logprobs)
     device, shape = batch.targets.device, batch.targets.shape
-    _checks.shaped("logprobs", _checks.floats("logprobs", given.logp, device), shape)
+    checks.shaped("logprobs", checks.floats("logprobs", given.logp, device), shape)
     if given.entropy is not None:
         name = "logprobs.entropy"
-        _checks.shaped(name, _checks.floats(name, given.entropy, device), shape)
+        checks.shaped(name, checks.floats(name, given.entropy, device), shape)
     if given.extra_logp is not None:
         name = "logprobs.extra_logp"
-        extra = _checks.floats(name, given.extra_logp, device)
+        extra = checks.floats(name, given.extra_logp, device)
         wanted = shape + extra.shape[-1:] if batch.extra_ids is None else batch.extra_ids.shape
-        _checks.shaped(name, extra, torch.Size(wanted), like="extra_ids")
+        checks.shaped(name, extra, torch.Size(wanted), like="extra_ids")
     for lacking, what, option in (
         (
             objective.needs_entropy and given.entropy is None,
@@ -119,13 +119,13 @@ def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective)
     """
     _check(batch, objective)
     given = _given(logprobs, batch, objective)
-    dtype = _checks.wide(given.logp.dtype)
+    dtype = checks.accum_dtype(given.logp.dtype)
     if torch.compiler.is_compiling():
         return _traced(given, batch, objective, dtype)
-    census = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
-    live = evaluate.finish(batch.seq_ids, census)
+    device_checks = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
+    live = evaluate.finish(batch.seq_ids, device_checks)
     tokens = LiveBatch(
-        batch, objective, census, live, dtype, getattr(logprobs, "dropped_share", None)
+        batch, objective, device_checks, live, dtype, getattr(logprobs, "dropped_share", None)
     )
     return _whole(tokens, given.map(lambda x: live.take(x).to(dtype)))
 
@@ -155,16 +155,16 @@ def linear_policy_loss(
         entropy: report the entropy even if the objective does not need it.
         compute: backend and memory settings.
     """
-    _checks.flag("entropy", entropy)
+    checks.flag("entropy", entropy)
     _check(batch, objective)
     entropy = entropy or objective.needs_entropy
     query = Query(batch.targets, batch.mask, temperature, entropy, batch.support, batch.extra_ids)
     call = Call(hidden, head, query, compute)
     if torch.compiler.is_compiling():
         return policy_loss(traced(call), batch, objective)
-    census = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
-    job = call.job(census, functools.partial(evaluate.finish, batch.seq_ids))
-    tokens = LiveBatch(batch, objective, census, job.live, job.scales.dtype, job.dropped)
+    device_checks = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
+    job = call.job(device_checks, functools.partial(evaluate.finish, batch.seq_ids))
+    tokens = LiveBatch(batch, objective, device_checks, job.live, job.scales.dtype, job.dropped)
     cuts = chunked.cut(job, hidden, tokens)
     if cuts is None:
         return _whole(tokens, scores_of(call, job))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks, _ranks
+from policyhead._runtime import checks, collectives
 
 
 class _Tally(NamedTuple):
@@ -20,7 +20,7 @@ def _is_extreme(name: str) -> bool:
 
 
 def _fold(name: str, values: Tensor) -> Tensor:
-    dtype = _checks.widest(values.device)
+    dtype = checks.float64_if_supported(values.device)
     if not _is_extreme(name):
         return values.sum(dtype=dtype)
     # With no branch on the number of values, which torch.compile does not know.
@@ -81,14 +81,16 @@ class Metrics(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"Metrics({', '.join(f'{name}={float(x):.4g}' for name, x in self.items())})"
 
-    def all_reduce(self, group: _ranks.Group = None) -> "Metrics":
+    def all_reduce(self, group: collectives.Group = None) -> "Metrics":
         """The metrics of all ranks in `group` together, on the CPU. Every rank must call it.
 
         The ranks may hold different names, or none.
         """
         mine = [(name, float(value), tokens) for name, (value, tokens) in self._tallies.items()]
         total = Metrics()
-        for theirs in _ranks.gather(mine, _ranks.resolve(group, "whose metrics are merged")):
+        for theirs in collectives.gather(
+            mine, collectives.resolve(group, "whose metrics are merged")
+        ):
             for name, value, tokens in theirs:
                 total._add(name, _Tally(torch.tensor(value, dtype=torch.float64), tokens))
         return total

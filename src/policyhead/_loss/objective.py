@@ -7,8 +7,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from policyhead import _checks, _ranks
 from policyhead._loss.sequences import Sequences
+from policyhead._runtime import checks, collectives
 
 Scope = Literal["token", "sequence", "batch"]
 Reduction = Literal[
@@ -53,13 +53,13 @@ class Tokens:
     policy_weights: Tensor
     extras: Mapping[str, Tensor]
     _sequences: Sequences | str = field(repr=False)  # or why there are none
-    _group: _ranks.Group = field(repr=False)
+    _group: collectives.Group = field(repr=False)
     _ones: Tensor | None = field(repr=False)  # policy_weights, while nothing has set them
 
     def _sequences_for(self, x: Tensor) -> Sequences:
         if isinstance(self._sequences, str):
             raise ValueError(self._sequences)
-        if _checks.tensor("x", x).shape[:1] != self.logp.shape:
+        if checks.tensor("x", x).shape[:1] != self.logp.shape:
             raise ValueError(
                 f"x must have one row per live token, {len(self.logp)}, got {tuple(x.shape)}"
             )
@@ -128,10 +128,10 @@ class Objective:
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"fn must be callable, got {type(self.fn).__name__}")
-        _checks.choice("reduction", self.reduction, REDUCTIONS)
-        _checks.choice("scope", self.scope, SCOPES)
+        checks.choice("reduction", self.reduction, REDUCTIONS)
+        checks.choice("scope", self.scope, SCOPES)
         for name in ("needs_entropy", "needs_advantages", "zero_at_ties"):
-            _checks.flag(name, getattr(self, name))
+            checks.flag(name, getattr(self, name))
 
 
 def check_advantages(objective: Objective, advantages: object) -> None:
@@ -155,7 +155,7 @@ def terms_of(fn: ObjectiveFn, tokens: Tokens) -> Terms:
         named["penalty"] = terms.penalty
     for name, value in named.items():
         name = f"the objective's {name}"
-        _checks.shaped(name, _checks.tensor(name, value), tokens.logp.shape, like="tokens.logp")
+        checks.shaped(name, checks.tensor(name, value), tokens.logp.shape, like="tokens.logp")
     policy = terms.policy
     if not terms.weighted and tokens.policy_weights is not tokens._ones:
         # A token that a mask has dropped stays out even if its term overflowed.

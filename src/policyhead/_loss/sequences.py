@@ -8,17 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, _ranks
-from policyhead._live import Census
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.live import DeviceChecks
 
 
-def check_ids(census: Census, seq_ids: Tensor) -> None:
+def check_ids(device_checks: DeviceChecks, seq_ids: Tensor) -> None:
     rule = "seq_ids must be 0, 1, 2, ... at live positions (-1 is for positions in no sequence)"
-    census.forbid(seq_ids < 0, seq_ids, rule)
+    device_checks.reject(seq_ids < 0, seq_ids, rule)
 
 
 class Sequences:
-    def __init__(self, ids: Tensor, count: int, group: "_ranks.ProcessGroup | None") -> None:
+    def __init__(self, ids: Tensor, count: int, group: "collectives.ProcessGroup | None") -> None:
         """`ids` holds each live token's sequence, in rising order and below `count`."""
         self.ids, self.count, self.group = ids, count, group
 
@@ -37,7 +37,7 @@ class Sequences:
     @cached_property
     def offsets(self) -> Tensor:
         # A rank may hold no token of the last sequences, yet must join their sums.
-        count = max(_ranks.gather(self.count, self.group))
+        count = max(collectives.gather(self.count, self.group))
         return torch.searchsorted(self.ids, torch.arange(count + 1, device=self.ids.device))
 
     @cached_property
@@ -52,7 +52,7 @@ class Sequences:
 
     def summed(self, values: Tensor) -> Tensor:
         """`sum`, outside autograd."""
-        wide = values.to(_checks.widest(values.device))
+        wide = values.to(checks.float64_if_supported(values.device))
         if len(values):
             totals = torch.segment_reduce(wide, "sum", offsets=self.offsets, unsafe=True)
         else:

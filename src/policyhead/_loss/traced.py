@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policyhead._live import Live
 from policyhead._loss import batch as batches
 from policyhead._loss import evaluate
 from policyhead._loss.batch import Batch
 from policyhead._loss.evaluate import LiveBatch
 from policyhead._loss.objective import Objective
 from policyhead._loss.sequences import Sequences
+from policyhead._runtime.live import LiveIndex
 
 _READS_VALUES = (torch.Tag.cudagraph_unsafe,)
 
@@ -21,10 +21,12 @@ def live_tokens(
     targets: Tensor, mask: Tensor | None, seq_ids: Tensor | None, entries: int | None
 ) -> Tensor:
     """Their flat positions. `entries` is the length of the shortest per-sequence tensor."""
-    census = evaluate.census_of(targets, mask, seq_ids)
-    index = evaluate.finish(seq_ids, census).index
+    device_checks = evaluate.census_of(targets, mask, seq_ids)
+    index = evaluate.finish(seq_ids, device_checks).index
     if entries is not None:
-        evaluate.check_entries("a per-sequence tensor", entries, census.answers.get("sequences", 0))
+        evaluate.check_entries(
+            "a per-sequence tensor", entries, device_checks.answers.get("sequences", 0)
+        )
     return index.clone()
 
 
@@ -71,7 +73,7 @@ class _Sequences(Sequences):
         return sequence_sum(values, self.ids, self._count)
 
 
-class _Live(Live):
+class _Live(LiveIndex):
     @property
     def index(self) -> Any:
         return self.chosen  # Dynamo cannot trace a cached property

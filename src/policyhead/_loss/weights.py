@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, _ranks
-from policyhead._eager import eager
 from policyhead._loss import counting
 from policyhead._loss.counting import MicroBatch, Totals
 from policyhead._loss.objective import REDUCTIONS
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.torch_modes import eager
 
 
 class _Rule(NamedTuple):
@@ -55,8 +55,8 @@ def _check_only_for(name: str, value: object, owner: str, reduction: str) -> Non
         raise ValueError(f"{name} is for reduction={owner!r} only; {reduction!r} would ignore it")
 
 
-def _check_context(context_group: Any, group: "_ranks.ProcessGroup | None") -> None:
-    _ranks.check("context_group", context_group, local=False)
+def _check_context(context_group: Any, group: "collectives.ProcessGroup | None") -> None:
+    collectives.check("context_group", context_group, local=False)
     if context_group is not None and context_group.size() > 1:
         members = [] if group is None else dist.get_process_group_ranks(group)
         if not set(dist.get_process_group_ranks(context_group)) <= set(members):
@@ -76,8 +76,8 @@ def loss_weights(
     prompt_ids: Tensor | None = None,
     max_length: int | None = None,
     denominator: float | Tensor | None = None,
-    group: _ranks.Group = None,
-    context_group: "_ranks.ProcessGroup | None" = None,
+    group: collectives.Group = None,
+    context_group: "collectives.ProcessGroup | None" = None,
     grad_reduce: Literal["mean", "sum"] = "mean",
 ) -> Tensor: ...
 @overload
@@ -90,8 +90,8 @@ def loss_weights(
     prompt_ids: Sequence[Tensor] | None = None,
     max_length: int | None = None,
     denominator: float | Tensor | None = None,
-    group: _ranks.Group = None,
-    context_group: "_ranks.ProcessGroup | None" = None,
+    group: collectives.Group = None,
+    context_group: "collectives.ProcessGroup | None" = None,
     grad_reduce: Literal["mean", "sum"] = "mean",
 ) -> list[Tensor]: ...
 @eager
@@ -104,8 +104,8 @@ def loss_weights(
     prompt_ids: Tensor | Sequence[Tensor] | None = None,
     max_length: int | None = None,
     denominator: float | Tensor | None = None,
-    group: _ranks.Group = None,
-    context_group: "_ranks.ProcessGroup | None" = None,
+    group: collectives.Group = None,
+    context_group: "collectives.ProcessGroup | None" = None,
     grad_reduce: Literal["mean", "sum"] = "mean",
 ) -> Tensor | list[Tensor]:
     """Per-token weights that make a step's loss the same however the step is split.
@@ -138,12 +138,12 @@ def loss_weights(
         >>> loss_weights([torch.tensor([[1, 0]]), torch.tensor([[1, 1, 1]])], "token_mean")
         [tensor([[0.2500, 0.0000]]), tensor([[0.2500, 0.2500, 0.2500]])]
     """
-    _checks.choice("reduction", reduction, REDUCTIONS)
-    _checks.choice("grad_reduce", grad_reduce, ("mean", "sum"))
+    checks.choice("reduction", reduction, REDUCTIONS)
+    checks.choice("grad_reduce", grad_reduce, ("mean", "sum"))
     _check_only_for("max_length", max_length, "fixed_length", reduction)
     _check_only_for("prompt_ids", prompt_ids, "prompt_mean", reduction)
-    length = 1 if max_length is None else _checks.count("max_length", max_length)
-    ranks = _ranks.resolve(group, "whose gradients are combined")
+    length = 1 if max_length is None else checks.count("max_length", max_length)
+    ranks = collectives.resolve(group, "whose gradients are combined")
     _check_context(context_group, ranks)
     if not isinstance(masks, Tensor | Sequence):
         raise TypeError(f"masks must be a tensor or a list of them, got {type(masks).__name__}")
@@ -166,7 +166,7 @@ def loss_weights(
         if isinstance(denominator, Tensor) and denominator.numel() == 1:
             denominator = denominator.item()
         lowest = {"above": 0} if totals.tokens else {"at_least": 0}
-        count = _checks.number("denominator", denominator, **lowest)
+        count = checks.number("denominator", denominator, **lowest)
     scale = ranks.size() if ranks is not None and grad_reduce == "mean" else 1
 
     weights = []
@@ -175,6 +175,8 @@ def loss_weights(
             scale / (count * length * rule.divisor(batch, i, totals)) if tokens else 0.0
             for i, tokens in enumerate(batch.lengths)
         ]
-        by_sequence = torch.tensor([*table, 0.0], dtype=_checks.wide(mask.dtype), device="cpu")
+        by_sequence = torch.tensor(
+            [*table, 0.0], dtype=checks.accum_dtype(mask.dtype), device="cpu"
+        )
         weights.append(by_sequence[torch.where(batch.live, batch.ids, -1)].to(mask.device))
     return weights[0] if single else weights

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._first_order import first_order
-from policyhead._head import backend as backends
-from policyhead._head.matrices import spans
-from policyhead._operands import AttentionRules, upload
+from policyhead._backends import interface as backends
+from policyhead._backends.matmul import spans
+from policyhead._runtime import checks
+from policyhead._runtime.operands import AttentionRules, upload
+from policyhead._runtime.torch_modes import first_order, working_on
 
 _TILE = 256  # queries
 _KERNELS_WIDEST = 512
@@ -51,7 +51,7 @@ def _tiles(
 
 def _grouped(key_heads: int, *tensors: Tensor) -> list[Tensor]:
     """In the dtype of sums, as `[key heads, group, tokens, width]`."""
-    dtype = _checks.wide(tensors[0].dtype)
+    dtype = checks.accum_dtype(tensors[0].dtype)
     return [x.to(dtype).transpose(0, 1).unflatten(0, (key_heads, -1)) for x in tensors]
 
 
@@ -102,9 +102,9 @@ def plain_backward(
 def _implementation(backend: str, key: Tensor, value: Tensor) -> tuple[Callable[..., Any], ...]:
     suits = key.dtype.itemsize == 2 and max(key.shape[2], value.shape[2]) <= _KERNELS_WIDEST
     if suits and backends.choose(backend, key.device, key.dtype) == "triton":
-        from policyhead._kernels import attention_launch
+        from policyhead._backends import triton_attention
 
-        return attention_launch.forward, attention_launch.backward
+        return triton_attention.forward, triton_attention.backward
     return plain_forward, plain_backward
 
 
@@ -118,7 +118,7 @@ _define = functools.partial(torch.library.custom_op, mutates_args=())
 )
 def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
     *rules, backend = rest
-    with backends.working_on(query.device):
+    with working_on(query.device):
         return _implementation(backend, key, value)[0](
             query, key, value, sinks, AttentionRules(*rules)
         )
@@ -127,7 +127,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) 
 @_forward.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     tokens, heads, _ = query.shape
-    log_sums = query.new_empty(heads, tokens, dtype=_checks.wide(query.dtype))
+    log_sums = query.new_empty(heads, tokens, dtype=checks.accum_dtype(query.dtype))
     return query.new_empty(tokens, heads, value.shape[2]), log_sums
 
 
@@ -138,7 +138,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
 )
 def _backward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     out, log_sums, d_out, *rules, backend = rest
-    with backends.working_on(query.device):
+    with working_on(query.device):
         *grads, deltas = _implementation(backend, key, value)[1](
             query, key, value, out, log_sums, d_out, AttentionRules(*rules)
         )

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._first_order import first_order
-from policyhead._head import backend as backends
+from policyhead._backends import interface as backends
 from policyhead._head.plan import limits_for
-from policyhead._operands import upload
+from policyhead._runtime import checks
+from policyhead._runtime.operands import upload
+from policyhead._runtime.torch_modes import first_order, working_on
 
 _ID_BYTES = 4
 
@@ -178,9 +178,9 @@ class _TakeRows(torch.autograd.Function):
         order, starts = (upload(x, device) for x in (ctx.rows.argsort(stable=True), starts))
         name = backends.choose(ctx.backend, device, grad.dtype)
         # In fp32, the sum for a prompt with thousands of completions would drift.
-        ones = grad.new_ones(len(grad), dtype=_checks.widest(device))
+        ones = grad.new_ones(len(grad), dtype=checks.float64_if_supported(device))
         out = grad.new_empty(ctx.height, grad.shape[1])
-        with backends.working_on(device):
+        with working_on(device):
             backends.create(name, limits_for(device).spare).sum_rows(grad, order, ones, starts, out)
         return out, None, None
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from policyhead import _checks
 from policyhead._packing import packs
 from policyhead._packing.packs import Entry, Pack, Trie
+from policyhead._runtime import checks
 
 # On an H200, a 1.7B model has left the host behind well before either size. From the second pass
 # on, the gradients take memory beside the activations, so several passes get less than one does.
@@ -42,9 +42,9 @@ class Packing:
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
-            _checks.count("max_tokens", self.max_tokens)
-        _checks.flag("share", self.share)
-        _checks.choice("ties", self.ties, ("train", "score", "skip"))
+            checks.count("max_tokens", self.max_tokens)
+        checks.flag("share", self.share)
+        checks.choice("ties", self.ties, ("train", "score", "skip"))
 
 
 class Pass(NamedTuple):

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, TypeVar
 
-from policyhead import _checks
 from policyhead._head.records import Compute, checked_compute
 from policyhead._packing.plan import Packing
+from policyhead._runtime import checks
 from policyhead._trainers import trl_step
 from policyhead.integrations import _layers, _layout, _model, _trl
 from policyhead.integrations._finish import Unservable
@@ -127,7 +127,7 @@ def patch(
     """
     checked_compute(compute)
     if not (packing is None or packing is False):
-        _checks.instance("packing", packing, Packing)
+        checks.instance("packing", packing, Packing)
     if _trl.is_trainer(trainer_or_model, *_TRAINERS):
         _patch_trainer(trainer_or_model, compute, packing)
         return trainer_or_model

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from policyhead._loss.objective import Objective, Tokens
-from policyhead._operands import upload
 from policyhead._packing.packs import integers
+from policyhead._runtime.operands import upload
 from policyhead._update.rollouts import Rollouts
 
 Inputs = dict[str, Any]  # one of TRL's micro-batches

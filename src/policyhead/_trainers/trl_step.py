@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _ranks
 from policyhead._head.records import Compute, LogProbs
 from policyhead._packing.plan import Packing
+from policyhead._runtime import collectives
 from policyhead._trainers import trl_loss
 from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss, replaced
 from policyhead._update.passes import Passes
@@ -111,9 +111,11 @@ def _syncing(accelerator: Any, flag: bool) -> Iterator[None]:
         accelerator.sync_gradients = before
 
 
-def _agreed(reason: str | None, tokens: int, group: _ranks.Group) -> tuple[str | None, int]:
+def _agreed(reason: str | None, tokens: int, group: collectives.Group) -> tuple[str | None, int]:
     """Any rank's reason not to use the tree, and the most tokens that any runs at once."""
-    reasons, sizes = zip(*_ranks.gather((reason, tokens), _ranks.resolve(group, "")), strict=True)
+    reasons, sizes = zip(
+        *collectives.gather((reason, tokens), collectives.resolve(group, "")), strict=True
+    )
     return next(filter(None, reasons), None), max(sizes)
 
 
@@ -157,7 +159,7 @@ class Steps:
         note = f"keeps TRL's micro-batches, and shares prefixes within each where it can: {reason}"
         _layout.warn_once(_layers.unwrapped(self.trainer.model), note, stacklevel)
 
-    def _group(self, together: bool = True) -> _ranks.Group:
+    def _group(self, together: bool = True) -> collectives.Group:
         is_distributed = self.trainer.accelerator.num_processes > 1
         return dist.group.WORLD if together and is_distributed else "local"
 
@@ -175,7 +177,7 @@ class Steps:
         return None
 
     def _passes(
-        self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool, group: _ranks.Group
+        self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool, group: collectives.Group
     ) -> Passes:
         trainer = self.trainer
         # No pass is larger than TRL's largest, so that the memory does not rise.
@@ -283,7 +285,7 @@ class Steps:
         step = Step(passes, loss.objective(), None, scale=1 / passes.ranks)
         with trainer.accelerator.autocast():
             out = step.run(accumulation, rollouts._table)
-        given = sum(_ranks.gather(sum(map(_padded_tokens, batches)), passes.group))
+        given = sum(collectives.gather(sum(map(_padded_tokens, batches)), passes.group))
         _trl.log_saving(trainer, given, out.work.run)
         return self._logged(batches, kept, out.logprobs)
 

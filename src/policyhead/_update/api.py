@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from policyhead import _checks, _ranks
-from policyhead._eager import eager
 from policyhead._head.records import Compute, LogProbs
 from policyhead._loss.objective import Objective
 from policyhead._packing.plan import Packing
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.torch_modes import eager
 from policyhead._update.passes import Passes
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.step import Step, StepOutput
@@ -25,7 +25,7 @@ def forward_backward(
     temperature: float = 1.0,
     entropy: bool = False,
     max_length: int | None = None,
-    group: _ranks.Group = None,
+    group: collectives.Group = None,
     backward: Callable[[Tensor], object] | None = None,
     packing: Packing | None = None,
     compute: Compute | None = None,
@@ -58,8 +58,8 @@ def forward_backward(
         UserWarning: once for each model, if the rollouts have no `old_logp`, and a `sampler_logp`
             that is far from the model's and that the objective ignores.
     """
-    _checks.instance("objective", objective, Objective)
-    _checks.flag("entropy", entropy)
+    checks.instance("objective", objective, Objective)
+    checks.flag("entropy", entropy)
     if not torch.is_grad_enabled():
         raise RuntimeError(
             "forward_backward cannot run under no_grad or inference_mode. For log-probabilities "
@@ -84,7 +84,7 @@ def score(
     *,
     temperature: float = 1.0,
     entropy: bool = False,
-    group: _ranks.Group = None,
+    group: collectives.Group = None,
     packing: Packing | None = None,
     compute: Compute | None = None,
 ) -> list[LogProbs]:

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead import _checks, _ranks
-from policyhead._head.backend import without_autocast
-from policyhead._head.linear import linear_logprobs
-from policyhead._head.logits import token_logprobs
+from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Compute, Head, LogProbs, checked_compute
-from policyhead._operands import upload
 from policyhead._packing import packs, plan
 from policyhead._packing.packs import Entry, Pack, Trie
 from policyhead._packing.plan import Packing, Pass
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.operands import upload
+from policyhead._runtime.torch_modes import without_autocast
 from policyhead._update import table as tables
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.table import ID_LISTS
@@ -70,24 +69,24 @@ class Passes:
         *,
         temperature: float,
         entropy: bool,
-        group: _ranks.Group,
+        group: collectives.Group,
         packing: Packing | None,
         compute: Compute | None,
         fp32_head: bool = False,
     ) -> None:
         model = _causal_model(wrapper)
-        _checks.instance("rollouts", rollouts, Rollouts)
-        _checks.flag("entropy", entropy)
+        checks.instance("rollouts", rollouts, Rollouts)
+        checks.flag("entropy", entropy)
         self.temperature, self.entropy = (
-            _checks.number("temperature", temperature, above=0),
+            checks.number("temperature", temperature, above=0),
             entropy,
         )
         self.packing = Packing() if packing is None else packing
-        _checks.instance("packing", self.packing, Packing)
+        checks.instance("packing", self.packing, Packing)
         if compute is None and (patched := _model.installed(model)) is not None:
             compute = patched.compute
         self.compute, self._fp32_head = checked_compute(compute), fp32_head
-        self.group = _ranks.resolve(group, "that share this step's work")
+        self.group = collectives.resolve(group, "that share this step's work")
         _accumulation.check_group(wrapper, self.group)
         self.ranks, self.rank = (
             (1, 0) if self.group is None else (self.group.size(), self.group.rank())
@@ -109,7 +108,7 @@ class Passes:
         shapes = {"logp": (), "entropy": ()} if entropy else {"logp": ()}
         if "extra_ids" in table.columns:
             shapes["extra_logp"] = table.columns["extra_ids"].shape[1:]  # type: ignore[assignment]
-        dtype, rows = _checks.wide(layout.dtype), len(table.targets)
+        dtype, rows = checks.accum_dtype(layout.dtype), len(table.targets)
         self._scores = {
             name: torch.zeros(rows, *shape, dtype=dtype, device=layout.device)
             for name, shape in shapes.items()
@@ -117,7 +116,7 @@ class Passes:
 
     def require_equal(self, **settings: object) -> None:
         """Or the ranks would make different plans, and run some rollouts twice and others never."""
-        everyone = _ranks.gather({name: repr(x) for name, x in settings.items()}, self.group)
+        everyone = collectives.gather({name: repr(x) for name, x in settings.items()}, self.group)
         for name in settings:
             if len(values := dict.fromkeys(theirs[name] for theirs in everyone)) > 1:
                 raise ValueError(
@@ -206,7 +205,7 @@ class Passes:
             yield Ran(result, rows, sums)
 
     def on_device(self, columns: Mapping[str, Tensor], rows: Tensor | slice) -> dict[str, Any]:
-        device, widest = self.layout.device, _checks.widest(self.layout.device)
+        device, widest = self.layout.device, checks.float64_if_supported(self.layout.device)
         parts = ((name, column[rows]) for name, column in columns.items())
         return {
             name: upload(x.to(widest) if x.dtype == torch.float64 else x, device)
@@ -247,7 +246,7 @@ class Passes:
 
     def all_scores(self) -> dict[str, Any]:
         """What all ranks have kept, by the fields of `LogProbs`. Every rank must call it."""
-        return {name: _ranks.summed(x, self.group) for name, x in self._scores.items()}
+        return {name: collectives.summed(x, self.group) for name, x in self._scores.items()}
 
     def by_rollout(self, scores: dict[str, Any]) -> list[LogProbs]:
         """From `all_scores`, those of the rollouts that this rank gave, in order."""

@@ -7,15 +7,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from policyhead import _checks, _ranks
 from policyhead._head.records import Head, LogProbs
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, check_advantages
 from policyhead._loss.weights import loss_weights
-from policyhead._operands import upload
 from policyhead._packing.plan import Pass
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.operands import upload
 from policyhead._update.passes import Passes
 from policyhead._update.table import Table
 from policyhead.integrations._accumulation import Accumulation
@@ -134,7 +134,7 @@ class Step:
 
         self._whole: _WholeObjective | None = None
         self._router_sums: Tensor | None = None
-        dtype, device = _checks.wide(passes.layout.dtype), passes.layout.device
+        dtype, device = checks.accum_dtype(passes.layout.dtype), passes.layout.device
         self._loss, self._metrics = torch.zeros((), dtype=dtype, device=device), Metrics()
 
     def run(self, accumulation: Accumulation, own: Table) -> StepOutput:
@@ -200,7 +200,7 @@ class Step:
                     if ran.router_sums is not None:
                         sums.append(ran.router_sums)
         if sums:
-            self._router_sums = _ranks.summed(torch.stack(sums).sum(0), passes.group)
+            self._router_sums = collectives.summed(torch.stack(sums).sum(0), passes.group)
         if self.objective.scope == "batch":
             self._whole = _WholeObjective(
                 passes.all_scores(), self._batch(slice(None)), self.objective
@@ -232,7 +232,7 @@ class Step:
         for key, copy in passes.table.extras.items():
             if copy.requires_grad:
                 grad = torch.zeros_like(copy) if copy.grad is None else copy.grad
-                grad = _ranks.summed(grad, passes.group)[first : first + len(own.targets)]
+                grad = collectives.summed(grad, passes.group)[first : first + len(own.targets)]
                 if len(own) and own.extras[key].requires_grad:
                     tensors.append(own.extras[key])
                     grads.append(grad)
@@ -243,7 +243,7 @@ class Step:
         if self._whole is not None:
             loss, metrics = self._whole.out.loss.detach(), self._whole.out.metrics
         elif passes.ranks > 1:
-            loss, metrics = _ranks.summed(loss, passes.group), metrics.all_reduce(passes.group)
+            loss, metrics = collectives.summed(loss, passes.group), metrics.all_reduce(passes.group)
         if self.router is not None and self._router_sums is not None:
             balance = self.router.share(self._router_sums, self._router_sums).to(loss.device)
             loss = loss + self.router.coef * balance

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _ranks
 from policyhead._packing.packs import ranges
+from policyhead._runtime import collectives
 
 ID_LISTS = ("support", "extra_ids")
 # Servers report a log-probability that they do not know as -9999, which bf16 rounds to this.
@@ -131,12 +131,12 @@ class Table:
             self._refuse(int(self.lengths.argmax()), fault)
 
 
-def gathered(mine: Table, group: "_ranks.ProcessGroup | None") -> Table:
+def gathered(mine: Table, group: "collectives.ProcessGroup | None") -> Table:
     """The rollouts of all ranks in rank order, off any graph that `extras` are on."""
     tables = [mine]
     if group is not None and group.size() > 1:
         nest = {field.name: getattr(mine, field.name) for field in fields(mine)}
-        tables = [Table(**theirs) for theirs in _ranks.gather_tensors(nest, group)]
+        tables = [Table(**theirs) for theirs in collectives.gather_tensors(nest, group)]
     filled = [table for table in tables if len(table)] or tables[:1]
 
     def optional_fields(table: Table) -> list[str]:

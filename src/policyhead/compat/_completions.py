@@ -8,26 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._head import backend as backends
+from policyhead._backends import interface as backends
 from policyhead._head import softmax
-from policyhead._head.logits import token_logprobs
+from policyhead._head.api import token_logprobs
 from policyhead._head.records import Compute
-from policyhead._live import Census
-from policyhead._operands import Sums
+from policyhead._runtime import checks
+from policyhead._runtime.live import DeviceChecks
+from policyhead._runtime.operands import SoftmaxStats
 from policyhead.compat._fused import Fused, Loss, Scored, faulty
 
 
 def scored_shape(logits: Tensor) -> torch.Size:
     """`[B, T]`."""
-    if _checks.floats("logits", logits).dim() != 3 or 0 in logits.shape[1:]:
+    if checks.floats("logits", logits).dim() != 3 or 0 in logits.shape[1:]:
         raise ValueError(f"logits must be [B, T + 1, V], got {tuple(logits.shape)}")
     return torch.Size([logits.shape[0], logits.shape[1] - 1])
 
 
 def last_columns(name: str, value: Tensor, logits: Tensor) -> Tensor:
     """The last T."""
-    (rows, length), shape = scored_shape(logits), _checks.tensor(name, value).shape
+    (rows, length), shape = scored_shape(logits), checks.tensor(name, value).shape
     if len(shape) != 2 or shape[0] != rows or shape[1] < length:
         raise ValueError(f"{name} must be [{rows}, at least {length}], got {tuple(shape)}")
     return value if shape[1] == length else value[:, shape[1] - length :]
@@ -57,21 +57,21 @@ class Completions:
         temperature: float = 1.0,
     ) -> None:
         self.logits, self.shape, self.device = logits, scored_shape(logits), logits.device
-        self.dtype, self.temperature = _checks.wide(logits.dtype), temperature
-        ids = _checks.integers(names[0], self.per_token(names[0], ids))
+        self.dtype, self.temperature = checks.accum_dtype(logits.dtype), temperature
+        ids = checks.integers(names[0], self.per_token(names[0], ids))
         self.mask = None if mask is None else self.per_token(names[1], mask)
         self._values = _Values(ids, self.mask, logits.shape[2], names)
-        scale, self._scored = 1 / _checks.number("temperature", temperature, above=0), None
+        scale, self._scored = 1 / checks.number("temperature", temperature, above=0), None
         fused = backends.choose("auto", self.device, logits.dtype) == "triton"
         if fused and logits.is_contiguous() and self.shape.numel():
             self._scored = Scored.of(logits, ids, self.mask, scale)
 
     def per_token(self, name: str, value: Tensor) -> Tensor:
-        return _checks.shaped(name, _checks.tensor(name, value, self.device), self.shape, "[B, T]")
+        return checks.shaped(name, checks.tensor(name, value, self.device), self.shape, "[B, T]")
 
     def per_row(self, name: str, value: Tensor) -> Tensor:
         """`[B]` as `[B, T]`."""
-        _checks.shaped(name, _checks.tensor(name, value, self.device), self.shape[:1], "[B]")
+        checks.shaped(name, checks.tensor(name, value, self.device), self.shape[:1], "[B]")
         return value.unsqueeze(1).expand(self.shape)
 
     @cached_property
@@ -96,7 +96,7 @@ class Completions:
             return scores.logp[:, :-1].contiguous()
         if self._recording:
             return self.results(_Logp(), [], overwrite)[0]
-        sums = Sums(*self._scored.table[1:5].unbind())
+        sums = SoftmaxStats(*self._scored.table[1:5].unbind())
         logp = softmax.scores(sums, False)[0]
         if faulty(sums):  # the call's one host sync
             self._values.check()
@@ -125,7 +125,7 @@ class _Values:
 
     def check(self) -> None:
         mask = torch.ones_like(self.ids) if self.mask is None else self.mask
-        census = Census(mask, self.names[1])
+        device_checks = DeviceChecks(mask, self.names[1])
         rule = f"{self.names[0]} must lie in [0, {self.vocab}) at live positions"
-        census.bound(self.ids, self.vocab, rule)
-        census.finish()
+        device_checks.require_ids(self.ids, self.vocab, rule)
+        device_checks.sync()

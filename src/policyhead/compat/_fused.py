@@ -7,12 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from policyhead._first_order import first_order
-from policyhead._head import backend as backends
 from policyhead._head import softmax
-from policyhead._head.transfer import Transfer
 from policyhead._loss import early
-from policyhead._operands import Sums
+from policyhead._runtime.live import AsyncScalar
+from policyhead._runtime.operands import SoftmaxStats
+from policyhead._runtime.torch_modes import first_order, working_on
 from policyhead.compat import _replay
 
 
@@ -38,16 +37,16 @@ class Scored(NamedTuple):
     def of(cls, logits: Tensor, ids: Tensor, mask: Tensor | None, scale: float) -> "Scored":
         from policyhead._kernels.completions import score_rows
 
-        with backends.working_on(logits.device):
+        with working_on(logits.device):
             return cls(*score_rows(logits, ids, mask, scale))
 
     @property
     def table(self) -> Tensor:
-        """`[6, B, T]`: scales, the four `Sums`, and 1 where live."""
+        """`[6, B, T]`: scales, the four `SoftmaxStats`, and 1 where live."""
         return self.floats[:, :, :-1]
 
 
-def faulty(sums: Sums) -> Tensor:
+def faulty(sums: SoftmaxStats) -> Tensor:
     """Whether an id or the mask may be wrong."""
     return sums.gap.isnan().any()
 
@@ -60,7 +59,7 @@ class _WithSlopes:
 
     def __call__(self, table: Tensor) -> list[Tensor]:
         scales, shift, gap, others, moment, live, *inputs = table
-        sums = Sums(shift, gap, others, moment)
+        sums = SoftmaxStats(shift, gap, others, moment)
         scores = softmax.Scores(softmax.scores(sums, False)[0].requires_grad_())
         with torch.enable_grad(), early.private_graph():
             results = self.loss(scores.logp, live != 0, inputs)
@@ -85,9 +84,9 @@ class Fused(torch.autograd.Function):
         check: Callable[[], None],
         defer: bool,
     ) -> tuple[Tensor, ...]:
-        with backends.working_on(logits.device):
+        with working_on(logits.device):
             fault, *rest = _replay.call(_WithSlopes(loss), scored.table, inputs)
-            ctx.overwrite, ctx.check, ctx.fault = overwrite, check, Transfer(fault)
+            ctx.overwrite, ctx.check, ctx.fault = overwrite, check, AsyncScalar(fault)
         if not defer and ctx.fault.wait():
             check()
         results = rest[: -loss.differentiable]
@@ -111,7 +110,7 @@ class Fused(torch.autograd.Function):
             parts = [each[:, : logits.shape[1] - 1] * grad[..., None] for each, grad in terms]
             terms = [(torch.stack(parts).sum(0), floats.new_ones(()))]
         out = logits.detach() if ctx.overwrite else torch.empty_like(logits)
-        with backends.working_on(logits.device):
+        with working_on(logits.device):
             write_grads(logits, (integers, floats), *terms[0], out)
         if ctx.overwrite:  # a kernel's writes are invisible to autograd
             torch.autograd.graph.increment_version(logits)

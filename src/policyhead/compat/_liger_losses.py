@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, _ranks, objectives
+from policyhead import objectives
 from policyhead._loss.objective import Objective, Reduction, Terms, Tokens, terms_of
+from policyhead._runtime import checks, collectives
 from policyhead.objectives._clipped import Clipped
 from policyhead.objectives._modified import Modifier, reporting
 from policyhead.objectives._ratios import Level
@@ -45,18 +46,18 @@ class _RewardedClips(Modifier):
 
 
 def check_shared(tau_pos: float, tau_neg: float, delta: float | None) -> None:
-    _checks.number("sapo_temperature_pos", tau_pos, above=0)
-    _checks.number("sapo_temperature_neg", tau_neg, above=0)
+    checks.number("sapo_temperature_pos", tau_pos, above=0)
+    checks.number("sapo_temperature_neg", tau_neg, above=0)
     if delta is not None:
-        _checks.number("delta", delta, above=0)
+        checks.number("delta", delta, above=0)
 
 
 def _vespo(k_pos: float, lambda_pos: float, k_neg: float, lambda_neg: float) -> Objective:
     return objectives.vespo(
-        k_pos=_checks.number("vespo_k_pos", k_pos, at_least=0),
-        lambda_pos=max(_checks.number("vespo_lambda_pos", lambda_pos), 1e-4),
-        k_neg=_checks.number("vespo_k_neg", k_neg, at_least=0),
-        lambda_neg=max(_checks.number("vespo_lambda_neg", lambda_neg), 1e-4),
+        k_pos=checks.number("vespo_k_pos", k_pos, at_least=0),
+        lambda_pos=max(checks.number("vespo_lambda_pos", lambda_pos), 1e-4),
+        k_neg=checks.number("vespo_k_neg", k_neg, at_least=0),
+        lambda_neg=max(checks.number("vespo_lambda_neg", lambda_neg), 1e-4),
     )
 
 
@@ -73,15 +74,15 @@ def objective_for(
     use_bias_correction_kl: bool,
 ) -> Objective:
     """`epsilons` holds the low one and the high one, under the caller's names for them."""
-    _checks.choice("loss_type", loss_type, [*_CLIPPED, "cispo", "sapo", "vespo"])
-    _checks.choice("importance_sampling_level", importance_sampling_level, ("token", "sequence"))
+    checks.choice("loss_type", loss_type, [*_CLIPPED, "cispo", "sapo", "vespo"])
+    checks.choice("importance_sampling_level", importance_sampling_level, ("token", "sequence"))
     check_shared(*sapo, delta)
     (low_name, low), (high_name, high) = epsilons
     by_sequence = importance_sampling_level == "sequence"
     level: Level = "sequence" if by_sequence else "token"
     if loss_type in _CLIPPED:
-        low = min(_checks.number(low_name, low, at_least=0), 1.0)
-        high = _checks.number(high_name, high, at_least=0)
+        low = min(checks.number(low_name, low, at_least=0), 1.0)
+        high = checks.number(high_name, high, at_least=0)
         bounds = (low, high, None, level)
         fn = Clipped(*bounds) if delta is None else _TwoSided(*bounds, delta)
         objective = fn.reduced_by(_CLIPPED[loss_type])
@@ -93,13 +94,13 @@ def objective_for(
     elif delta is not None:
         raise ValueError(f"loss_type={loss_type!r} has no clip for delta to act on; use delta=None")
     elif loss_type == "cispo":
-        objective = objectives.cispo(max_ratio=_checks.number(high_name, high, above=0))
+        objective = objectives.cispo(max_ratio=checks.number(high_name, high, above=0))
         objective = replace(objective, fn=_RewardedClips(objective.fn))
     elif loss_type == "sapo":
         objective = objectives.sapo(tau_pos=sapo[0], tau_neg=sapo[1])
     else:
         objective = _vespo(*vespo)
-    if not _checks.number("beta", beta, at_least=0):
+    if not checks.number("beta", beta, at_least=0):
         return objective
     if not use_bias_correction_kl:
         return objectives.with_kl(objective, beta)
@@ -108,7 +109,7 @@ def objective_for(
 
 def policy_weights(ratio: Tensor, live: Tensor, loss_type: str) -> Tensor:
     """`vllm_is_ratio` as `[B, T]`."""
-    (rows, length), shape = live.shape, _checks.floats("vllm_is_ratio", ratio, live.device).shape
+    (rows, length), shape = live.shape, checks.floats("vllm_is_ratio", ratio, live.device).shape
     if shape not in ((rows,), (rows, 1), (rows, length)):
         raise ValueError(
             f"vllm_is_ratio must be ({rows},), ({rows}, 1) or ({rows}, {length}), "
@@ -118,25 +119,25 @@ def policy_weights(ratio: Tensor, live: Tensor, loss_type: str) -> Tensor:
     if loss_type != "vespo":
         return each
     # Liger floors a weight where the core would drop its token, and counts a row's weight once.
-    each = each.to(_checks.wide(each.dtype)).clamp(min=1e-8)
+    each = each.to(checks.accum_dtype(each.dtype)).clamp(min=1e-8)
     return each if shape == live.shape else each.where(live.cumsum(1) == 1, 1.0)
 
 
 def mask_decides(reduction: Reduction, num_items_in_batch: Tensor | float | None) -> bool:
     """Whether `divisors` needs only this call's mask, however that is padded."""
     if reduction == "token_mean":
-        return num_items_in_batch is None and _ranks.world_size() == 1
+        return num_items_in_batch is None and collectives.world_size() == 1
     return reduction != "fixed_length"
 
 
 def _tokens_per_rank(live: Tensor, given: Tensor | float | None, dtype: torch.dtype) -> Tensor:
-    ranks = _ranks.world_size()
+    ranks = collectives.world_size()
     if given is None:
         count = live.sum()
         if ranks > 1:
             dist.all_reduce(count)
     elif not isinstance(given, Tensor):
-        number = _checks.number("num_items_in_batch", given, at_least=0)
+        number = checks.number("num_items_in_batch", given, at_least=0)
         count = live.new_full((), number, dtype=dtype)
     elif given.numel() == 1:
         count = given.detach().reshape(()).to(live.device, non_blocking=live.is_cuda)
@@ -167,7 +168,7 @@ def divisors(
         count = live.sum(1, keepdim=True, dtype=dtype) * rows
     elif reduction == "fixed_length":
         if max_completion_length is not None:
-            length = _checks.count("max_completion_length", max_completion_length)
+            length = checks.count("max_completion_length", max_completion_length)
         count = live.new_full((), rows * length, dtype=dtype)
     else:
         count = live.new_full((), rows, dtype=dtype)

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._eager import eager
-from policyhead._head.linear import linear_logprobs
-from policyhead._head.logits import token_logprobs
+from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Head, LogProbs
+from policyhead._runtime import checks
+from policyhead._runtime.torch_modes import eager
 from policyhead._trainers.patch import patch
 from policyhead.compat._arguments import renaming
 
@@ -43,9 +42,9 @@ def next_token_scores(
     entropy: bool,
 ) -> LogProbs:
     """`[B, T - 1]` for `[B, T]` ids, and 0 outside `live`. A pad token is scored as id 0."""
-    if _checks.integers("query_responses", ids).dim() != 2 or not ids.shape[1]:
+    if checks.integers("query_responses", ids).dim() != 2 or not ids.shape[1]:
         raise ValueError(f"query_responses must be [B, T], got {tuple(ids.shape)}")
-    _checks.number("temperature", temperature, above=0)
+    checks.number("temperature", temperature, above=0)
     following, entropy = ids[:, 1:], bool(entropy)
     # Masking the last position, instead of slicing it off, spares autograd a copy.
     targets = F.pad(following.where(following != pad_token_id, 0), (0, 1))
@@ -67,5 +66,5 @@ def next_token_scores(
         scores = model(**inputs, policyhead=score)
     else:
         output = model(**inputs)
-        scores = score(_checks.floats("the model's logits", getattr(output, "logits", output)))
+        scores = score(checks.floats("the model's logits", getattr(output, "logits", output)))
     return LogProbs(scores.logp[:, :-1], None if scores.entropy is None else scores.entropy[:, :-1])

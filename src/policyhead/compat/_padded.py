@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from policyhead._head.backend import without_autocast
 from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
 from policyhead._loss.sequences import Sequences
+from policyhead._runtime.torch_modes import without_autocast
 from policyhead.compat._liger_losses import divisors
 
 

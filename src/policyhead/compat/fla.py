@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._eager import eager
 from policyhead._loss.aggregate import ratio_clip_aggregate
+from policyhead._runtime import checks
+from policyhead._runtime.torch_modes import eager
 from policyhead.advantages import group_relative
 from policyhead.compat._completions import Completions, last_columns
 from policyhead.objectives._penalties import ESTIMATORS
@@ -51,7 +51,7 @@ def fused_grpo_loss(
         save_kl: return `(loss, kl)`. Both are differentiable in `logits`.
         inplace: the backward may write its gradient over the logits.
     """
-    beta, ids = _checks.number("beta", beta), last_columns("input_ids", input_ids, logits)
+    beta, ids = checks.number("beta", beta), last_columns("input_ids", input_ids, logits)
     given = Completions(logits, ids, completion_mask, ("input_ids", "completion_mask"))
     inputs = [given.per_token("ref_logp", ref_logp), given.per_row("advantages", advantages)]
     results = given.results(_Loss(beta, 2 if save_kl else 1), inputs, bool(inplace))
@@ -96,18 +96,18 @@ def grpo_loss_with_old_logps(
         beta: the KL's weight.
         epsilon: the ratio is clipped to within this of 1.
     """
-    shape, device = _checks.floats("logps", logps).shape, logps.device
+    shape, device = checks.floats("logps", logps).shape, logps.device
     if len(shape) != 2 or shape[0] < 2:
         raise ValueError(f"logps must be [B, T] with B at least 2, got {tuple(shape)}")
     given = {"ref_logps": ref_logps, "old_logps": old_logps, "pad_mask": pad_mask}
     for name, value in given.items():
-        _checks.shaped(name, _checks.tensor(name, value, device), shape, like="logps")
-    if _checks.count("logits_to_keep", logits_to_keep, at_least=0) != shape[1]:
+        checks.shaped(name, checks.tensor(name, value, device), shape, like="logps")
+    if checks.count("logits_to_keep", logits_to_keep, at_least=0) != shape[1]:
         raise ValueError(f"logits_to_keep must be T, {shape[1]}, got {logits_to_keep}")
-    if _checks.tensor("rewards", rewards).numel() != shape[0]:
+    if checks.tensor("rewards", rewards).numel() != shape[0]:
         raise ValueError(f"rewards must hold {shape[0]} values, got {tuple(rewards.shape)}")
-    epsilon = _checks.number("epsilon", epsilon, at_least=0)
-    live, dtype = pad_mask.bool(), _checks.wide(logps.dtype)
+    epsilon = checks.number("epsilon", epsilon, at_least=0)
+    live, dtype = pad_mask.bool(), checks.accum_dtype(logps.dtype)
     logp, ref_logp, old_logp = (x.to(dtype).where(live, 0.0) for x in (logps, ref_logps, old_logps))
     return ratio_clip_aggregate(
         safe_exp(logp - old_logp),
@@ -116,5 +116,5 @@ def grpo_loss_with_old_logps(
         clip_low=min(epsilon, 1.0),
         clip_high=epsilon,
         penalty_terms=ESTIMATORS["k3"](logp - ref_logp),
-        penalty_coef=_checks.number("beta", beta),
+        penalty_coef=checks.number("beta", beta),
     ).total

@@ -5,13 +5,13 @@ import warnings
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._eager import eager
-from policyhead._head.linear import linear_logprobs
+from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import linear_policy_loss
 from policyhead._loss.objective import Objective
+from policyhead._runtime import checks
+from policyhead._runtime.torch_modes import eager
 from policyhead.compat import _liger_losses as losses
 from policyhead.compat._arguments import renaming
 from policyhead.compat._completions import Completions, last_columns
@@ -73,8 +73,8 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         vespo_lambda_neg: float = 2.0,
     ) -> None:
         super().__init__()
-        _checks.flag("compiled", compiled)
-        _checks.count("chunk_size", chunk_size)
+        checks.flag("compiled", compiled)
+        checks.count("chunk_size", chunk_size)
         losses.check_shared(sapo_temperature_pos, sapo_temperature_neg, delta)
         self.beta = beta
         self.compiled = compiled
@@ -98,7 +98,7 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
     def _objective(self) -> Objective:
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("loss_type='dr_grpo' needs max_completion_length")
-        beta = _checks.number("beta", self.beta, at_least=0)
+        beta = checks.number("beta", self.beta, at_least=0)
         return losses.objective_for(
             self.loss_type,
             self.importance_sampling_level,
@@ -173,13 +173,13 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
                 world size. Without it they use the live tokens of this call on all ranks.
         """
         objective, ids, mask = self._objective(), selected_token_ids, attention_mask
-        if _checks.floats("_input", _input).dim() != 3:
+        if checks.floats("_input", _input).dim() != 3:
             raise ValueError(f"_input must be [B, T, H], got {tuple(_input.shape)}")
         shape, device = _input.shape[:2], _input.device
         for name, value in (("selected_token_ids", ids), ("attention_mask", mask)):
-            _checks.shaped(name, _checks.tensor(name, value, device), shape, "[B, T]")
-        _checks.shaped("advantages", _checks.tensor("advantages", advantages), shape[:1], "[B]")
-        live, dtype = mask.bool(), _checks.wide(_input.dtype)
+            checks.shaped(name, checks.tensor(name, value, device), shape, "[B, T]")
+        checks.shaped("advantages", checks.tensor("advantages", advantages), shape[:1], "[B]")
+        live, dtype = mask.bool(), checks.accum_dtype(_input.dtype)
         if vllm_is_ratio is not None:
             vllm_is_ratio = losses.policy_weights(vllm_is_ratio, live, self.loss_type)
         divisors = losses.divisors(

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, _ranks
 from policyhead._loss.surrogate import clip
+from policyhead._runtime import checks, collectives
 from policyhead.compat._models import next_token_scores
 from policyhead.objectives._penalties import ESTIMATORS
 from policyhead.objectives._reinforce import cispo_term
@@ -46,15 +46,15 @@ def _kl(estimator: int, gap: Tensor, ratio: Tensor) -> Tensor:
 
 def estimate_kl(ref_logprobs_diff: Tensor, ratio: Tensor) -> Tensor:
     """Of `x = logp - ref_logp`, along a new first axis: x, x**2 / 2, k3, and `ratio * x`."""
-    gap = _checks.floats("ref_logprobs_diff", ref_logprobs_diff)
-    _checks.floats("ratio", ratio, gap.device)
-    _checks.shaped("ratio", ratio, gap.shape, like="ref_logprobs_diff")
+    gap = checks.floats("ref_logprobs_diff", ref_logprobs_diff)
+    checks.floats("ratio", ratio, gap.device)
+    checks.shaped("ratio", ratio, gap.shape, like="ref_logprobs_diff")
     return torch.stack([_kl(estimator, gap, ratio) for estimator in range(len(_ESTIMATORS))])
 
 
 def _check_broadcasts(name: str, value: Tensor, like: Tensor) -> None:
     """A `[B]` would be broadcast along time whenever B equals T."""
-    shape = _checks.tensor(name, value, like.device).shape
+    shape = checks.tensor(name, value, like.device).shape
     fits = len(shape) == like.dim() and all(
         mine in (1, full) for mine, full in zip(shape, like.shape, strict=True)
     )
@@ -85,16 +85,16 @@ def compute_grpo_loss(
             `1 + clip_higher`, and its three losses are the same.
         tis_weights: multiply the three losses, but not the KL.
     """
-    logp = _checks.floats("new_logprobs", new_logprobs)
-    _checks.shaped("ratio", _checks.floats("ratio", ratio, logp.device), logp.shape, "new_logprobs")
+    logp = checks.floats("new_logprobs", new_logprobs)
+    checks.shaped("ratio", checks.floats("ratio", ratio, logp.device), logp.shape, "new_logprobs")
     _check_broadcasts("advantages", advantages, logp)
     kind = getattr(config.loss_fn, "value", config.loss_fn)
-    _checks.choice("config.loss_fn", kind, [member.value for member in GRPOLossType])
-    high = 1 + _checks.number("config.clip_higher", config.clip_higher, at_least=0)
+    checks.choice("config.loss_fn", kind, [member.value for member in GRPOLossType])
+    high = 1 + checks.number("config.clip_higher", config.clip_higher, at_least=0)
     if kind == GRPOLossType.cispo:
         losses = [cispo_term(logp, ratio, advantages, 0.0, high)] * 3
     else:
-        low = 1 - _checks.number("config.clip_lower", config.clip_lower, at_least=0)
+        low = 1 - checks.number("config.clip_lower", config.clip_lower, at_least=0)
         ratios = (ratio, ratio.clamp(low, high), clip(ratio, advantages, low, high))
         losses = [-advantages * each for each in ratios]
     if tis_weights is not None:
@@ -103,10 +103,10 @@ def compute_grpo_loss(
     unclipped, clipped, maximum = losses
     if ref_logprobs is None:
         return unclipped, clipped, maximum, torch.zeros_like(maximum)
-    _checks.floats("ref_logprobs", ref_logprobs, logp.device)
-    gap = logp - _checks.shaped("ref_logprobs", ref_logprobs, logp.shape, "new_logprobs")
-    estimator = _checks.count("config.kl_estimator", config.kl_estimator, at_least=0)
-    _checks.number("config.kl_estimator", estimator, at_most=len(_ESTIMATORS) - 1)
+    checks.floats("ref_logprobs", ref_logprobs, logp.device)
+    gap = logp - checks.shaped("ref_logprobs", ref_logprobs, logp.shape, "new_logprobs")
+    estimator = checks.count("config.kl_estimator", config.kl_estimator, at_least=0)
+    checks.number("config.kl_estimator", estimator, at_most=len(_ESTIMATORS) - 1)
     return unclipped, clipped, maximum, _kl(estimator, gap.clamp(-40.0, 40.0), ratio)
 
 
@@ -158,14 +158,14 @@ def compute_logprobs(
         use_grad: keep the graph.
         batch_size: the samples in one forward; 1 if None. If their shapes differ, they run singly.
     """
-    step = 1 if batch_size is None else _checks.count("batch_size", batch_size)
+    step = 1 if batch_size is None else checks.count("batch_size", batch_size)
     fields = ("query_responses", "attention_masks", "position_ids", "response_masks")
     lengths = {name: len(getattr(data_BT, name)) for name in fields}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"the lists of data_BT must be equally long, got {lengths}")
     samples = list(zip(*(getattr(data_BT, name) for name in fields), strict=True))
     for ids, _, _, mask in samples:
-        _checks.shaped("data_BT.response_masks", mask, ids.shape, like="query_responses")
+        checks.shaped("data_BT.response_masks", mask, ids.shape, like="query_responses")
     results: list[Tensor] = []
     with torch.set_grad_enabled(bool(use_grad)):
         for start in range(0, len(samples), step):
@@ -186,7 +186,7 @@ def calculate_token_counts(
     accumulation_steps: int,
     data_BT: Any,
     device: torch.device | str,
-    process_group: "_ranks.ProcessGroup | None" = None,
+    process_group: "collectives.ProcessGroup | None" = None,
 ) -> dict[int, float]:
     """The response tokens of each optimizer step on all ranks, by its first sample's index.
 
@@ -197,13 +197,13 @@ def calculate_token_counts(
         device: where the ranks exchange their counts.
         process_group: None means the default group, if there is one.
     """
-    step = _checks.count("accumulation_steps", accumulation_steps)
-    _ranks.check("process_group", process_group, local=False)
+    step = checks.count("accumulation_steps", accumulation_steps)
+    collectives.check("process_group", process_group, local=False)
     local = [mask[:, 1:].count_nonzero().to(device) for mask in data_BT.response_masks]
     if not local:
         return {}
     counts = torch.stack(local)
-    if _ranks.has_default_group():
+    if collectives.has_default_group():
         dist.all_reduce(counts, group=process_group)
     totals = counts.tolist()  # a host sync: the result is numbers
     return {i: float(sum(totals[i : i + step])) for i in range(0, len(totals), step)}

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from policyhead import _checks, _ranks
-from policyhead._eager import eager
-from policyhead._head.linear import linear_logprobs
-from policyhead._head.logits import token_logprobs
+from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Head
 from policyhead._loss import aggregate
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.torch_modes import eager
 from policyhead.advantages import group_relative
 from policyhead.compat._arguments import renaming
 from policyhead.objectives._penalties import ESTIMATORS
@@ -49,10 +48,10 @@ def ratio_kl(
         attention_mask: `[...]`, not 0 where a token counts.
         old_logps: `[...]`.
     """
-    device = _checks.floats("policy_logits", policy_logits).device
-    shape = _checks.integers("action_ids", action_ids, device).shape
+    device = checks.floats("policy_logits", policy_logits).device
+    shape = checks.integers("action_ids", action_ids, device).shape
     for name, value in (("attention_mask", attention_mask), ("old_logps", old_logps)):
-        _checks.shaped(name, _checks.tensor(name, value, device), shape, like="action_ids")
+        checks.shaped(name, checks.tensor(name, value, device), shape, like="action_ids")
     live = attention_mask.bool()
     with renaming(logits="policy_logits", targets="action_ids"):
         logp = token_logprobs(policy_logits, action_ids, mask=live).logp
@@ -68,11 +67,11 @@ def _groups(
     if (samples_per_prompt is None) == (boundaries is None):
         raise ValueError("give exactly one of samples_per_prompt and group_boundaries")
     if boundaries is None:
-        size = _checks.count("samples_per_prompt", samples_per_prompt, at_least=2)
+        size = checks.count("samples_per_prompt", samples_per_prompt, at_least=2)
         if count % size:
             raise ValueError(f"samples_per_prompt={size} does not divide the {count} rewards")
         return size
-    listed = _checks.integers("group_boundaries", torch.as_tensor(boundaries))
+    listed = checks.integers("group_boundaries", torch.as_tensor(boundaries))
     offsets = listed.tolist() if listed.dim() == 1 else []
     sizes = [end - start for start, end in itertools.pairwise(offsets)]
     if not sizes or min(sizes) < 1 or (offsets[0], offsets[-1]) != (0, count):
@@ -82,9 +81,9 @@ def _groups(
 
 def _per_row(name: str, values: Tensor, ids_name: str, ids: Tensor) -> Tensor:
     """`[B]`, from B values in any shape, such as `[B, 1]` or `[prompts, samples]`."""
-    if _checks.tensor(ids_name, ids).dim() != 2:
+    if checks.tensor(ids_name, ids).dim() != 2:
         raise ValueError(f"{ids_name} must be [B, T], got {tuple(ids.shape)}")
-    if _checks.tensor(name, values).numel() != len(ids):
+    if checks.tensor(name, values).numel() != len(ids):
         raise ValueError(
             f"{name} must hold one value for each of the {len(ids)} rows of {ids_name}, got "
             f"{tuple(values.shape)}"
@@ -111,14 +110,14 @@ def group_advantages(
     Returns:
         `[B]` in fp32, detached.
     """
-    values = _checks.tensor("rewards", rewards).detach().reshape(-1).cpu().double()
-    eps = _checks.number("eps", eps, at_least=0)
+    values = checks.tensor("rewards", rewards).detach().reshape(-1).cpu().double()
+    eps = checks.number("eps", eps, at_least=0)
     groups = _groups(len(values), samples_per_prompt, group_boundaries)
     deviation = group_relative(values, groups, scale="none")
     standard = group_relative(values, groups, unbiased=False, eps=0.0)
     # Dividing by the larger of sd and eps gives the smaller of the two quotients.
     result = torch.where(deviation.abs() < eps * standard.abs(), deviation / eps, standard)
-    return result.to(rewards.device, _checks.wide(rewards.dtype))
+    return result.to(rewards.device, checks.accum_dtype(rewards.dtype))
 
 
 def expand_advantages(sample_advantages: Tensor, completion_mask: Tensor) -> Tensor:
@@ -143,7 +142,7 @@ def apply(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`grpo_loss` from one advantage for each row, in place of rewards. They get no gradient."""
     advantages = _per_row("sample_advantages", sample_advantages, "action_ids", action_ids)
-    clip_eps, beta = _checks.number("clip_eps", clip_eps, at_least=0), _checks.number("beta", beta)
+    clip_eps, beta = checks.number("clip_eps", clip_eps, at_least=0), checks.number("beta", beta)
     with renaming(attention_mask="completion_mask"):
         ratio, kl = ratio_kl(policy_logits, ref_logits, action_ids, completion_mask, old_logps)
     return aggregate.ratio_clip_aggregate(
@@ -205,7 +204,7 @@ def linear_logp(
     target_ids: Tensor,
     bias: Tensor | None = None,
     *,
-    tp_group: "_ranks.ProcessGroup | None" = None,
+    tp_group: "collectives.ProcessGroup | None" = None,
     vocab_start_index: int = 0,
     global_vocab_size: int | None = None,
 ) -> Tensor:
@@ -220,20 +219,20 @@ def linear_logp(
         vocab_start_index: the id of this rank's first row.
         global_vocab_size: the real rows of all ranks together; all their rows if None.
     """
-    start = _checks.count("vocab_start_index", vocab_start_index, at_least=0)
+    start = checks.count("vocab_start_index", vocab_start_index, at_least=0)
     if global_vocab_size is not None:
-        _checks.count("global_vocab_size", global_vocab_size)
-    _ranks.check("tp_group", tp_group, local=False)
+        checks.count("global_vocab_size", global_vocab_size)
+    collectives.check("tp_group", tp_group, local=False)
     if tp_group is None:
         if start:
             raise ValueError(f"vocab_start_index={start} needs tp_group")
-        rows = len(_checks.tensor("lm_head_weight", lm_head_weight))
+        rows = len(checks.tensor("lm_head_weight", lm_head_weight))
         if global_vocab_size not in (None, rows):
             raise ValueError(
                 f"global_vocab_size={global_vocab_size} needs tp_group, as lm_head_weight has "
                 f"{rows} rows"
             )
-    every = torch.ones_like(_checks.integers("target_ids", target_ids), dtype=torch.bool)
+    every = torch.ones_like(checks.integers("target_ids", target_ids), dtype=torch.bool)
     with renaming(
         weight="lm_head_weight",
         targets="target_ids",
@@ -268,15 +267,15 @@ def ratio_clip_aggregate(
     Returns:
         `(total, policy_loss, mean_penalty, clip_fraction)`.
     """
-    if not _checks.tensor("ratio", ratio).numel():
+    if not checks.tensor("ratio", ratio).numel():
         raise ValueError(f"ratio must not be empty, got {tuple(ratio.shape)}")
-    if _checks.tensor("mask", mask).is_floating_point():
+    if checks.tensor("mask", mask).is_floating_point():
         raise TypeError(f"mask must be bool or integer, got {mask.dtype}")
-    if _checks.tensor("advantages", advantages).requires_grad:
+    if checks.tensor("advantages", advantages).requires_grad:
         raise ValueError("advantages get no gradient; pass advantages.detach()")
-    if _checks.number("clip_low", clip_low) >= 1:
+    if checks.number("clip_low", clip_low) >= 1:
         raise ValueError(f"clip_low must be below 1, got {clip_low}")
-    coef = _checks.number("penalty_coef", penalty_coef)
+    coef = checks.number("penalty_coef", penalty_coef)
     return aggregate.ratio_clip_aggregate(
         ratio,
         advantages,

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead import _checks, _ranks
-from policyhead._head.backend import without_autocast
+from policyhead._runtime import checks, collectives
+from policyhead._runtime.torch_modes import without_autocast
 from policyhead.integrations._layers import is_a
 
 Backward = Callable[[Tensor], object]
@@ -51,9 +51,9 @@ def reshard(wrapper: Any) -> None:
             root._handle.reshard(True)
 
 
-def check_group(wrapper: Any, group: "_ranks.ProcessGroup | None") -> None:
+def check_group(wrapper: Any, group: "collectives.ProcessGroup | None") -> None:
     """Its ranks get different rollouts, and make equally many passes."""
-    if _ranks.world_size() == 1:
+    if collectives.world_size() == 1:
         return
     if group is None:
         if is_sharded(wrapper):
@@ -63,7 +63,7 @@ def check_group(wrapper: Any, group: "_ranks.ProcessGroup | None") -> None:
             )
         return
     members, by_fsdp = set(dist.get_process_group_ranks(group)), bool(_fsdp2(wrapper))
-    weights: Any = filter(_checks.is_dtensor, wrapper.parameters())
+    weights: Any = filter(checks.is_dtensor, wrapper.parameters())
     for mesh in {weight.device_mesh for weight in weights}:
         axis = "tp" if "tp" in (mesh.mesh_dim_names or ()) else None if by_fsdp else mesh.ndim - 1
         if (
@@ -76,19 +76,19 @@ def check_group(wrapper: Any, group: "_ranks.ProcessGroup | None") -> None:
             )
 
 
-def _whole_gradients_fit(wrapper: Any, group: "_ranks.ProcessGroup | None") -> bool:
+def _whole_gradients_fit(wrapper: Any, group: "collectives.ProcessGroup | None") -> bool:
     if wrapper.device.type != "cuda" or not is_sharded(wrapper):
         return True
     count = sum(getattr(p, "ds_numel", p.numel()) for p in wrapper.parameters() if p.requires_grad)
     if _fsdp1(wrapper):  # whose parameters know only their shards
-        count *= _ranks.world_size()
+        count *= collectives.world_size()
     memory = torch.cuda.get_device_properties(wrapper.device).total_memory
-    return all(_ranks.gather(4 * count <= _MOST_FOR_WHOLE_GRADIENTS * memory, group))
+    return all(collectives.gather(4 * count <= _MOST_FOR_WHOLE_GRADIENTS * memory, group))
 
 
 class Accumulation:
     def __init__(
-        self, wrapper: Any, backward: Backward | None, group: "_ranks.ProcessGroup | None"
+        self, wrapper: Any, backward: Backward | None, group: "collectives.ProcessGroup | None"
     ) -> None:
         if not (backward is None or callable(backward)):
             raise TypeError(f"backward must be a function of the loss, got {backward!r}")

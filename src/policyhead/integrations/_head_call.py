@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from policyhead import _checks
-from policyhead._eager import eager
 from policyhead._head.records import Compute, Head, with_default_compute
+from policyhead._runtime import checks
+from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _detour, _finish, _layers, _outputs
 from policyhead.integrations._finish import Finish, Unservable
 
@@ -49,7 +49,7 @@ class HeadCall:
         if self.running:
             raise RuntimeError(_layers.BUSY)
         # FSDP's storage is a DTensor too, but only tensor parallelism makes the input one.
-        mesh = hidden.device_mesh if _checks.is_dtensor(hidden) else None
+        mesh = hidden.device_mesh if checks.is_dtensor(hidden) else None
         if mesh is not None:
             from torch.distributed.tensor import DTensor, Replicate
 
@@ -71,7 +71,7 @@ class HeadCall:
                 "head's own call. Call a sharded model through its outermost wrapper"
             )
         group = None
-        if self.tensor_parallel and _checks.is_dtensor(weight):
+        if self.tensor_parallel and checks.is_dtensor(weight):
             if weight.device_mesh.ndim != 1 or not weight.placements[0].is_shard(0):
                 raise Unservable(
                     f"its head is placed as {tuple(weight.placements)}; make it column-wise "
@@ -94,7 +94,7 @@ class HeadCall:
         """`fn`'s result, given what has become of the head's output, and what should have."""
         if len(self.results) != 1:
             raise Unservable(f"its forward called its head {len(self.results)} times, not once")
-        if _checks.is_dtensor(stand_in):
+        if checks.is_dtensor(stand_in):
             stand_in = stand_in.full_tensor()
         if self.tensor_parallel:
             stand_in = stand_in.clone()  # a gather stays pending until its result is read

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from policyhead import _checks
+from policyhead._runtime import checks
 from policyhead.integrations._finish import Unservable
 
 # A wrapper's module, its class, and the attribute that holds what it wraps.
@@ -109,7 +109,7 @@ def _check_plain(layer: nn.Module) -> None:
         raise Unservable(f"its head's forward was replaced by {own!r}; remove the replacement")
     # Not `layer.weight`, which makes ZeRO-3 gather it.
     for weight in dict.values(layer._parameters):
-        plain = type(weight) in (Tensor, nn.Parameter) or _checks.is_dtensor(weight)
+        plain = type(weight) in (Tensor, nn.Parameter) or checks.is_dtensor(weight)
         if weight is not None and not (plain and _is_wide_float(weight)):
             raise Unservable(
                 f"its head is quantised ({type(weight).__name__} of {weight.dtype}); leave the "

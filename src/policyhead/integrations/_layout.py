@@ -23,8 +23,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from policyhead import _ranks
 from policyhead._head.records import Compute
+from policyhead._runtime import collectives
 from policyhead.integrations import _accumulation, _layers, _model, _probe, _recurrent
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._packed import Runner, own_attention
@@ -205,7 +205,7 @@ def _fallback_note(layout: Layout) -> list[str]:
     return [] if layout.kind == "tree" else [f"runs {how}, not as a prefix tree: {layout.reason}"]
 
 
-def layout_of(wrapper: Any, model: Any, group: "_ranks.ProcessGroup | None") -> Layout:
+def layout_of(wrapper: Any, model: Any, group: "collectives.ProcessGroup | None") -> Layout:
     """The same on every rank of `group`."""
     head, adapters = _layers.head_of(model), adapters_of(wrapper)
     of_head = id(head), *head._forward_hooks, *_model.numbers(model), RouterLoss.asked_for(model)
@@ -213,7 +213,7 @@ def layout_of(wrapper: Any, model: Any, group: "_ranks.ProcessGroup | None") -> 
         _MEMORIES.setdefault(model, _Memory()),
         (_state(model, adapters), wrapper.device, of_head),
     )
-    if not any(_ranks.gather(state not in memory.layouts, group)):
+    if not any(collectives.gather(state not in memory.layouts, group)):
         return memory.layouts[state]
     notes = []
     try:
@@ -224,7 +224,9 @@ def layout_of(wrapper: Any, model: Any, group: "_ranks.ProcessGroup | None") -> 
         layout = _examine(Runner(wrapper, model, _PLAIN, None), adapters)
     finally:
         _accumulation.reshard(wrapper)
-    verdicts = _ranks.gather((_KINDS.index(layout.kind), not layout.share, layout.reason), group)
+    verdicts = collectives.gather(
+        (_KINDS.index(layout.kind), not layout.share, layout.reason), group
+    )
     kind, apart, why = max(verdicts)
     layout = dataclasses.replace(layout, kind=_KINDS[kind], share=not apart, reason=why)
     if notes := _fallback_note(layout) + notes:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from policyhead._eager import eager
 from policyhead._head.records import Compute
+from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _outputs, _probe
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._head_call import Fn, HeadCall

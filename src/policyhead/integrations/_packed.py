@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from policyhead._head.records import Compute, Head
-from policyhead._operands import AttentionRules, upload
 from policyhead._packing.attention import tree_attention
 from policyhead._packing.packs import Pack, Tree
+from policyhead._runtime.operands import AttentionRules, upload
 from policyhead.integrations import _layers, _recurrent
 from policyhead.integrations._finish import Finish
 from policyhead.integrations._head_call import HeadCall

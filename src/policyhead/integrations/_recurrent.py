@@ -16,8 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
-from policyhead._eager import eager
 from policyhead._packing.packs import Tree
+from policyhead._runtime.torch_modes import eager
 
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
 Function = Callable[..., Any]

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._head.backend import without_autocast
-from policyhead._operands import upload
 from policyhead._packing.packs import Pack
+from policyhead._runtime import checks
+from policyhead._runtime.operands import upload
+from policyhead._runtime.torch_modes import without_autocast
 
 
 def _setting(model: Any, *names: str) -> Any:
@@ -47,7 +47,7 @@ class RouterLoss:
         with without_autocast(first.device):
             for logits in outputs.router_logits:
                 logits = logits.to(first.device).reshape(len(visits), -1)
-                p = logits.softmax(-1, dtype=_checks.wide(logits.dtype))
+                p = logits.softmax(-1, dtype=checks.accum_dtype(logits.dtype))
                 sent = torch.zeros_like(p).scatter(1, p.topk(self.experts_per_token).indices, 1.0)
                 layers.append((torch.stack([sent, p]) * visits).sum(1))
         return torch.stack(layers).sum(0)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._eager import eager
 from policyhead._head.records import Compute, checked_compute
-from policyhead._operands import upload
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack, Trie
+from policyhead._runtime.operands import upload
+from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _layout
 from policyhead.integrations._packed import Runner
 

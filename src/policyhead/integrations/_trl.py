@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policyhead._head.linear import linear_logprobs
+from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head, LogProbs
-from policyhead._live import IGNORE_INDEX
 from policyhead._packing.plan import Packing
+from policyhead._runtime.live import IGNORE_INDEX
 from policyhead.integrations import _model
 from policyhead.integrations._finish import Unservable
 from policyhead.integrations._sharing import Sharing

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead._head.linear import linear_logprobs
+from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head, LogProbs
-from policyhead._live import IGNORE_INDEX
+from policyhead._runtime.live import IGNORE_INDEX
 
 STATISTICS = {"is_top1", "mean_logits", "log_sum_sq_probs"}
 _LOGITS_AT_ONCE = 1 << 26

@@ -13,9 +13,9 @@ from verl.models.transformers import dense_common, monkey_patch
 from verl.utils.experimental.torch_functional import FusedLinearForPPO
 from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 
-from policyhead._eager import eager
-from policyhead._head.linear import linear_logprobs
+from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head, LogProbs
+from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _probe
 from policyhead.integrations._finish import Finish, Unservable
 from policyhead.integrations._head_call import Fn, HeadCall

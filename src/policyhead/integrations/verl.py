@@ -14,7 +14,8 @@ from verl.trainer.ppo.core_algos import register_policy_loss
 from verl.utils.torch_functional import masked_mean
 
 import policyhead as ph
-from policyhead import _checks, objectives
+from policyhead import objectives
+from policyhead._runtime import checks
 from policyhead.integrations import _verl_head
 
 __all__ = ["register"]
@@ -32,7 +33,7 @@ _METRIC_NAMES = {"clip_fraction": "pg_clipfrac"}  # what verl's dashboards look 
 
 def _weights(mask: Tensor, mode: str, counts: dict[str, Any]) -> Tensor:
     """verl has counted the whole step already, so nothing is exchanged here."""
-    _checks.choice("loss_agg_mode", mode, tuple(_MODES))
+    checks.choice("loss_agg_mode", mode, tuple(_MODES))
     reduction, name = _MODES[mode]
     ranks = counts.get("dp_size", 1)
     count = 1 if name is None else counts.get(name)

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._loss.objective import Objective, Reduction, Scope, Terms, Tokens
 from policyhead._loss.surrogate import clip
+from policyhead._runtime import checks
 from policyhead.objectives._ratios import LEVELS, Level, largest_exponent, log_ratio, safe_exp
 
 
@@ -31,11 +31,11 @@ class Clipped:
     level: Level = "token"
 
     def __post_init__(self) -> None:
-        _checks.number("clip_low", self.clip_low, at_least=0, at_most=1)
-        _checks.number("clip_high", self.clip_high, at_least=0)
+        checks.number("clip_low", self.clip_low, at_least=0, at_most=1)
+        checks.number("clip_high", self.clip_high, at_least=0)
         if self.dual_clip is not None:
-            _checks.number("dual_clip", self.dual_clip, above=1)
-        _checks.choice("level", self.level, LEVELS)
+            checks.number("dual_clip", self.dual_clip, above=1)
+        checks.choice("level", self.level, LEVELS)
 
     def __call__(self, tokens: Tokens) -> Terms:
         d, advantages = log_ratio(tokens, self.level), tokens.advantages
@@ -143,8 +143,8 @@ def gmpo(*, clip_low: float = 0.4, clip_high: float = 0.4) -> Objective:
     """
     fn = partial(
         _gmpo,
-        low=_checks.number("clip_low", clip_low, at_least=0),
-        high=_checks.number("clip_high", clip_high, at_least=0),
+        low=checks.number("clip_low", clip_low, at_least=0),
+        high=checks.number("clip_high", clip_high, at_least=0),
     )
     return Objective(fn, reduction="sequence_mean", scope="sequence", zero_at_ties=True)
 
@@ -158,7 +158,7 @@ def sapo(*, tau_pos: float = 1.0, tau_neg: float = 1.05) -> Objective:
     """SAPO, a soft clip: `-A * 4 / tau * sigmoid(tau * (r - 1))`, with tau by the sign of A."""
     fn = partial(
         _sapo,
-        tau_pos=_checks.number("tau_pos", tau_pos, above=0),
-        tau_neg=_checks.number("tau_neg", tau_neg, above=0),
+        tau_pos=checks.number("tau_pos", tau_pos, above=0),
+        tau_neg=checks.number("tau_neg", tau_neg, above=0),
     )
     return Objective(fn, reduction="sequence_mean", scope="token", zero_at_ties=True)

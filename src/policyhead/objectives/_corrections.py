@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks, _ranks
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._runtime import checks, collectives
 from policyhead.objectives._modified import (
     Modifier,
     entropy_of,
@@ -74,15 +74,15 @@ def with_sampler_correction(
         high: the upper bound, at least 1.
     """
     inner = inner_of(objective, _SamplerCorrection, "with_sampler_correction")
-    _checks.choice("level", level, ("token", "sequence", "geometric"))
-    _checks.choice("mode", mode, ("truncate", "mask"))
+    checks.choice("level", level, ("token", "sequence", "geometric"))
+    checks.choice("mode", mode, ("truncate", "mask"))
     if level == "sequence" and any(isinstance(layer, Vespo) for layer in layers(inner)):
         raise ValueError(
             "vespo multiplies its tokens' weights together, so level='sequence' would count the "
             "product once per token; use level='token'"
         )
-    lowest = 0.0 if low is None else _checks.number("low", low, at_least=0, at_most=1)
-    highest = math.inf if high is None else _checks.number("high", high, at_least=1)
+    lowest = 0.0 if low is None else checks.number("low", low, at_least=0, at_most=1)
+    highest = math.inf if high is None else checks.number("high", high, at_least=1)
     fn = _SamplerCorrection(inner, level, mode, lowest, highest)
     return modified(objective, fn, "token" if level == "token" else "sequence")
 
@@ -107,7 +107,7 @@ def with_off_policy_mask(objective: Objective, threshold: float) -> Objective:
     the batch has no `sampler_logp`, and a NaN counts as 0.
     """
     inner = inner_of(objective, _OffPolicyMask, "with_off_policy_mask")
-    fn = _OffPolicyMask(inner, _checks.number("threshold", threshold, at_least=0))
+    fn = _OffPolicyMask(inner, checks.number("threshold", threshold, at_least=0))
     return modified(objective, fn, "sequence", needs_advantages=True)
 
 
@@ -117,8 +117,8 @@ class _TopEntropy(_Reweighing):
 
     def __call__(self, tokens: Tokens) -> Terms:
         entropy = entropy_of(tokens).detach()
-        group = _ranks.resolve(tokens._group, "that share the entropy quantile to Batch")
-        pooled = torch.cat(_ranks.gather_vectors(entropy, group)).sort().values
+        group = collectives.resolve(tokens._group, "that share the entropy quantile to Batch")
+        pooled = torch.cat(collectives.gather_vectors(entropy, group)).sort().values
         # To reach the interpolated quantile is to reach the next value up.
         rank = ((1 - self.fraction) * (token_count(pooled) - 1) - 1e-9).ceil().clamp(min=0)
         kept = entropy >= F.pad(pooled, (0, 1)).gather(0, rank.long()[None])
@@ -131,5 +131,5 @@ def with_top_entropy(objective: Objective, fraction: float) -> Objective:
     The quantile is taken over the current micro-batch on all ranks of `Batch.group`.
     """
     inner = inner_of(objective, _TopEntropy, "with_top_entropy")
-    fn = _TopEntropy(inner, _checks.number("fraction", fraction, above=0, at_most=1))
+    fn = _TopEntropy(inner, checks.number("fraction", fraction, above=0, at_most=1))
     return modified(objective, fn, "batch", needs_entropy=True)

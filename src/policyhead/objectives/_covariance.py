@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._loss.objective import Objective, Terms, Tokens
+from policyhead._runtime import checks
 from policyhead.objectives._clipped import Clipped
 from policyhead.objectives._modified import token_count
 from policyhead.objectives._ratios import log_ratio, safe_exp
@@ -50,9 +50,9 @@ def clip_cov(
     fn = partial(
         _clip_cov,
         clipped=Clipped(clip_low, clip_high),
-        fraction=_checks.number("fraction", fraction, above=0, at_most=1),
-        low=_checks.number("cov_low", cov_low),
-        high=_checks.number("cov_high", cov_high, above=cov_low),
+        fraction=checks.number("fraction", fraction, above=0, at_most=1),
+        low=checks.number("cov_low", cov_low),
+        high=checks.number("cov_high", cov_high, above=cov_low),
     )
     return Objective(fn, reduction="token_mean")
 
@@ -70,7 +70,7 @@ def kl_cov(*, fraction: float = 2e-4, coef: float = 0.1) -> Objective:
     """
     fn = partial(
         _kl_cov,
-        fraction=_checks.number("fraction", fraction, above=0, at_most=1),
-        coef=_checks.number("coef", coef, at_least=0),
+        fraction=checks.number("fraction", fraction, above=0, at_most=1),
+        coef=checks.number("coef", coef, at_least=0),
     )
     return Objective(fn, reduction="token_mean")

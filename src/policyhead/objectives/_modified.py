@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope, Terms, Tokens
+from policyhead._runtime import checks
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def layers(fn: ObjectiveFn) -> Iterator[object]:
 
 def inner_of(objective: Objective, kind: type[Modifier], name: str) -> ObjectiveFn:
     """The function for a modifier of this kind to wrap."""
-    _checks.instance("objective", objective, Objective)
+    checks.instance("objective", objective, Objective)
     if any(isinstance(layer, kind) for layer in layers(objective.fn)):
         raise ValueError(f"{name} has been applied to this objective already; apply it once")
     return objective.fn
@@ -60,7 +60,7 @@ def entropy_of(tokens: Tokens) -> Tensor:
 
 def token_count(values: Tensor) -> Tensor:
     """As a tensor, since torch.compile cannot branch on the number."""
-    return torch.ones_like(values, dtype=_checks.widest(values.device)).sum()
+    return torch.ones_like(values, dtype=checks.float64_if_supported(values.device)).sum()
 
 
 def reporting(terms: Terms, **metrics: Tensor) -> Terms:

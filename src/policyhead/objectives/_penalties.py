@@ -6,15 +6,15 @@ from typing import Literal
 
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._runtime import checks
 from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified, reporting
 from policyhead.objectives._ratios import largest_exponent, log_ratio, safe_exp
 
 
 def _k3(x: Tensor) -> Tensor:
     # The two terms cancel to x**2 / 2 near 0, in the value and in the gradient.
-    wide = x.clamp(min=-largest_exponent(x.dtype)).to(_checks.widest(x.device))
+    wide = x.clamp(min=-largest_exponent(x.dtype)).to(checks.float64_if_supported(x.device))
     return ((-wide).expm1() + wide).to(x.dtype)
 
 
@@ -84,9 +84,9 @@ def with_kl(
         max_value: clamps the estimate likewise, after `ratio`.
     """
     inner = inner_of(objective, _WithKL, "with_kl")
-    coef = _checks.number("coef", coef, at_least=0)
-    _checks.choice("estimator", estimator, [k + plus for plus in ("", "+") for k in ESTIMATORS])
-    _checks.choice("ratio", ratio, (None, "token", "sequence"))
+    coef = checks.number("coef", coef, at_least=0)
+    checks.choice("estimator", estimator, [k + plus for plus in ("", "+") for k in ESTIMATORS])
+    checks.choice("ratio", ratio, (None, "token", "sequence"))
     if estimator.endswith("+") and ratio is not None:
         raise ValueError(
             f"estimator={estimator!r} replaces the gradient that ratio={ratio!r} corrects; "
@@ -94,7 +94,7 @@ def with_kl(
         )
     for name, bound in (("max_gap", max_gap), ("max_value", max_value)):
         if bound is not None:
-            _checks.number(name, bound, above=0)
+            checks.number(name, bound, above=0)
     fn = _WithKL(inner, coef, estimator, ratio, max_gap, max_value)
     return modified(objective, fn, ratio or "token", penalises=bool(coef))
 
@@ -114,5 +114,5 @@ def with_entropy(objective: Objective, coef: float) -> Objective:
     At 0 the entropy is only reported. A negative `coef` makes it a penalty.
     """
     inner = inner_of(objective, _WithEntropy, "with_entropy")
-    fn = _WithEntropy(inner, _checks.number("coef", coef))
+    fn = _WithEntropy(inner, checks.number("coef", coef))
     return modified(objective, fn, needs_entropy=True, penalises=bool(coef))

@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from policyhead import _checks
 from policyhead._loss.objective import Objective, Terms, Tokens
+from policyhead._runtime import checks
 from policyhead.objectives._clipped import clip_metrics
 from policyhead.objectives._ratios import log_ratio
 
@@ -55,9 +55,9 @@ def cispo(*, max_ratio: float = 5.0, min_ratio: float | None = None) -> Objectiv
 
     The bounds are on the ratio itself, not on its distance from 1.
     """
-    high = _checks.number("max_ratio", max_ratio, above=0)
+    high = checks.number("max_ratio", max_ratio, above=0)
     low = 0.0 if min_ratio is None else min_ratio
-    fn = partial(_cispo, low=_checks.number("min_ratio", low, at_least=0, at_most=high), high=high)
+    fn = partial(_cispo, low=checks.number("min_ratio", low, at_least=0, at_most=high), high=high)
     return Objective(fn, reduction="token_mean", scope="token", zero_at_ties=True)
 
 
@@ -91,13 +91,13 @@ def dppo(
         clip_high: the same for one whose probability should rise.
         max_ratio: caps the ratio, which carries no gradient.
     """
-    _checks.choice("divergence", divergence, ("tv", "kl"))
+    checks.choice("divergence", divergence, ("tv", "kl"))
     fn = partial(
         _dppo,
         divergence=divergence,
-        low=_checks.number("clip_low", clip_low, at_least=0),
-        high=_checks.number("clip_high", clip_high, at_least=0),
-        max_ratio=_checks.number("max_ratio", max_ratio, above=0),
+        low=checks.number("clip_low", clip_low, at_least=0),
+        high=checks.number("clip_high", clip_high, at_least=0),
+        max_ratio=checks.number("max_ratio", max_ratio, above=0),
     )
     return Objective(fn, reduction="token_mean", scope="token", zero_at_ties=True)
 
@@ -111,7 +111,7 @@ class Vespo:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            _checks.number(name, value, at_least=1e-4 if name.startswith("lambda") else 0)
+            checks.number(name, value, at_least=1e-4 if name.startswith("lambda") else 0)
 
     def __call__(self, tokens: Tokens) -> Terms:
         bounds = (math.log(1e-8), 20.0)

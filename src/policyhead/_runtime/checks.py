@@ -101,11 +101,11 @@ def instance(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} must be a policyhead.{kind.__name__}, got {type(value).__name__}")
 
 
-def widest(device: torch.device) -> torch.dtype:
+def float64_if_supported(device: torch.device) -> torch.dtype:
     """The dtype for a few long sums, where its cost does not show."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def wide(*dtypes: torch.dtype) -> torch.dtype:
+def accum_dtype(*dtypes: torch.dtype) -> torch.dtype:
     """The dtype of sums and outputs."""
     return torch.float64 if torch.float64 in dtypes else torch.float32

@@ -14,7 +14,7 @@ from torch import Tensor
 SAFE_SUM = 2.0**64
 
 
-class Projection(NamedTuple):
+class VocabOperand(NamedTuple):
     """The vocabulary's side of the matmul."""
 
     weight: Tensor  # [V, H] with contiguous rows, in the matmul's dtype
@@ -22,20 +22,20 @@ class Projection(NamedTuple):
     cap: float | None  # softcap / logit_scale
     rounded: bool  # round raw logits to the matmul's dtype
 
-    def slab(self, columns: slice) -> "Projection":
+    def slab(self, columns: slice) -> "VocabOperand":
         bias = None if self.bias is None else self.bias[columns]
         return self._replace(weight=self.weight[columns], bias=bias)
 
 
-class Rows(NamedTuple):
+class TokenOperand(NamedTuple):
     """The tokens' side of the matmul."""
 
     hidden: Tensor  # [n, H], contiguous and 16-byte aligned, in the matmul's dtype
     targets: Tensor  # [n] int64; one outside [0, V) belongs to another slab
     scales: Tensor  # [n] logit_scale / temperature
 
-    def part(self, rows: slice) -> "Rows":
-        return Rows(self.hidden[rows], self.targets[rows], self.scales[rows])
+    def part(self, rows: slice) -> "TokenOperand":
+        return TokenOperand(self.hidden[rows], self.targets[rows], self.scales[rows])
 
 
 class LogitRows(NamedTuple):
@@ -47,7 +47,7 @@ class LogitRows(NamedTuple):
     scales: Tensor  # [n]
 
 
-class Sums(NamedTuple):
+class SoftmaxStats(NamedTuple):
     """A row's softmax in four numbers. With ``x = z - scale * shift``, the odds are ``exp(x)``."""
 
     shift: Tensor  # the target's logit or the row's maximum, before the scale
@@ -55,15 +55,17 @@ class Sums(NamedTuple):
     others: Tensor  # the sum of exp(x), target left out
     moment: Tensor  # the sum of x * exp(x), target left out; 0 unless entropy was asked for
 
-    def part(self, rows: slice | Tensor) -> "Sums":
-        return Sums(*(vector[rows] for vector in self))
+    def part(self, rows: slice | Tensor) -> "SoftmaxStats":
+        return SoftmaxStats(*(vector[rows] for vector in self))
 
     @staticmethod
-    def joined(parts: list["Sums"]) -> "Sums":
-        return parts[0] if len(parts) == 1 else Sums(*map(torch.cat, zip(*parts, strict=True)))
+    def joined(parts: list["SoftmaxStats"]) -> "SoftmaxStats":
+        return (
+            parts[0] if len(parts) == 1 else SoftmaxStats(*map(torch.cat, zip(*parts, strict=True)))
+        )
 
 
-class Slopes(NamedTuple):
+class LogitGradCoefs(NamedTuple):
     """A row's gradient for raw logits, before the soft cap's derivative.
 
     It is ``exp(x) * (constant + linear * x)`` everywhere but at the target.
@@ -73,9 +75,9 @@ class Slopes(NamedTuple):
     linear: Tensor | None
     target: Tensor
 
-    def part(self, rows: slice | Tensor) -> "Slopes":
+    def part(self, rows: slice | Tensor) -> "LogitGradCoefs":
         linear = None if self.linear is None else self.linear[rows]
-        return Slopes(self.constant[rows], linear, self.target[rows])
+        return LogitGradCoefs(self.constant[rows], linear, self.target[rows])
 
 
 class Partition(NamedTuple):

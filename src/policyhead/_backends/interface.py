@@ -1,16 +1,21 @@
 """What the schedules ask of a backend, and which backend serves a call."""
 
-import contextlib
 import functools
 import importlib.util
-from collections.abc import Iterator
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from policyhead._head.torch_backend import TorchBackend
-from policyhead._operands import LogitRows, Partition, Projection, Rows, Slopes, Sums
+from policyhead._backends.torch import TorchBackend
+from policyhead._runtime.operands import (
+    LogitGradCoefs,
+    LogitRows,
+    Partition,
+    SoftmaxStats,
+    TokenOperand,
+    VocabOperand,
+)
 
 BackendName = Literal["triton", "torch"]
 
@@ -23,24 +28,31 @@ class Backend(Protocol):
     def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
         """Both are flat and contiguous. With `ids`, a flag must be 1 and its id in `[0, vocab)`."""
 
-    def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
+    def odds(
+        self, rows: TokenOperand, projection: VocabOperand, entropy: bool, out: Tensor | None
+    ) -> SoftmaxStats:
         """The rows' sums. `out` [n, V] gets the odds, with minus their sum at the target.
 
         Under a soft cap, each stored entry is multiplied by the cap's derivative.
         """
 
     def raw_grads(
-        self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
+        self,
+        rows: TokenOperand,
+        projection: VocabOperand,
+        shift: Tensor,
+        slopes: LogitGradCoefs,
+        out: Tensor,
     ) -> None:
         """Repeat the matmul, and write the raw logits' gradient to `out`."""
 
-    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> None:
         """Turn odds stored without a soft cap into the raw logits' gradient, in place."""
 
     def pick(
         self,
         hidden: Tensor,
-        projection: Projection,
+        projection: VocabOperand,
         ids: Tensor,
         out: Tensor,
         slopes: Tensor | None,
@@ -86,14 +98,14 @@ class Backend(Protocol):
     def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
         """Move `count` columns left to their places, and sum each row's others, placed at -1."""
 
-    def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
+    def logit_sums(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
         """The sums of logits that exist already."""
 
     def logit_grads(
         self,
         rows: LogitRows,
         shift: Tensor,
-        slopes: Slopes,
+        slopes: LogitGradCoefs,
         slots: Tensor,
         out: Tensor,
         out_rows: Tensor,
@@ -134,25 +146,6 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> BackendN
 def create(name: BackendName, spare_bytes: int) -> Backend:
     if name == "torch":
         return TorchBackend(spare_bytes)
-    from policyhead._kernels.backend import TritonBackend
+    from policyhead._backends.triton import TritonBackend
 
     return TritonBackend(spare_bytes)
-
-
-def working_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Autocast would round our sums, and Triton launches on the current GPU, not the tensor's."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        return _on_another_gpu(device)
-    return without_autocast(device)
-
-
-@contextlib.contextmanager
-def _on_another_gpu(device: torch.device) -> Iterator[None]:
-    with torch.cuda.device(device), without_autocast(device):
-        yield
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()

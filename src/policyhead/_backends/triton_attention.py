@@ -12,11 +12,11 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from policyhead._backends.triton import TritonBackend
 from policyhead._kernels import attention, settings
-from policyhead._kernels.backend import TritonBackend
 from policyhead._kernels.elementwise import LOG2E
 from policyhead._kernels.settings import AttentionTiling, cdiv
-from policyhead._operands import AttentionRules, upload
+from policyhead._runtime.operands import AttentionRules, upload
 
 _PADDING = 128  # the largest tile
 

@@ -7,14 +7,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._operands import Partition
+from policyhead._runtime import checks
+from policyhead._runtime.operands import Partition
 
 IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveIndex:
     """The live tokens of a batch, in the order in which they are worked on."""
 
     shape: torch.Size  # of the batch's token tensors
@@ -49,7 +49,7 @@ class Live:
         return values.reshape((*self.shape, *values.shape[1:]))
 
 
-class Census:
+class DeviceChecks:
     """Collects what the host must know of a batch, so that it waits for the device only once."""
 
     def __init__(self, mask: Tensor, name: str = "mask") -> None:
@@ -65,22 +65,22 @@ class Census:
         return self._given.bool()
 
     @classmethod
-    def of(cls, targets: Tensor, mask: Tensor | None) -> "Census":
+    def of(cls, targets: Tensor, mask: Tensor | None) -> "DeviceChecks":
         if mask is None:
             return cls(targets.long() != IGNORE_INDEX)
         return cls(
-            _checks.shaped("mask", _checks.tensor("mask", mask, targets.device), targets.shape)
+            checks.shaped("mask", checks.tensor("mask", mask, targets.device), targets.shape)
         )
 
-    def forbid(self, wrong: Tensor, values: Tensor, rule: str) -> None:
+    def reject(self, wrong: Tensor, values: Tensor, rule: str) -> None:
         """Raise from `finish` if `wrong` is set at a live token."""
         self._rules.append((wrong & self.mask, values, rule))
 
-    def ask(self, name: str, integer: Tensor) -> None:
+    def fetch(self, name: str, integer: Tensor) -> None:
         """Have `finish` put this scalar in `answers`."""
         self._questions[name] = integer
 
-    def bound(
+    def require_ids(
         self,
         ids: Tensor,
         vocab: int,
@@ -93,10 +93,10 @@ class Census:
     def _add_own_rules(self) -> None:
         others, self._rules = self._rules, []
         if self._given.dtype != torch.bool:
-            self.forbid(self._given != 1, self._given, f"{self._name} must hold only 0 and 1")
+            self.reject(self._given != 1, self._given, f"{self._name} must hold only 0 and 1")
         if self._ids is not None:
             ids, vocab, rule = self._ids
-            self.forbid(ids.long().clamp(0, vocab - 1) != ids, ids, rule)
+            self.reject(ids.long().clamp(0, vocab - 1) != ids, ids, rule)
         self._rules += others
 
     def _read(self, first: Tensor) -> list[int]:
@@ -117,15 +117,15 @@ class Census:
         self.answers = dict(zip(self._questions, rest[len(self._rules) :], strict=True))
         return own
 
-    def finish(self) -> Live:
+    def sync(self) -> LiveIndex:
         shape, device, total = self._given.shape, self._given.device, self._given.numel()
         if self._partition is not None and self._ids is not None and total:
             found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1])
             count, faults = self._read(found.numbers)
             if not faults:  # otherwise, the rules below say what is wrong
                 if count == total:
-                    return Live(shape, device, None, found.ids)
-                return Live(shape, device, found.order[:count], found.ids[:count])
+                    return LiveIndex(shape, device, None, found.ids)
+                return LiveIndex(shape, device, found.order[:count], found.ids[:count])
         self._add_own_rules()
         (count,) = self._read(self.mask.sum().view(1))
         if count == total:
@@ -134,4 +134,17 @@ class Census:
             chosen = torch.nonzero_static(self.mask.reshape(-1), size=count)[:, 0]
         else:
             chosen = self.mask.reshape(-1).nonzero()[:, 0]
-        return Live(shape, device, chosen)
+        return LiveIndex(shape, device, chosen)
+
+
+class AsyncScalar:
+    """An integer on its way to the host. Work queued meanwhile hides the wait."""
+
+    def __init__(self, number: Tensor) -> None:
+        self._number = number.to("cpu", non_blocking=number.is_cuda)
+        self._arrival = torch.cuda.current_stream().record_event() if number.is_cuda else None
+
+    def wait(self) -> int:
+        if self._arrival is not None:
+            self._arrival.synchronize()  # a host sync, which each caller accounts for
+        return int(self._number)

@@ -7,9 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead import _checks
-from policyhead._head.matrices import Selection, multiply, size, spans, within
-from policyhead._operands import SAFE_SUM, LogitRows, Partition, Projection, Rows, Slopes, Sums
+from policyhead._backends.matmul import Selection, multiply, size, spans, within
+from policyhead._runtime import checks
+from policyhead._runtime.operands import (
+    SAFE_SUM,
+    LogitGradCoefs,
+    LogitRows,
+    Partition,
+    SoftmaxStats,
+    TokenOperand,
+    VocabOperand,
+)
 
 _LOWEST = -1e4  # stands in for -inf, so that odds of 0 times their exponent give 0
 
@@ -29,7 +37,7 @@ class _Source(NamedTuple):
         return x.sub_(shift[rows, None]).mul_(self.scales[rows, None]).clamp_(min=_LOWEST), slope
 
 
-def _finish(raw: Tensor, bias: Tensor | None, how: Projection) -> tuple[Tensor, Tensor | None]:
+def _finish(raw: Tensor, bias: Tensor | None, how: VocabOperand) -> tuple[Tensor, Tensor | None]:
     """Bias, rounding and soft cap, in place."""
     if bias is not None:
         raw += bias
@@ -48,8 +56,8 @@ def _put(tile: Tensor, columns: Tensor, values: Tensor | float) -> None:
     tile.scatter_(1, nearest, entries[:, None])
 
 
-def gradient(odds: Tensor, x: Tensor, targets: Tensor, slopes: Slopes) -> Tensor:
-    """The formula of `Slopes`. Consumes `odds` and `x`."""
+def gradient(odds: Tensor, x: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> Tensor:
+    """The formula of `LogitGradCoefs`. Consumes `odds` and `x`."""
     if slopes.linear is None:
         odds *= slopes.constant[:, None]
     else:
@@ -72,7 +80,7 @@ class TorchBackend:
             for slab in spans(width, columns):
                 yield within(rows, part), slab
 
-    def _projected(self, rows: Rows, projection: Projection) -> _Source:
+    def _projected(self, rows: TokenOperand, projection: VocabOperand) -> _Source:
         def tile(which: Selection, columns: slice) -> tuple[Tensor, Tensor | None]:
             slab = projection.slab(columns)
             raw = rows.scales.new_empty(size(which), size(columns))
@@ -87,7 +95,9 @@ class TorchBackend:
 
         return _Source(tile, rows.targets, rows.scales, rows.logits.shape[1])
 
-    def _sums(self, source: _Source, at_target: Tensor, entropy: bool, out: Tensor | None) -> Sums:
+    def _sums(
+        self, source: _Source, at_target: Tensor, entropy: bool, out: Tensor | None
+    ) -> SoftmaxStats:
         shift = at_target.clone()
         others, moment = torch.zeros_like(shift), torch.zeros_like(shift)
 
@@ -111,10 +121,15 @@ class TorchBackend:
             others[unsafe] = moment[unsafe] = 0.0
             for tile in self._tiles(unsafe, source.width, shift):
                 add(*tile)
-        return Sums(shift, (at_target - shift) * source.scales, others, moment)
+        return SoftmaxStats(shift, (at_target - shift) * source.scales, others, moment)
 
     def _grad_tile(
-        self, source: _Source, rows: Selection, columns: slice, shift: Tensor, slopes: Slopes
+        self,
+        source: _Source,
+        rows: Selection,
+        columns: slice,
+        shift: Tensor,
+        slopes: LogitGradCoefs,
     ) -> Tensor:
         x, slope = source.exponents(rows, columns, shift)
         grad = gradient(x.exp(), x, source.targets[rows] - columns.start, slopes.part(rows))
@@ -128,7 +143,9 @@ class TorchBackend:
             numbers[1] = ((chosen < 0) | (chosen >= vocab) | (flags[on] != 1)).sum()
         return Partition(numbers, torch.cat([on, off.flip(0)]), chosen)
 
-    def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
+    def odds(
+        self, rows: TokenOperand, projection: VocabOperand, entropy: bool, out: Tensor | None
+    ) -> SoftmaxStats:
         at_target = torch.empty_like(rows.scales)
         slope = None if projection.cap is None else torch.empty_like(at_target)
         self.pick(rows.hidden, projection, rows.targets[:, None], at_target, slope)
@@ -139,13 +156,18 @@ class TorchBackend:
         return sums
 
     def raw_grads(
-        self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
+        self,
+        rows: TokenOperand,
+        projection: VocabOperand,
+        shift: Tensor,
+        slopes: LogitGradCoefs,
+        out: Tensor,
     ) -> None:
         source = self._projected(rows, projection)
         for tile in self._tiles(slice(0, len(out)), source.width, shift):
             out[tile] = self._grad_tile(source, *tile, shift, slopes)
 
-    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> None:
         for rows, columns in self._tiles(slice(0, len(odds)), odds.shape[1], slopes.constant):
             tile = odds[rows, columns].to(slopes.constant.dtype)
             x = tile.log().clamp_(min=_LOWEST)
@@ -155,7 +177,7 @@ class TorchBackend:
     def pick(
         self,
         hidden: Tensor,
-        projection: Projection,
+        projection: VocabOperand,
         ids: Tensor,
         out: Tensor,
         slopes: Tensor | None,
@@ -207,7 +229,7 @@ class TorchBackend:
         add: bool = False,
     ) -> None:
         n = len(source if source_rows is None else source_rows)
-        like = source.new_empty(0, dtype=_checks.wide(source.dtype, out.dtype))
+        like = source.new_empty(0, dtype=checks.accum_dtype(source.dtype, out.dtype))
         for part, columns in self._tiles(slice(0, n), source.shape[1], like):
             values = source[:, columns][part if source_rows is None else source_rows[part]]
             if factors is not None:
@@ -218,7 +240,7 @@ class TorchBackend:
             out[:, columns][written] = values.to(out.dtype)
 
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
-        mass = matrix.new_zeros(matrix.shape[1], dtype=_checks.wide(matrix.dtype))
+        mass = matrix.new_zeros(matrix.shape[1], dtype=checks.accum_dtype(matrix.dtype))
         for rows, columns in self._tiles(slice(0, len(matrix)), len(mass), mass):
             tile = matrix[rows, columns].abs().to(mass.dtype)
             mass[columns] += (
@@ -227,7 +249,7 @@ class TorchBackend:
         return mass
 
     def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
-        rest = matrix.new_zeros(len(matrix), dtype=_checks.wide(matrix.dtype))
+        rest = matrix.new_zeros(len(matrix), dtype=checks.accum_dtype(matrix.dtype))
         if count == len(places):  # a host sync on a GPU
             return rest
         for rows, columns in self._tiles(slice(0, len(matrix)), len(places), rest):
@@ -236,7 +258,7 @@ class TorchBackend:
             matrix[rows, places[columns][kept]] = tile[:, kept]
         return rest
 
-    def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
+    def logit_sums(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
         at_target = rows.logits[rows.places, rows.targets].to(rows.scales.dtype)
         return self._sums(self._given(rows), at_target, entropy, None)
 
@@ -244,7 +266,7 @@ class TorchBackend:
         self,
         rows: LogitRows,
         shift: Tensor,
-        slopes: Slopes,
+        slopes: LogitGradCoefs,
         slots: Tensor,
         out: Tensor,
         out_rows: Tensor,

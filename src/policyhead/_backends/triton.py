@@ -13,7 +13,14 @@ from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import rows as row_kernels
 from policyhead._kernels.partition import partition_kernel
 from policyhead._kernels.settings import cdiv
-from policyhead._operands import LogitRows, Partition, Projection, Rows, Slopes, Sums
+from policyhead._runtime.operands import (
+    LogitGradCoefs,
+    LogitRows,
+    Partition,
+    SoftmaxStats,
+    TokenOperand,
+    VocabOperand,
+)
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _ROWS, _ROW_BLOCK = 16, 256
@@ -27,7 +34,7 @@ _SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
 class _Matmul:
     """`tile_kernel`, set up for one pair of operands."""
 
-    def __init__(self, rows: Rows, projection: Projection) -> None:
+    def __init__(self, rows: TokenOperand, projection: VocabOperand) -> None:
         self.rows, self.projection = rows, projection
         weight = projection.weight
         self.gpu = settings.describe(weight.device)
@@ -48,7 +55,7 @@ class _Matmul:
         *,
         parts: Tensor | None = None,
         out: Tensor | None = None,
-        slopes: Slopes | None = None,
+        slopes: LogitGradCoefs | None = None,
         flags: Tensor | None = None,
         needs_mask: Tensor | None = None,
         entropy: bool = False,
@@ -82,11 +89,11 @@ class _Matmul:
         )  # fmt: skip
 
 
-def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> Sums:
+def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> SoftmaxStats:
     rows = matmul.rows
     n, k = rows.hidden.shape
     weight, bias, cap, rounded = matmul.projection
-    sums = Sums(*rows.scales.new_empty(4, n).unbind())
+    sums = SoftmaxStats(*rows.scales.new_empty(4, n).unbind())
     slopes = None if cap is None else torch.empty_like(sums.shift)
     marks = weight.new_zeros(1 + matmul.row_tiles * (1 + matmul.column_tiles), dtype=torch.int32)
     flags, needs_mask = marks.tensor_split([1 + matmul.row_tiles])
@@ -126,13 +133,15 @@ class TritonBackend:
         partition_kernel[(1,)](flags, ids, table, n, vocab, BLOCK=_STREAM_BLOCK, num_warps=16)
         return Partition(*table.split_with_sizes(sizes))
 
-    def odds(self, rows: Rows, projection: Projection, entropy: bool, out: Tensor | None) -> Sums:
+    def odds(
+        self, rows: TokenOperand, projection: VocabOperand, entropy: bool, out: Tensor | None
+    ) -> SoftmaxStats:
         matmul = _Matmul(rows, projection)
         n, step = rows.hidden.shape[0], max(1, self.spare_bytes // (8 * matmul.column_tiles))
         if n <= step:
             return _odds(matmul, entropy, out)
         pieces = (slice(start, start + step) for start in range(0, n, step))
-        return Sums.joined(
+        return SoftmaxStats.joined(
             [
                 self.odds(rows.part(p), projection, entropy, None if out is None else out[p])
                 for p in pieces
@@ -140,13 +149,18 @@ class TritonBackend:
         )
 
     def raw_grads(
-        self, rows: Rows, projection: Projection, shift: Tensor, slopes: Slopes, out: Tensor
+        self,
+        rows: TokenOperand,
+        projection: VocabOperand,
+        shift: Tensor,
+        slopes: LogitGradCoefs,
+        out: Tensor,
     ) -> None:
         _Matmul(rows, projection).run(
             epilogue.GRADS, shift, out=out, slopes=slopes, entropy=slopes.linear is not None
         )
 
-    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: Slopes) -> None:
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> None:
         n, v = odds.shape
         row_kernels.odds_to_grads_kernel[(n, cdiv(v, _STREAM_BLOCK))](
             odds, targets, *slopes, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
@@ -155,7 +169,7 @@ class TritonBackend:
     def pick(
         self,
         hidden: Tensor,
-        projection: Projection,
+        projection: VocabOperand,
         ids: Tensor,
         out: Tensor,
         slopes: Tensor | None,
@@ -214,8 +228,8 @@ class TritonBackend:
         )
         return rest
 
-    def logit_sums(self, rows: LogitRows, entropy: bool) -> Sums:
-        sums = Sums(*rows.scales.new_empty(4, len(rows.places)))
+    def logit_sums(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
+        sums = SoftmaxStats(*rows.scales.new_empty(4, len(rows.places)))
         logit_kernels.sums_kernel[(len(rows.places),)](
             *rows, *sums, rows.logits.shape[1], *rows.logits.stride(),
             ENTROPY=entropy, BLOCK=_STREAM_BLOCK, num_warps=8,
@@ -226,7 +240,7 @@ class TritonBackend:
         self,
         rows: LogitRows,
         shift: Tensor,
-        slopes: Slopes,
+        slopes: LogitGradCoefs,
         slots: Tensor,
         out: Tensor,
         out_rows: Tensor,
