@@ -3,6 +3,7 @@
 import ast
 import doctest
 import importlib
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -47,11 +48,33 @@ def test_a_pages_code_ends_in_a_gradient(page):
     assert any(grad is not None and grad.isfinite().all() and grad.any() for grad in grads)
 
 
+def public(module, name):
+    assert name in module.__all__, f"{module.__name__} has no public {name}"
+    return getattr(module, name)
+
+
+def resolve(node, names):
+    """The object of ours that a name or a dotted name stands for, or None for the reader's own."""
+    if isinstance(node, ast.Attribute) and (owner := resolve(node.value, names)):
+        return (public if inspect.ismodule(owner) else getattr)(owner, node.attr)
+    return names.get(node.id) if isinstance(node, ast.Name) else None
+
+
 @pytest.mark.parametrize("page", FRAGMENTS)
-def test_a_fragment_uses_only_names_that_exist(page):
+def test_a_fragment_calls_public_names_with_arguments_that_they_take(page):
+    names, calls = {"ph": policyhead, "policyhead": policyhead}, 0
     for node in (node for block in FRAGMENTS[page] for node in ast.walk(ast.parse(block))):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("ph", "policyhead"):
-            assert node.attr in policyhead.__all__
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("policyhead"):
+            if node.module == "policyhead.integrations.verl":
+                pytest.importorskip("verl")
+            module = importlib.import_module(node.module)
+            names |= {x.asname or x.name: public(module, x.name) for x in node.names}
+        elif isinstance(node, ast.Call) and (function := resolve(node.func, names)):
+            inspect.signature(function).bind(*node.args, **{x.arg: x for x in node.keywords})
+            calls += 1
+        else:
+            resolve(node, names)
+    assert calls, "the page's fragments call nothing of ours, so nothing was checked"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
