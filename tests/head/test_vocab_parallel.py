@@ -10,9 +10,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import policyhead as ph
 from policyhead import objectives
-from tests.support import ranks, reference
+from tests.support import reference
 from tests.support.draws import Draw, check_logprobs
 from tests.support.helpers import Place, Problem, assert_grad, assert_values
+from tests.support.ranks import cases, on_both_ranks
 
 
 def sharded(problem, rows):
@@ -51,47 +52,103 @@ def check(place, problem, cut, used=(0, 1), workspace=None, **lists):
             assert_grad(whole, twin.grad, mine.dtype)
 
 
-def check_heads(place):
-    def problem(dtype=torch.float32, **options):
-        return Problem.random(place, dtype, shape=(2, 6), H=16, V=50, **options)
+def small(place, dtype=torch.float32, **options):
+    return Problem.random(place, dtype, shape=(2, 6), H=16, V=50, **options)
 
-    check(place, problem(), 31, used=[0])
-    check(place, problem(bias=True, softcap=5.0, logit_scale=2.0, vocab_size=45), 20)
-    check(place, problem(), 31, workspace=3500)
-    check(place, problem(torch.bfloat16), 7)
-    check(place, problem(torch.float16), 25)
-    check(place, problem(vocab_size=30), 30)  # one rank holds only padding
-    check(place, problem(), 0)  # or nothing at all
-    frozen = problem()
+
+EVERY_OPTION = {"bias": True, "softcap": 5.0, "logit_scale": 2.0, "vocab_size": 45}
+
+
+@cases(
+    ("head", "cut", "options"),
+    {
+        "logp alone": ({}, 31, {"used": [0]}),
+        "every option": (EVERY_OPTION, 20, {}),
+        "a small workspace": ({}, 31, {"workspace": 3500}),
+        "bf16": ({"dtype": torch.bfloat16}, 7, {}),
+        "fp16": ({"dtype": torch.float16}, 25, {}),
+        "a rank with only padding": ({"vocab_size": 30}, 30, {}),
+        "a rank with no rows": ({}, 0, {}),
+    },
+)
+@on_both_ranks
+def test_a_head(place, head, cut, options):
+    check(place, small(place, **head), cut, **options)
+
+
+@on_both_ranks
+def test_a_frozen_head(place):
+    frozen = small(place)
     frozen.weight.requires_grad_(False)
     check(place, frozen, 31, used=[0])
-    far = problem(bias=True)  # one rank's logits lie far below, and its first is banned
+
+
+@on_both_ranks
+def test_a_rank_whose_logits_lie_far_below_and_whose_first_is_banned(place):
+    far = small(place, bias=True)
     far.bias.data[20:] -= 150
     far.bias.data[20] = -torch.inf
     far.targets[far.targets == 20] = 21
     check(place, far, 20)
-    for ban in (-torch.inf, torch.finfo().min, -1e11):  # of all of one rank's rows
-        banned = problem(bias=True, logit_scale=1.3)
-        banned.bias.data[20:] = ban
-        banned.targets %= 20
-        extra_ids = banned.lists()[1]
-        check(place, banned, 20, used=[0, 1, 2], extra_ids=extra_ids.clamp(max=19))
-    banned.bias.data[20:] = -torch.inf
+
+
+def with_a_banned_rank(place, ban):
+    banned = small(place, bias=True, logit_scale=1.3)
+    banned.bias.data[20:] = ban
+    banned.targets %= 20
+    return banned, banned.lists()[1]
+
+
+@pytest.mark.parametrize("ban", [-torch.inf, torch.finfo().min, -1e11])
+@on_both_ranks
+def test_a_bias_that_bans_all_of_one_ranks_rows(place, ban):
+    banned, extra_ids = with_a_banned_rank(place, ban)
+    check(place, banned, 20, used=[0, 1, 2], extra_ids=extra_ids.clamp(max=19))
+
+
+@on_both_ranks
+def test_targets_and_extra_ids_on_a_banned_rank(place):
+    banned, extra_ids = with_a_banned_rank(place, -torch.inf)
     banned.targets[0] = 30
     check(place, banned, 20, used=[1], extra_ids=extra_ids)
-    for gap in (35, 42):  # the targets' rank lies far below an extra id
-        half = problem(torch.float16, bias=True)
-        half.bias.data[20:] -= gap
-        half.targets.clamp_(min=20)
-        check(place, half, 20, used=[0, 2], extra_ids=half.lists()[1])
-    listed = problem(bias=True, softcap=5.0)
-    support, extra_ids = listed.lists()
-    check(place, listed, 31, used=[0], support=support)
-    check(place, listed, 31, used=[0, 2], extra_ids=extra_ids)
-    check(place, listed, 31, used=[0, 1, 2], support=support, extra_ids=extra_ids)
 
 
-def check_the_worked_example(place):
+@pytest.mark.parametrize("gap", [35, 42])
+@on_both_ranks
+def test_fp16_with_the_targets_rank_far_below_an_extra_id(place, gap):
+    half = small(place, torch.float16, bias=True)
+    half.bias.data[20:] -= gap
+    half.targets.clamp_(min=20)
+    check(place, half, 20, used=[0, 2], extra_ids=half.lists()[1])
+
+
+@cases(
+    ("names", "used"),
+    {
+        "a support": (["support"], [0]),
+        "extra ids": (["extra_ids"], [0, 2]),
+        "both": (["support", "extra_ids"], [0, 1, 2]),
+    },
+)
+@on_both_ranks
+def test_listed_ids(place, names, used):
+    listed = small(place, bias=True, softcap=5.0)
+    lists = dict(zip(("support", "extra_ids"), listed.lists(), strict=True))
+    check(place, listed, 31, used=used, **{name: lists[name] for name in names})
+
+
+@pytest.mark.parametrize(
+    ("place", "seed"),
+    [*(("torch", seed) for seed in range(20)), ("triton", 0), ("triton", 1)],
+    indirect=["place"],
+)
+@on_both_ranks
+def test_a_random_call(place, seed):
+    check_logprobs(Draw(place, seed, (24, 16, 70), dist.group.WORLD))
+
+
+@on_both_ranks
+def test_the_worked_example(place):
     rank = dist.get_rank()
     weight = place.tensor([[[1.0], [0], [0]], [[0.0], [0]]][rank])
     head = ph.Head(weight, group=dist.group.WORLD, vocab_start=3 * rank)
@@ -105,8 +162,9 @@ def check_the_worked_example(place):
     assert not torch.autograd.grad(empty.logp, hidden)[0].any()
 
 
-def check_a_tensor_parallel_dtensor(place):
-    problem = Problem.random(place, shape=(2, 6), V=301, bias=True)
+@on_both_ranks
+def test_a_tensor_parallel_dtensor():
+    problem = Problem.random(Place("torch", torch.device("cpu")), shape=(2, 6), V=301, bias=True)
     mesh = init_device_mesh("cpu", (2,))
     hidden, weight, bias = (
         distribute_tensor(x.detach(), mesh, [how]).requires_grad_()
@@ -131,7 +189,8 @@ def check_a_tensor_parallel_dtensor(place):
         ph.linear_logprobs(hidden, ph.Head(by_columns, group=mesh.get_group()), problem.targets)
 
 
-def check_mistakes():
+@on_both_ranks
+def test_mistakes():
     rank, group = dist.get_rank(), dist.group.WORLD
     hidden, weight, targets = torch.ones(2, 4), torch.ones(3, 4), torch.tensor([0, 1])
     head = ph.Head(weight, group=group, vocab_start=3 * rank)
@@ -144,19 +203,3 @@ def check_mistakes():
         ph.linear_logprobs(hidden, padded, targets)
     with pytest.raises(ValueError, match="vocab_start needs group"):
         ph.Head(weight, vocab_start=3)
-
-
-def rank_main(rank, place, store):
-    ranks.join(rank, store)
-    torch.manual_seed(0)
-    check_heads(place)
-    for seed in range(2 if place.backend == "triton" else 20):
-        check_logprobs(Draw(place, seed, (24, 16, 70), dist.group.WORLD))
-    check_the_worked_example(place)
-    check_a_tensor_parallel_dtensor(Place("torch", torch.device("cpu")))
-    check_mistakes()
-    ranks.leave()
-
-
-def test_two_ranks_give_the_whole_heads_answer(place, tmp_path):
-    torch.multiprocessing.spawn(rank_main, (place, tmp_path / "store"), nprocs=2)

@@ -1,11 +1,8 @@
-"""Under every wrapper, two gloo processes on loopback give the one-process gradient.
-
-Starting the pair costs more than the cases do, so one test runs them all.
-"""
+"""Under every wrapper, a patched model on two gloo ranks gives the one-process gradient."""
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import os
 import types
 import warnings
@@ -17,39 +14,26 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
-from tests.support import chores, models, ranks, trl_runs
+from tests.support import models, trl_runs
 from tests.support.helpers import assert_values
 from tests.support.models import WAYS, Rollouts, assert_same
+from tests.support.ranks import cases, on_both_ranks
+from tests.support.wrappers import sharded, trained, whole, zero3, zero_config
 
 pytest.importorskip("transformers")
-CASES = {}
-
-
-def case(name, *needs, **options):
-    def add(function):
-        CASES[name] = needs, functools.partial(function, **options)
-        return function
-
-    return add
 
 
 def build(family, lora=False):
+    if lora:
+        pytest.importorskip("peft")
     model = models.build(family, "cpu")
     saved = ["lm_head"] if lora == "and head" else None
     return models.with_lora(model, modules_to_save=saved) if lora else model
-
-
-def trained(model):
-    return [p for p in model.parameters() if p.requires_grad]
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def truth(family, lora=False):
@@ -80,51 +64,46 @@ def check(wrapped, expected, losses=None, tolerance=2e-5):
         assert_same([whole(p.grad) for p in trained(wrapped)], expected, tolerance)
 
 
-@case("DDP")
-@case("DDP, tied", family="qwen2")
-@case("DDP, finding unused parameters", find_unused_parameters=True)
-@case("DDP, static graph", static_graph=True)
-@case("DDP, LoRA", "peft", lora=True)
-def ddp(family="phi", lora=False, **options):
+@cases(
+    ("family", "lora", "options"),
+    {
+        "plain": ("phi", False, {}),
+        "tied": ("qwen2", False, {}),
+        "finding unused parameters": ("phi", False, {"find_unused_parameters": True}),
+        "static graph": ("phi", False, {"static_graph": True}),
+        "LoRA": ("phi", True, {}),
+    },
+)
+@on_both_ranks
+def test_ddp(family, lora, options):
     wrapped = ph.patch(DistributedDataParallel(build(family, lora), **options))
     check(wrapped, truth(family, lora))
 
 
-def sharded(model, grouping, **options):
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
-    backbone, head = inner.model, inner.lm_head
-    norm = backbone.norm if hasattr(backbone, "norm") else backbone.final_layernorm
-    units = {
-        "in the root": [],
-        "alone": [backbone.embed_tokens, head],
-        "with the norm": [backbone.embed_tokens, [norm, head]],
-        "with the embedding": [[backbone.embed_tokens, head]],
-        "with the embedding and the norm": [[backbone.embed_tokens, norm, head]],
-    }
-    options.setdefault("mesh", init_device_mesh("cpu", (2,)))
-    for unit in [*backbone.layers, *units[grouping], model]:
-        fully_shard(unit, **{"reshard_after_forward": True} | options)
-    return model
-
-
-@case("FSDP2, head in the root", grouping="in the root")
-@case("FSDP2, head alone", grouping="alone")
-@case("FSDP2, head alone and kept gathered", grouping="alone", reshard_after_forward=False)
-@case("FSDP2, head with the norm", grouping="with the norm")
-@case("FSDP2, tied head in the root", family="gemma2", grouping="in the root")
-@case("FSDP2, tied head with the embedding", family="gemma2", grouping="with the embedding")
-@case("FSDP2, tied head with both", family="gemma2", grouping="with the embedding and the norm")
-@case("FSDP2, frozen head alone under LoRA", "peft", grouping="alone", lora=True)
-@case("FSDP2, PEFT's copy of the head", "peft", grouping="alone", lora="and head")
-def fsdp(grouping, family="phi", lora=False, **options):
+@cases(
+    ("grouping", "family", "lora", "options"),
+    {
+        "head in the root": ("in the root", "phi", False, {}),
+        "head alone": ("alone", "phi", False, {}),
+        "head alone and kept gathered": ("alone", "phi", False, {"reshard_after_forward": False}),
+        "head with the norm": ("with the norm", "phi", False, {}),
+        "tied head in the root": ("in the root", "gemma2", False, {}),
+        "tied head with the embedding": ("with the embedding", "gemma2", False, {}),
+        "tied head with both": ("with the embedding and the norm", "gemma2", False, {}),
+        "frozen head alone under LoRA": ("alone", "phi", True, {}),
+        "PEFT's copy of the head": ("alone", "phi", "and head", {}),
+    },
+)
+@on_both_ranks
+def test_fsdp2(grouping, family, lora, options):
     expected = truth(family, lora)
     check(sharded(ph.patch(build(family, lora)), grouping, **options), expected)
     late = ph.patch(sharded(build(family, lora), grouping, **options))
     check(late, expected, by(WAYS))
 
 
-@case("FSDP2, a head whose output is rounded")
-def fsdp_output_dtype():
+@on_both_ranks
+def test_fsdp2_with_a_head_whose_output_is_rounded():
     """The head's unit would round its logits to bf16. Our results are not its output."""
     model, mesh = build("phi"), init_device_mesh("cpu", (2,))
     policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
@@ -132,8 +111,8 @@ def fsdp_output_dtype():
     check(ph.patch(fully_shard(model, mesh=mesh)), truth("phi"))
 
 
-@case("FSDP2, bf16 parameters")
-def fsdp_bf16():
+@on_both_ranks
+def test_fsdp2_with_bf16_parameters():
     """No further from the truth than the model's own logits are under the same policy."""
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     model, errors = ph.patch(sharded(build("llama"), "alone", mp_policy=policy)), {}
@@ -148,9 +127,19 @@ def fsdp_bf16():
     assert model(**data.inputs, policyhead=data.logprobs).logp.dtype == torch.float32
 
 
-@case("DDP, a rank with nothing live", wrap=DistributedDataParallel)
-@case("FSDP2, a rank with nothing live", wrap=functools.partial(sharded, grouping="alone"))
-def an_idle_rank(wrap):
+by_fsdp2 = functools.partial(sharded, grouping="alone")
+by_zero3 = functools.partial(zero3, steps=1)
+
+
+@cases(
+    "wrap",
+    {
+        "DDP": DistributedDataParallel,
+        "FSDP2": by_fsdp2,
+    },
+)
+@on_both_ranks
+def test_a_rank_with_nothing_live(wrap):
     data, model = Rollouts("cpu"), ph.patch(wrap(build("phi")))
     data.weights = 2 * data.weights * dist.get_rank()
     data.mask = data.mask & bool(dist.get_rank())
@@ -158,30 +147,6 @@ def an_idle_rank(wrap):
         model.zero_grad()
         data.loss(model, way).backward()
         assert_same([whole(p.grad) for p in model.parameters()], truth("phi"))
-
-
-def zero_config(steps, stage=3):
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles C++
-    # Nothing stays gathered: every weight is released between its forward and its backward.
-    limits = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters")
-    return {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": steps,
-        "gradient_clipping": 0.0,
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 16}
-        | {"stage3_gather_16bit_weights_on_model_save": True}
-        | {f"stage3_{name}": 0 for name in (*limits, "prefetch_bucket_size")},
-    }
-
-
-def zero3(model, steps=2, stage=3):
-    import deepspeed
-
-    optimizer, config = torch.optim.SGD(trained(model), lr=0.0), zero_config(steps, stage)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def check_zero3(engine, expected, losses, directly=False):
@@ -199,25 +164,38 @@ def check_zero3(engine, expected, losses, directly=False):
             engine.step()
 
 
-@case("ZeRO-3", "deepspeed")
-@case("ZeRO-3, tied", "deepspeed", family="gemma2")
-@case("ZeRO-3, LoRA", "deepspeed", "peft", lora=True)
-@case("ZeRO-3, PEFT's copy of the head", "deepspeed", "peft", lora="and head")
-def zero(family="phi", lora=False):
+@cases(
+    ("family", "lora"),
+    {
+        "plain": ("phi", False),
+        "tied": ("gemma2", False),
+        "LoRA": ("phi", True),
+        "PEFT's copy of the head": ("phi", "and head"),
+    },
+)
+@on_both_ranks
+def test_zero3(family, lora):
     expected = truth(family, lora)
     check_zero3(zero3(ph.patch(build(family, lora))), expected, by(WAYS * 2))
     check_zero3(ph.patch(zero3(build(family, lora))), expected, by(WAYS))
 
 
-@case("ZeRO-2, the loss's own backward", "deepspeed", stage=2)
-@case("ZeRO-3, the loss's own backward", "deepspeed", stage=3)
-def zero_without_engine_backward(stage):
+@cases(
+    "stage",
+    {
+        "ZeRO-2": 2,
+        "ZeRO-3": 3,
+    },
+)
+@on_both_ranks
+def test_zero_without_the_engines_backward(stage):
     """This rests on hooks that the engine puts on the tensors that it finds in the output."""
     check_zero3(zero3(ph.patch(build("phi")), stage=stage), truth("phi"), by(WAYS), directly=True)
 
 
-@case("ZeRO-3, the worked example", "deepspeed")
-def zero_worked_example():
+@on_both_ranks
+def test_zero3_on_the_worked_example():
+    pytest.importorskip("deepspeed")
     from deepspeed.utils import safe_get_full_grad
 
     model = models.build("llama", "cpu", vocab_size=3, hidden_size=2, num_attention_heads=2)
@@ -236,9 +214,15 @@ def zero_worked_example():
     assert_values(safe_get_full_grad(model.lm_head.weight), [[0.268941, 0], [-0.268941, 0]])
 
 
-@case("FSDP2, a value head", wrap=functools.partial(sharded, grouping="alone"))
-@case("ZeRO-3, a value head", "deepspeed", wrap=functools.partial(zero3, steps=1))
-def a_nest_of_results(wrap):
+@cases(
+    "wrap",
+    {
+        "FSDP2": by_fsdp2,
+        "ZeRO-3": by_zero3,
+    },
+)
+@on_both_ranks
+def test_a_value_head_in_a_nest_of_results(wrap):
     data, plain, model = Rollouts("cpu"), build("phi"), ph.patch(wrap(build("phi")))
     out = plain(**data.inputs, output_hidden_states=True)
     loss = data.loss_of(*data.from_logits(out.logits)) + out.hidden_states[-1].sin().mean()
@@ -262,18 +246,23 @@ def check_tensor_parallel(model):
         ph.score(model, ph.Rollouts(prompt_ids=[[5]], completion_ids=[[2]]), group=dist.group.WORLD)
 
 
-@case("ColwiseParallel, logits gathered", output_layouts=Replicate())
-@case("ColwiseParallel, logits left in shards", output_layouts=Shard(-1))
-@case("ColwiseParallel, logits a DTensor", output_layouts=Shard(-1), use_local_output=False)
-def torch_tensor_parallel(**options):
+@cases(
+    "options",
+    {
+        "logits gathered": {"output_layouts": Replicate()},
+        "logits left in shards": {"output_layouts": Shard(-1)},
+        "logits a DTensor": {"output_layouts": Shard(-1), "use_local_output": False},
+    },
+)
+@on_both_ranks
+def test_a_colwise_parallel_head(options):
     plan = {"lm_head": ColwiseParallel(**options)}
     check_tensor_parallel(parallelize_module(build("phi"), init_device_mesh("cpu", (2,)), plan))
 
 
-@case("a tp_plan's head", "transformers.distributed.tensor_parallel")
-def transformers_tensor_parallel():
-    from transformers.distributed import tensor_parallel
-
+@on_both_ranks
+def test_the_head_of_a_transformers_tp_plan():
+    tensor_parallel = pytest.importorskip("transformers.distributed.tensor_parallel")
     model, mesh = build("phi"), init_device_mesh("cpu", (2,))
     style = tensor_parallel.ColwiseParallel(output_layouts=Replicate())
     for name in ("weight", "bias"):
@@ -282,12 +271,19 @@ def transformers_tensor_parallel():
     check_tensor_parallel(model)
 
 
-@case("verl's FSDP2", "verl", family="phi")
-@case("verl's FSDP2, tied", "verl", family="gemma2")
-@case("verl's FSDP2, a forward that gathers the head itself", "verl", model_type="qwen3_5")
-@case("verl's FSDP2, sharing prefixes", "verl", shares=True)
-def verl_fsdp(family="llama", model_type=None, shares=False):
+@cases(
+    ("family", "model_type", "shares"),
+    {
+        "plain": ("phi", None, False),
+        "tied": ("gemma2", None, False),
+        "a forward that gathers the head itself": ("llama", "qwen3_5", False),
+        "sharing prefixes": ("llama", None, True),
+    },
+)
+@on_both_ranks
+def test_verls_fsdp2(family, model_type, shares):
     """verl makes an untied head a unit of its own, and then reads its weight from outside."""
+    pytest.importorskip("verl")
     from verl.utils.fsdp_utils import apply_fsdp2
 
     importlib.import_module("policyhead.integrations.verl")
@@ -298,15 +294,24 @@ def verl_fsdp(family="llama", model_type=None, shares=False):
     check(model, truth(family), by(["verl"] * 2))
 
 
-@case("FSDP1", ways=WAYS)
-@case("FSDP1, original parameters", ways=WAYS, use_orig_params=True)
-@case("verl's FSDP1", "verl", ways=["verl"] * 2)
-@case("verl's FSDP1, tied, under LoRA", "verl", "peft", ways=["verl"], family="gemma2", lora=True)
-def fsdp1(ways, family="phi", lora=False, **options):
+@cases(
+    ("ways", "family", "lora", "options"),
+    {
+        "plain": (WAYS, "phi", False, {}),
+        "original parameters": (WAYS, "phi", False, {"use_orig_params": True}),
+        "verl's": (["verl"] * 2, "phi", False, {}),
+        "verl's, tied, under LoRA": (["verl"], "gemma2", True, {}),
+    },
+)
+@on_both_ranks
+def test_fsdp1(ways, family, lora, options):
     """verl's default. Its shards are flat, so the truth is the logits under the same wrapper."""
+    if lora:
+        pytest.importorskip("peft")
     ours, plain = build(family), build(family)
     policy = ModuleWrapPolicy([type(plain.model.layers[0])])
     if "verl" in ways:
+        pytest.importorskip("verl")
         from verl.utils.fsdp_utils import get_fsdp_wrap_policy
 
         importlib.import_module("policyhead.integrations.verl")
@@ -362,44 +367,64 @@ TRL_RUNS = {
 }  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for the module, so that the wrappers share each cached run of TRL's own."""
+    return tmp_path_factory.mktemp("trl")
+
+
 @functools.cache
-def trls_own_run(name):
+def trls_own_run(name, folder):
     with launched("DDP") as options:
-        trainer = trl_runs.trainer(FOLDER, **options | TRL_RUNS[name])
+        trainer = trl_runs.trainer(folder, **options | TRL_RUNS[name])
         return trainer, trl_runs.update(trainer)
 
 
-@case("TRL's trainer under DDP", "trl", "datasets", wrapper="DDP", kind="DistributedDataParallel")
-@case("TRL's trainer under FSDP2", "trl", "datasets", wrapper="FSDP2", kind="FSDPPhiForCausalLM")
-@case("TRL's trainer under ZeRO-3", "trl", "datasets", "deepspeed")
-def trl_trainer(wrapper="ZeRO-3", kind="DeepSpeedEngine"):
+@cases(
+    ("wrapper", "kind"),
+    {
+        "DDP": ("DDP", "DistributedDataParallel"),
+        "FSDP2": ("FSDP2", "FSDPPhiForCausalLM"),
+        "ZeRO-3": ("ZeRO-3", "DeepSpeedEngine"),
+    },
+)
+@pytest.mark.parametrize("run", TRL_RUNS)
+@on_both_ranks
+def test_trls_trainer(folder, wrapper, kind, run):
     """The trainer wraps the policy and the reference itself, as its config says."""
-    for run, settings in TRL_RUNS.items():
-        theirs, expected = trls_own_run(run)
-        before = build("phi").parameters()
-        with launched(wrapper) as options, trl_runs.without_trls_head(), warnings.catch_warnings():
-            warnings.filterwarnings("error", "policyhead")
-            ours = ph.patch(trl_runs.trainer(FOLDER, **options | settings))
-            ours.train()
-            after = ours.accelerator.get_state_dict(ours.model_wrapped)
-            if wrapper == "DDP" and run != "DPO" and dist.get_rank() == 0:  # as a callback might
-                with torch.no_grad():
-                    assert trl_runs.scores(ours, ours.model, Rollouts("cpu"))[0].any()
-        assert type(ours.model_wrapped).__name__ == kind
-        if dist.get_rank() == 0:  # which alone gets the whole weights
-            names = dict(theirs.model.named_parameters())
-            moves = [after[name] - p for name, p in zip(names, before, strict=True)]
-            assert_same(moves, expected, 1e-4)
-        if wrapper == "ZeRO-3":  # under which the trainer counts no parameter, patched or not
-            ours.state.log_history[-1]["total_flos"] = theirs.state.log_history[-1]["total_flos"]
-        trl_runs.assert_same_logs(ours, theirs)
-        assert ours.state.log_history[0][trl_runs.SAVED] > 0.3
+    pytest.importorskip("trl")
+    pytest.importorskip("datasets")
+    theirs, expected = trls_own_run(run, folder)
+    before = build("phi").parameters()
+    with launched(wrapper) as options, trl_runs.without_trls_head(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "policyhead")
+        ours = ph.patch(trl_runs.trainer(folder, **options | TRL_RUNS[run]))
+        ours.train()
+        after = ours.accelerator.get_state_dict(ours.model_wrapped)
+        if wrapper == "DDP" and run != "DPO" and dist.get_rank() == 0:  # as a callback might
+            with torch.no_grad():
+                assert trl_runs.scores(ours, ours.model, Rollouts("cpu"))[0].any()
+    assert type(ours.model_wrapped).__name__ == kind
+    if dist.get_rank() == 0:  # which alone gets the whole weights
+        names = dict(theirs.model.named_parameters())
+        moves = [after[name] - p for name, p in zip(names, before, strict=True)]
+        assert_same(moves, expected, 1e-4)
+    if wrapper == "ZeRO-3":  # under which the trainer counts no parameter, patched or not
+        ours.state.log_history[-1]["total_flos"] = theirs.state.log_history[-1]["total_flos"]
+    trl_runs.assert_same_logs(ours, theirs)
+    assert ours.state.log_history[0][trl_runs.SAVED] > 0.3
 
 
-@case("dropped_share, DDP", wrap=lambda x: DistributedDataParallel(x, static_graph=True))
-@case("dropped_share, FSDP2", wrap=functools.partial(sharded, grouping="alone"))
-@case("dropped_share, ZeRO-3", "deepspeed", wrap=functools.partial(zero3, steps=1))
-def dropped_share(wrap):
+@cases(
+    "wrap",
+    {
+        "DDP": functools.partial(DistributedDataParallel, static_graph=True),
+        "FSDP2": by_fsdp2,
+        "ZeRO-3": by_zero3,
+    },
+)
+@on_both_ranks
+def test_dropped_share(wrap):
     """The backward fills it in place, so a wrapper's copy of it would stay 0."""
     data = Rollouts("cpu")
     model = wrap(models.build("phi", "cpu", vocab_size=2000, initializer_range=1.0))
@@ -408,36 +433,3 @@ def dropped_share(wrap):
     assert out.dropped_share == 0
     out.logp.sum().backward()
     assert 0 < out.dropped_share <= 0.2
-
-
-def missing(needs):
-    def found(name):
-        parent = name.rpartition(".")[0]
-        return (not parent or found(parent)) and importlib.util.find_spec(name) is not None
-
-    return [name for name in needs if not found(name)]
-
-
-@chores.skipped()
-def rank_main(rank, folder, names):
-    global FOLDER
-    FOLDER = folder
-    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in launch.items()})
-    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
-    ranks.join(rank, folder / "store")
-    warnings.simplefilter("ignore", FutureWarning)
-    for name in names:
-        try:
-            CASES[name][1]()
-        except Exception as error:
-            raise AssertionError(f"the case {name!r} failed") from error
-    ranks.leave()
-
-
-def test_every_wrapper_gives_the_one_process_gradient(tmp_path):
-    absent = {need for needs, _ in CASES.values() for need in missing(needs)}
-    names = [name for name, (needs, _) in CASES.items() if absent.isdisjoint(needs)]
-    torch.multiprocessing.spawn(rank_main, (tmp_path, names), nprocs=2)
-    if absent:
-        pytest.skip(f"{len(names)} of {len(CASES)} cases passed; the rest need {sorted(absent)}")

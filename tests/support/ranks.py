@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import functools
 import gc
+import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,7 +20,33 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import chores
+from tests.support import chores, interpreter
+
+
+def cases(names, table):
+    """Parametrises a test by a table from each case's name to its arguments."""
+    return pytest.mark.parametrize(names, list(table.values()), ids=list(table))
+
+
+def on_both_ranks(test):
+    """Makes a test's body run on both ranks of `pair`. Its fixtures and parameters are pickled."""
+
+    @functools.wraps(test)
+    def send(pair, **arguments):
+        pair.run(_run_body, send, arguments)
+
+    names = ["pair", *inspect.signature(test).parameters]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    send.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    return send
+
+
+def _run_body(test, arguments):
+    test.__wrapped__(**arguments)
+
+
+class _Skipped(str):
+    """A rank's reason for skipping the test."""
 
 
 class Ranks(contextlib.AbstractContextManager):
@@ -32,21 +60,27 @@ class Ranks(contextlib.AbstractContextManager):
 
         The function, which must stand at the top level of a module, and its arguments are pickled.
         Each call starts from seed 0, and its changes to the environment and to the warning filters
-        are undone. Anything else that it patches, it must restore.
+        are undone. Anything else that it patches, it must restore. A warning that is an error in
+        the test is one on the ranks too, and if they all call `pytest.skip`, the test is skipped.
 
         If a rank raises or dies, the test fails at once. The others may be waiting for that rank
         in a collective, so all are killed, and the next call starts new ones.
         """
-        call = pickle.dumps((function, args, kwargs))
+        errors = [rule for rule in warnings.filters if rule[0] == "error"]
+        call = pickle.dumps((function, args, kwargs, errors))
         try:
             if not self.processes:
                 self._start()
             for pipe in self.processes:
                 pipe.send_bytes(call)
-            return self._results()
+            results = self._results()
         except BaseException:
             self._kill()
             raise
+        if all(isinstance(result, _Skipped) for result in results):
+            pytest.skip(results[0])
+        assert not any(isinstance(result, _Skipped) for result in results), results
+        return results
 
     def __exit__(self, *error):
         self._kill()
@@ -91,14 +125,18 @@ def _serve(pipe, rank, size, store):
     os.environ.update({name: str(value) for name, value in launch.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
     join(rank, store, size)
+    interpreter.speed_up()
     while True:
         call = pipe.recv_bytes()
         try:
-            function, args, kwargs = pickle.loads(call)
+            function, args, kwargs, errors = pickle.loads(call)
             gc.freeze()  # or every full collection walks all that the function's module imported
             torch.manual_seed(0)
             with mock.patch.dict(os.environ), warnings.catch_warnings(), chores.skipped():
+                warnings.filters[:0] = errors
                 reply = pickle.dumps((function(*args, **kwargs), None))
+        except pytest.skip.Exception as skip:
+            reply = pickle.dumps((_Skipped(skip.msg), None))
         except BaseException:  # pytest's own failures are not Exceptions
             reply = pickle.dumps((None, traceback.format_exc()))
         sys.stdout.flush()

@@ -1,13 +1,6 @@
-"""Under every wrapper, uneven ranks give the one-process gradient and reduce it once.
-
-Starting the pair of gloo processes costs more than the cases do, so one test runs them all.
-"""
+"""Under every wrapper, uneven ranks give the one-process gradient and reduce it once."""
 
 import contextlib
-import functools
-import importlib.util
-import os
-import warnings
 from unittest import mock
 
 import pytest
@@ -21,13 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
 from policyhead import objectives
-from tests.integrations.test_patch_distributed import sharded, trained, whole, zero3
-from tests.support import alone, models, ranks
+from tests.support import alone, models
 from tests.support.models import assert_same
+from tests.support.ranks import cases, on_both_ranks
+from tests.support.wrappers import sharded, trained, whole, zero3
 from tests.update.test_models import router_loss
 from tests.update.test_update import FORMULAS, off_policy
 
 pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:policyhead")
 DATA = alone.random_rollouts(1, count=24)
 OPTIONS = {"packing": ph.Packing(max_tokens=24)}
 TIES = [i for i, advantage in enumerate(DATA["advantages"]) if not advantage]
@@ -36,6 +31,8 @@ SPLITS = [list(range(20)), TIES, []]
 
 
 def build(family="phi", lora=False, **options):
+    if lora:
+        pytest.importorskip("peft")
     model = models.build(family, "cpu", num_hidden_layers=2, **options).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     return models.with_lora(model) if lora else model
@@ -108,7 +105,26 @@ class Zero(Ddp):
         return grads
 
 
-def uneven_ranks(wrapper, family="phi", lora=False, **options):
+@cases(
+    ("wrapper", "family", "lora", "options"),
+    {
+        "DDP": (Ddp, "phi", False, {}),
+        "DDP, finding unused parameters, LoRA": (
+            Ddp,
+            "phi",
+            True,
+            {"find_unused_parameters": True},
+        ),
+        "FSDP2": (Fsdp2, "phi", False, {}),
+        "FSDP2, tied head in the root": (Fsdp2, "gemma2", False, {"grouping": "in the root"}),
+        "FSDP2, LoRA": (Fsdp2, "phi", True, {}),
+        "ZeRO-3": (Zero, "phi", False, {}),
+        "ZeRO-3, tied": (Zero, "gemma2", False, {}),
+        "ZeRO-2": (Zero, "phi", False, {"stage": 2}),
+    },
+)
+@on_both_ranks
+def test_uneven_ranks(wrapper, family, lora, options):
     logps, truth = alone.update(build(family, lora), DATA)
     model = build(family, lora)
     setup = wrapper(model, **options)
@@ -137,7 +153,8 @@ def by_fsdp1(model):
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
 
 
-def fsdp1():
+@on_both_ranks
+def test_fsdp1():
     """Its shards are flat, so the truth is one step of SGD."""
     truth, model = alone.update(build(), DATA)[1], build()
     before = [p.detach().clone() for p in model.parameters()]
@@ -148,7 +165,21 @@ def fsdp1():
         assert_same([a - b for a, b in zip(before, wrapped.parameters(), strict=True)], truth)
 
 
-def scoring_between_steps(wrap):
+def as_usual(model):
+    for unit in [*model.model.layers, model]:
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+@cases(
+    "wrap",
+    {
+        "FSDP2": as_usual,
+        "FSDP1": by_fsdp1,
+    },
+)
+@on_both_ranks
+def test_scoring_between_steps(wrap):
     """FSDP's root stays gathered after a forward, and would then miss the optimizer's step."""
     rollouts, options = share(DATA, SPLITS[0])[0], {"group": dist.group.WORLD}
     plain, wrapped = build(), wrap(build())
@@ -168,32 +199,29 @@ def scoring_between_steps(wrap):
         torch.testing.assert_close(ours.logp, expected[i].float(), atol=1e-4, rtol=0)
 
 
-def as_usual(model):
-    for unit in [*model.model.layers, model]:
-        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
-    return model
-
-
-def static_graph():
+@on_both_ranks
+def test_ddp_with_a_static_graph():
     truth, setup = alone.update(build(), DATA)[1], Ddp(build(), static_graph=True)
     for _ in range(3):
         step(setup.wrapped, share(DATA, SPLITS[0])[0])
         assert_same(setup.taken(), truth)
 
 
-def formulas():
-    setup = Ddp(build())
-    for name, (objective, formula) in FORMULAS.items():
-        torch.manual_seed(0)
-        data, rows = off_policy(reference := build())
-        (expected := formula(rows)).backward()
-        length = 8 if name == "fixed_length" else None
-        out = step(setup.wrapped, share(data, [0, 4])[0], objective, max_length=length)
-        assert float(out.loss) == pytest.approx(float(expected.detach()), rel=1e-5), name
-        assert_same(setup.taken(), alone.taken(reference))
+@pytest.mark.parametrize("name", FORMULAS)
+@on_both_ranks
+def test_every_reduction_and_scope(name):
+    setup, (objective, formula) = Ddp(build()), FORMULAS[name]
+    torch.manual_seed(0)
+    data, rows = off_policy(reference := build())
+    (expected := formula(rows)).backward()
+    length = 8 if name == "fixed_length" else None
+    out = step(setup.wrapped, share(data, [0, 4])[0], objective, max_length=length)
+    assert float(out.loss) == pytest.approx(float(expected.detach()), rel=1e-5)
+    assert_same(setup.taken(), alone.taken(reference))
 
 
-def metrics():
+@on_both_ranks
+def test_metrics_span_the_ranks():
     model = build()
     together = step(model, ph.Rollouts(**DATA), entropy=True, group="local")
     apart = step(model, share(DATA, [3])[0], entropy=True)
@@ -201,7 +229,8 @@ def metrics():
     assert apart.work.given == together.work.given
 
 
-def router():
+@on_both_ranks
+def test_a_router_loss():
     options = {"output_router_logits": True, "router_aux_loss_coef": 2.0}
     reference, setup = build("mixtral", **options), Fsdp2(build("mixtral", **options))
     loss = alone.reinforce(alone.logps(reference, DATA), DATA) + 2 * router_loss(reference, DATA)
@@ -210,7 +239,8 @@ def router():
     assert_same(setup.taken(), alone.taken(reference))
 
 
-def trained_extras():
+@on_both_ranks
+def test_trained_extras():
     """Their gradients come back to the rank that gave them, times the ranks, as DDP expects."""
     model, (rollouts, mine) = build(), share(DATA, SPLITS[0])
     scale = torch.ones(len(mine), requires_grad=True)
@@ -221,7 +251,8 @@ def trained_extras():
     torch.testing.assert_close(scale.grad, torch.stack([2 * x.logp.sum() for x in out.logprobs]))
 
 
-def errors():
+@on_both_ranks
+def test_a_mistake_on_one_rank():
     """Every rank raises, so that none is left waiting."""
     setup, rank = Fsdp2(build()), dist.get_rank()
     one = {"prompt_ids": [[5]], "completion_ids": [[2]], "advantages": [1.0]}
@@ -238,62 +269,31 @@ def errors():
     assert all(p.grad is None for p in setup.wrapped.parameters())
 
 
-def accelerate():
-    from accelerate import Accelerator
+@contextlib.contextmanager
+def accelerator_on_cpus():
+    """Accelerate's state is process-wide, and would bind whichever test comes next."""
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        yield accelerate.Accelerator(cpu=True)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
 
-    accelerator = Accelerator(cpu=True)
-    wrapped, rollouts = accelerator.prepare(build()), share(DATA, SPLITS[0])[0]
-    step(wrapped, rollouts, backward=accelerator.backward)
-    assert_same(alone.taken(wrapped), alone.update(build(), DATA)[1])
-    accelerator.gradient_accumulation_steps = 2
-    with pytest.raises(ValueError, match="gradient_accumulation_steps is 2"):
+
+@on_both_ranks
+def test_ddp_under_accelerate():
+    with accelerator_on_cpus() as accelerator:
+        wrapped, rollouts = accelerator.prepare(build()), share(DATA, SPLITS[0])[0]
         step(wrapped, rollouts, backward=accelerator.backward)
-
-    engine = zero3(build(), steps=1)
-    step(engine, rollouts, backward=accelerator.backward)
-    assert engine.global_steps == 1  # Accelerate's backward steps an engine, and here only once
-
-
-_uneven = functools.partial(functools.partial, uneven_ranks)
-CASES = {
-    "DDP": _uneven(Ddp),
-    "DDP, finding unused parameters, LoRA": _uneven(Ddp, lora=True, find_unused_parameters=True),
-    "FSDP2": _uneven(Fsdp2),
-    "FSDP2, tied head in the root": _uneven(Fsdp2, "gemma2", grouping="in the root"),
-    "FSDP2, LoRA": _uneven(Fsdp2, lora=True),
-    "FSDP1": fsdp1,
-    "FSDP2, scoring between steps": functools.partial(scoring_between_steps, as_usual),
-    "FSDP1, scoring between steps": functools.partial(scoring_between_steps, by_fsdp1),
-    "DDP, static graph": static_graph,
-    "ZeRO-3": _uneven(Zero),
-    "ZeRO-3, tied": _uneven(Zero, "gemma2"),
-    "ZeRO-2": _uneven(Zero, stage=2),
-    "every reduction and scope": formulas,
-    "metrics": metrics,
-    "a router loss": router,
-    "trained extras": trained_extras,
-    "errors": errors,
-    "ZeRO-3 and DDP under Accelerate": accelerate,
-}
-RUNNABLE = [x for x in CASES if "ZeRO" not in x or importlib.util.find_spec("deepspeed")]
+        assert_same(alone.taken(wrapped), alone.update(build(), DATA)[1])
+        accelerator.gradient_accumulation_steps = 2
+        with pytest.raises(ValueError, match="gradient_accumulation_steps is 2"):
+            step(wrapped, rollouts, backward=accelerator.backward)
 
 
-def rank_main(rank, folder):
-    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in launch.items()})
-    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
-    ranks.join(rank, folder / "store")
-    warnings.simplefilter("ignore", FutureWarning)
-    warnings.filterwarnings("error", "policyhead")
-    for name in RUNNABLE:
-        try:
-            CASES[name]()
-        except Exception as error:
-            raise AssertionError(f"the case {name!r} failed") from error
-    ranks.leave()
-
-
-def test_every_wrapper_gives_the_one_process_gradient(tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
-    if len(RUNNABLE) < len(CASES):
-        pytest.skip(f"{len(RUNNABLE)} of {len(CASES)} cases passed; the rest need deepspeed")
+@on_both_ranks
+def test_zero3_under_accelerate():
+    with accelerator_on_cpus() as accelerator:
+        accelerator.gradient_accumulation_steps = 2  # which an engine ignores in favour of its own
+        engine = zero3(build(), steps=1)
+        step(engine, share(DATA, SPLITS[0])[0], backward=accelerator.backward)
+        assert engine.global_steps == 1  # Accelerate's backward steps an engine, and here only once

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
-from tests.integrations.test_patch_distributed import whole
 from tests.support import alone, architectures, models
+from tests.support.wrappers import whole
 
 pytest.importorskip("transformers")
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:policyhead")]
