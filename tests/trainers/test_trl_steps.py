@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import policyhead as ph
+from policyhead._trainers.trl_loss import TrlLoss
 from tests.support import alone, trl_runs
 from tests.support.models import assert_same
 from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
@@ -111,6 +113,22 @@ def test_the_model_is_not_tried_again_in_later_steps(tmp_path):
     passes = compare(tmp_path, gradient_checkpointing=True, max_steps=3, **STEP).passes[0]
     assert passes[:3] == [(16, False), (36, False), (29, False)]
     assert (36, False) not in passes[3:]
+
+
+def test_the_loss_is_measured_again_only_when_a_setting_changes(tmp_path):
+    """From the third step on there is an entropy bonus, so that ties have a gradient."""
+    import transformers
+
+    def with_a_late_bonus(trainer):
+        class Late(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                trainer.entropy_coef = 0.5 * (state.global_step >= 2)
+
+        trainer.add_callback(Late())
+
+    with mock.patch.object(TrlLoss, "_measure", autospec=True, side_effect=TrlLoss._measure) as spy:
+        compare(tmp_path, change=with_a_late_bonus, entropy_coef=0.5, max_steps=4, **STEP)
+    assert spy.call_count == 2
 
 
 def test_no_16_bit_weight_outlives_the_forward(tmp_path):

@@ -4,16 +4,19 @@ TRL's loss is called with log-probabilities that we hand it, and only its gradie
 normaliser belongs to a micro-batch, though: a constant, the batch's rows, or its live tokens. So
 each rollout's gradient is rescaled from the batch that it is in now to the micro-batch that TRL had
 put it in. Which normaliser TRL uses is not read from its config. It is measured on a made-up step,
-and if none of the three reproduces TRL's gradient, the step is not regrouped.
+and if none of the three reproduces TRL's gradient, the step is not regrouped. The result is kept
+until a setting of the trainer changes.
 """
 
 import collections
 import contextlib
 import functools
 import inspect
+import numbers
 import types
-from collections.abc import Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from policyhead._loss.objective import Objective, Tokens
 from policyhead._packing.packs import integers
+from policyhead._runtime import checks
 from policyhead._runtime.operands import upload
 from policyhead._update.rollouts import Rollouts
 
@@ -61,10 +65,15 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+@functools.lru_cache(8)
+def _returns_router_loss(scorer: Any) -> bool:
+    return "compute_aux_loss" in inspect.signature(scorer).parameters
+
+
 def scorer_result(trainer: Any, logp: Tensor, entropy: Tensor | None) -> tuple[Any, ...]:
     """Newer releases return the router's loss as well."""
-    parameters = inspect.signature(getattr(type(trainer), SCORER)).parameters
-    return (logp, entropy, None) if "compute_aux_loss" in parameters else (logp, entropy)
+    is_newer = _returns_router_loss(getattr(type(trainer), SCORER))
+    return (logp, entropy, None) if is_newer else (logp, entropy)
 
 
 def loss_given(trainer: Any, inputs: Inputs, logp: Tensor, entropy: Tensor) -> Tensor:
@@ -75,7 +84,7 @@ def loss_given(trainer: Any, inputs: Inputs, logp: Tensor, entropy: Tensor) -> T
 
 
 def _gradients(trainer: Any, inputs: Inputs, scores: Tensor) -> Tensor:
-    """`[2, rows, tokens]`, for logp and entropy. It logs nothing and waits for no other rank."""
+    """`[rows, tokens, 2]`, for logp and entropy. It logs nothing and waits for no other rank."""
     alone = types.SimpleNamespace(
         num_processes=trainer.accelerator.num_processes,
         device=scores.device,
@@ -87,53 +96,100 @@ def _gradients(trainer: Any, inputs: Inputs, scores: Tensor) -> Tensor:
     if "_entropy_window_stats" in state:
         state["_entropy_window_stats"] = None  # it lies on the GPU
     with replaced(trainer, accelerator=alone, _metrics=unread, **state), torch.enable_grad():
-        scores = scores.detach().requires_grad_()
-        return torch.autograd.grad(loss_given(trainer, inputs, *scores), scores)[0]
+        leaves = [x.detach().contiguous().requires_grad_() for x in scores.unbind(-1)]
+        loss = loss_given(trainer, inputs, *leaves)
+        return torch.stack(torch.autograd.grad(loss, leaves, materialize_grads=True), -1)
 
 
 def live_tokens(inputs: Inputs) -> Tensor:
     return (inputs["completion_mask"] * inputs.get("tool_mask", 1)) != 0
 
 
-def _loss_columns(inputs: Inputs) -> dict[str, Tensor]:
-    """All that the loss needs of a micro-batch, with one value for each of its tokens."""
+def _column_names(inputs: Inputs) -> list[str]:
+    return [*sorted(inputs.keys() - _TOKENS), "rows", "tokens"]
+
+
+def _loss_columns(inputs: Inputs) -> Tensor:
+    """All that the loss needs of a micro-batch, as `[rows, tokens, column]`.
+
+    It is one tensor so that it takes one copy to the device, and one back for each chunk.
+    """
     live = live_tokens(inputs)
-    columns = {name: x for name, x in inputs.items() if name not in _TOKENS}
-    columns |= {"rows": torch.tensor(len(live)), "tokens": live.sum()}
-    return {
-        name: (x[:, None] if x.dim() == 1 else x).expand(live.shape) for name, x in columns.items()
-    }
+    given = inputs | {"rows": torch.tensor(len(live), device="cpu"), "tokens": live.sum()}
+    columns = [given[name] for name in _column_names(inputs)]
+    dtype = checks.accum_dtype(*(x.dtype for x in columns))
+    return torch.stack(
+        [(x[:, None] if x.dim() == 1 else x).to(dtype).expand(live.shape) for x in columns], -1
+    )
+
+
+def _unpadded(padded: dict[str, Tensor], kept: Tensor) -> Iterator[tuple[str, Sequence[Tensor]]]:
+    """Each tensor's rows, with only the tokens that are kept."""
+    places, lengths = kept.flatten().nonzero()[:, 0], kept.sum(1).tolist()
+    for name, values in padded.items():
+        yield name, values.flatten(0, 1).index_select(0, places).split(lengths)
 
 
 def rollouts_of(
     micro_batches: Sequence[Inputs], with_loss: bool = True
 ) -> tuple[Rollouts, list[Tensor]]:
     """Their rows without the padding, and for each a mask of the completion tokens kept."""
-    fields, extras = (collections.defaultdict[str, list[Tensor]](list) for _ in range(2))
-    kept_masks = []
+    fields = collections.defaultdict[str, list[Tensor]](list)
+    kept_masks, extra_names = [], set()
     for inputs in micro_batches:
-        kept = inputs["completion_mask"] != 0
-        kept_masks.append(kept)
+        kept_masks.append(inputs["completion_mask"] != 0)
         own = {"completion_ids": inputs["completion_ids"], "mask": live_tokens(inputs)}
         if inputs.get("sampling_mask") is not None:
             own["support"] = inputs["sampling_mask"]
-        columns = _loss_columns(inputs) if with_loss else {}
         if with_loss:
-            own["advantages"] = columns["advantages"]
-        prompts = inputs["prompt_mask"] != 0
-        fields["prompt_ids"] += inputs["prompt_ids"][prompts].split(prompts.sum(1).tolist())
-        for target, source in (fields, own), (extras, columns):
-            for name, values in source.items():
-                target[name] += values[kept].split(kept.sum(1).tolist())
+            names, columns = _column_names(inputs), _loss_columns(inputs)
+            # Named after its columns, so that batches or ranks with other columns are refused.
+            extra_names.add(" ".join(names))
+            own |= {" ".join(names): columns, "advantages": columns[..., names.index("advantages")]}
+        prompts = _unpadded({"prompt_ids": inputs["prompt_ids"]}, inputs["prompt_mask"] != 0)
+        for name, rows in (*prompts, *_unpadded(own, kept_masks[-1])):
+            fields[name] += rows
+    extras = {name: fields.pop(name) for name in extra_names}
     return Rollouts(**fields, extras=extras), kept_masks
+
+
+class _Findings(NamedTuple):
+    """What the made-up step shows of the loss."""
+
+    normalisers: list[str]  # of its gradients for logp and for the entropy
+    needs_entropy: bool
+    zero_at_ties: bool
+
+
+def _settings(trainer: Any) -> list[object]:
+    """What the findings may rest on. A callback can change any of it between two steps."""
+    loss = type(trainer)._compute_loss
+    # By `getattr`, since a subclass may schedule the KL's weight with a property.
+    read = {name: getattr(trainer, name, None) for name in inspect.unwrap(loss).__code__.co_names}
+    # The loss's helpers may read any public attribute. The private ones hold running totals.
+    public = [(name, x) for name, x in vars(trainer).items() if not name.startswith("_")]
+    plain = {
+        (name, x)
+        for name, x in (*read.items(), *public, *vars(trainer.args).items())
+        if isinstance(x, float | int | str | numbers.Real)
+    }
+    # A loss that reads the step's number, or a tensor, may change in every step.
+    drifts = "state" in read or any(isinstance(x, Tensor) for x in read.values())
+    return [loss, plain, trainer.state.global_step if drifts else None]
+
+
+# For each trainer and kind of batch, the last findings and the settings that they were made under.
+_KNOWN: "weakref.WeakKeyDictionary[Any, dict[object, tuple[object, _Findings]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class TrlLoss:
     """The objective's function. Raises Irregular if the step's loss cannot be regrouped."""
 
     def __init__(self, trainer: Any, sample: Inputs) -> None:
-        known = _TOKENS | _PER_TOKEN | _PER_ROLLOUT_OR_TOKEN | {_PER_GENERATION}
-        if unknown := sorted(sample.keys() - known):
+        expected = _TOKENS | _PER_TOKEN | _PER_ROLLOUT_OR_TOKEN | {_PER_GENERATION}
+        if unknown := sorted(sample.keys() - expected):
             raise Irregular(f"its batches have {', '.join(unknown)}")
         self.trainer = trainer
         # A subclass's advantages, or vLLM's correction, may be per token. The rest say by name.
@@ -141,7 +197,12 @@ class TrlLoss:
         self._per_rollout = {name for name, axes in self._axes.items() if axes == 1}
         if "sequence" in getattr(trainer, "vllm_importance_sampling_mode", ""):
             self._per_rollout |= self._axes.keys() & {"importance_sampling_ratio"}
-        self._measure(has_tools="tool_mask" in sample)
+        self._places = {name: place for place, name in enumerate(_column_names(sample))}
+        known, settings = _KNOWN.setdefault(trainer, {}), _settings(trainer)
+        kind = *self._axes.items(), "tool_mask" in sample
+        if kind not in known or known[kind][0] != settings:
+            known[kind] = settings, self._measure(has_tools="tool_mask" in sample)
+        self._findings = known[kind][1]
 
     def _made_up_step(self, has_tools: bool) -> tuple[list[Inputs], list[Tensor]]:
         """Two micro-batches of unlike sizes, the same on every rank, and their scores."""
@@ -163,7 +224,7 @@ class TrlLoss:
                 inputs[name] = self._shaped(name, values)
             inputs["advantages"][0] = 0  # to see whether such a rollout, a tie, has a gradient
             batches.append(inputs)
-            scores.append(torch.stack([logp, entropy]))
+            scores.append(torch.stack([logp, entropy], -1))
         if _PER_GENERATION in self._axes:
             batches[1][_PER_GENERATION] = batches[0][_PER_GENERATION]
         return batches, scores
@@ -176,76 +237,84 @@ class TrlLoss:
             return values[:, 0] if self._axes[name] == 1 else values[:, :1]
         return values
 
-    def _measure(self, has_tools: bool) -> None:
+    def _measure(self, has_tools: bool) -> _Findings:
         batches, scores = self._made_up_step(has_tools)
         masks = [live_tokens(inputs) for inputs in batches]
 
-        def flat(tensors: Sequence[Tensor]) -> Tensor:
-            return torch.cat([x[..., live] for x, live in zip(tensors, masks, strict=True)], -1)
+        def flat(tensors: Iterable[Tensor]) -> Tensor:
+            return torch.cat([x[live] for x, live in zip(tensors, masks, strict=True)])
 
-        columns = [_loss_columns(inputs) for inputs in batches]
-        extras = {name: flat([x[name] for x in columns]) for name in columns[0]}
+        columns = flat(map(_loss_columns, batches))
         lengths = torch.cat([live.sum(1) for live in masks])
         try:
-            expected = flat(
-                [_gradients(self.trainer, *x) for x in zip(batches, scores, strict=True)]
-            )
-            found, factors = self._regrouped(flat(scores), extras, lengths[lengths > 0].tolist())
+            expected = flat(_gradients(self.trainer, *x) for x in zip(batches, scores, strict=True))
+            found, factors = self._regrouped(flat(scores), columns, lengths[lengths > 0].tolist())
         except Exception as error:
             raise Irregular(f"its loss does not run on a made-up batch ({error!r})") from error
-        self.normalisers = []
-        for ours, theirs in zip(found, expected, strict=True):
+        normalisers = []
+        for ours, theirs in zip(found.T, expected.T, strict=True):
             errors = {
                 name: (ours * factor - theirs).abs().max() for name, factor in factors.items()
             }
             fitting = (name for name, error in errors.items() if error <= 1e-5 * theirs.abs().max())
-            self.normalisers.append(next(fitting, ""))
-        if not all(self.normalisers):
+            normalisers.append(next(fitting, ""))
+        if not all(normalisers):
             raise Irregular("a rollout's loss depends on the others in its micro-batch")
-        self.needs_entropy = bool(expected[1].any())
-        self.zero_at_ties = not expected[:, extras["advantages"] == 0].any()
+        ties = columns[:, self._places["advantages"]] == 0
+        return _Findings(normalisers, bool(expected[:, 1].any()), not expected[ties].any())
 
     def _regrouped(
-        self, scores: Tensor, extras: dict[str, Tensor], lengths: list[int]
+        self, scores: Tensor, columns: Tensor, lengths: list[int]
     ) -> tuple[Tensor, dict[str, Tensor | int]]:
         """TRL's gradient for these rollouts' live tokens as one batch, and each possible factor."""
 
         def padded(values: Tensor) -> Tensor:
             return pad_sequence(list(values.split(lengths)), batch_first=True)
 
-        mask = padded(torch.ones_like(extras["rows"]))
-        inputs = {name: self._shaped(name, padded(extras[name])) for name in self._axes}
+        by_column = padded(columns).movedim(2, 0).contiguous()
+        inputs = {name: self._shaped(name, by_column[self._places[name]]) for name in self._axes}
+        mask = (by_column[self._places["rows"]] != 0).long()
         inputs |= dict.fromkeys(
             ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask
         )
-        found = _gradients(self.trainer, inputs, padded(scores.T).permute(2, 0, 1))
-        factors = 1, len(lengths) / extras["rows"], sum(lengths) / extras["tokens"]
-        return found[:, mask != 0], dict(zip(_NORMALISERS, factors, strict=True))
+        found = _gradients(self.trainer, inputs, padded(scores))
+        rows, tokens = (columns[:, self._places[name]] for name in ("rows", "tokens"))
+        factors = 1, len(lengths) / rows, sum(lengths) / tokens
+        unpadded = torch.cat([row[:length] for row, length in zip(found, lengths, strict=True)])
+        return unpadded, dict(zip(_NORMALISERS, factors, strict=True))
+
+    def _rescaled(self, given: Tensor) -> Tensor:
+        """`[n, 2]` gradients, from each token's two scores, its rollout and its columns."""
+        scores, rollouts, columns = given[:, :2], given[:, 2], given[:, 3:]
+        if _PER_GENERATION in self._places:
+            # Each generation batch has a token count of its own, and TRL's loss takes only one.
+            counts = columns[:, self._places[_PER_GENERATION]]
+            if not (same := counts == counts[0]).all():
+                grads = torch.empty_like(scores)
+                for part in same, ~same:
+                    grads[part] = self._rescaled(given[part])
+                return grads
+        lengths = rollouts.unique_consecutive(return_counts=True)[1].tolist()
+        found, factors = self._regrouped(scores, columns, lengths)
+        pairs = zip(found.T, self._findings.normalisers, strict=True)
+        return torch.stack([grad * factors[name] for grad, name in pairs], 1)
 
     def __call__(self, tokens: Tokens) -> Tensor:
         """Terms whose gradient is TRL's. Their values mean nothing."""
-        logp, entropy = (
-            tokens.logp,
-            tokens.logp.detach() if tokens.entropy is None else tokens.entropy,
-        )
+        logp = tokens.logp
         if not (len(logp) and logp.requires_grad):
             return 0 * logp
-        # On the host, where TRL's many small operations and reads cost one wait in all.
-        given = {"scores": torch.stack([logp, entropy], 1).detach(), **tokens.extras}
-        given["rollout"] = tokens._sequences_for(logp).ids
-        given = {name: x.cpu() for name, x in given.items()}
-        grads = torch.empty_like(given["scores"])
-        # Each generation batch has a token count of its own.
-        generations = given.get(_PER_GENERATION, given["rows"] * 0)
-        for generation in generations.unique():
-            extras = {name: x[generations == generation] for name, x in given.items()}
-            lengths = extras["rollout"].unique_consecutive(return_counts=True)[1].tolist()
-            found, factors = self._regrouped(extras.pop("scores").T, extras, lengths)
-            scaled = [x * factors[name] for x, name in zip(found, self.normalisers, strict=True)]
-            grads[generations == generation] = torch.stack(scaled, 1).to(grads.dtype)
-        d_logp, d_entropy = upload(grads, logp.device).T
-        return d_logp * logp + d_entropy * entropy if self.needs_entropy else d_logp * logp
+        entropy = logp.detach() if tokens.entropy is None else tokens.entropy
+        (columns,) = tokens.extras.values()
+        given = logp.detach(), entropy.detach(), tokens._sequences_for(logp).ids, columns
+        # On the host, where TRL's many small operations and reads cost one host sync in all.
+        grads = self._rescaled(torch.column_stack(given).cpu())
+        d_logp, d_entropy = upload(grads.to(logp.dtype), logp.device).T
+        if self._findings.needs_entropy:
+            return d_logp * logp + d_entropy * entropy
+        return d_logp * logp
 
     def objective(self) -> Objective:
-        promises = {"needs_entropy": self.needs_entropy, "zero_at_ties": self.zero_at_ties}
+        _, needs_entropy, zero_at_ties = self._findings
+        promises = {"needs_entropy": needs_entropy, "zero_at_ties": zero_at_ties}
         return Objective(self, reduction="sum", scope="sequence", **promises)

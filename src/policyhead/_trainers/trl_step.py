@@ -20,8 +20,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from policyhead._head.records import Compute, LogProbs
+from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import collectives
+from policyhead._runtime.operands import upload
 from policyhead._trainers import trl_loss
 from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss, replaced
 from policyhead._update.passes import Passes
@@ -48,11 +50,14 @@ def _is_trls(method: Any) -> bool:
     layers = [
         getattr(getattr(x, "__code__", None), "co_filename", "") for x in _model.decorators(method)
     ]
-    root = Path(inspect.getfile(sys.modules["trl"])).parent
-    return bool(layers) and all(
-        Path(file).is_relative_to(root) and "experimental" not in Path(file).relative_to(root).parts
-        for file in layers
-    )
+    package = inspect.getfile(sys.modules["trl"])
+    return bool(layers) and all(_is_in_stable_part(file, package) for file in layers)
+
+
+@functools.cache  # it is asked in every micro-step
+def _is_in_stable_part(file: str, package: str) -> bool:
+    path, root = Path(file), Path(package).parent
+    return path.is_relative_to(root) and "experimental" not in path.relative_to(root).parts
 
 
 def _is_data_parallel(trainer: Any) -> bool:
@@ -130,11 +135,12 @@ def _padded_tokens(inputs: Inputs) -> int:
 def _padded(found: Sequence[LogProbs | None], kept: Tensor, like: Tensor) -> Tensor:
     """`[2, rows, tokens]`: logp and entropy where `kept` is set. A skipped rollout has zeros."""
     kept = kept & torch.tensor([x is not None for x in found], device="cpu")[:, None]
-    parts = [torch.stack([x.logp, x.logp if x.entropy is None else x.entropy]) for x in found if x]
+    parts = [x.logp for x in found if x]
+    parts += [x.logp if x.entropy is None else x.entropy for x in found if x]
     scores = torch.zeros(2, *kept.shape, device=like.device)
     if not parts:
         return scores
-    return scores.masked_scatter(kept.to(like.device), torch.cat(parts, 1).to(scores))
+    return scores.masked_scatter(upload(kept, like.device), torch.cat(parts).to(scores))
 
 
 class Steps:
@@ -305,15 +311,18 @@ class Steps:
     def _logged(
         self, batches: list[Inputs], kept: list[Tensor], found: list[LogProbs | None]
     ) -> Tensor:
-        trainer, losses = self.trainer, []
-        for number, (inputs, mask) in enumerate(zip(batches, kept, strict=True), 1):
+        # All that needs no host sync comes first, so that it is queued behind the backward.
+        trainer, replays, losses = self.trainer, [], []
+        for inputs, mask in zip(batches, kept, strict=True):
             own, found = found[: len(mask)], found[len(mask) :]
             scores = _padded(own, mask, inputs["completion_ids"])
             if skipped := [row for row, x in enumerate(own) if x is None]:  # they count in no log
-                rows = torch.tensor(skipped, device=scores.device)
+                rows = upload(integers(skipped), scores.device)
                 inputs = {
                     name: x.index_fill(0, rows, 0) if x.dim() else x for name, x in inputs.items()
                 }
+            replays.append((inputs, scores))
+        for number, (inputs, scores) in enumerate(replays, 1):
             with _syncing(trainer.accelerator, number == len(batches)):
                 losses.append(trl_loss.loss_given(trainer, inputs, *scores))
         return torch.stack(losses).sum()

@@ -285,7 +285,7 @@ class Step:
                     scores, replace(batch, sampler_logp=sampler_logp), self.objective
                 )
             grads.append(whole.grads.get("logp", torch.zeros_like(scores["logp"])))
-        return bool(grads[0].any()) and torch.allclose(*grads, atol=0)
+        return bool(grads[0].any()) and torch.allclose(grads[0], grads[1], atol=0)
 
     def _work(self) -> Work:
         layout, schedules = self.passes.layout, [self.scored, self.trained]

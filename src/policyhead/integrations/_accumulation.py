@@ -10,7 +10,7 @@ from torch import Tensor
 
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.torch_modes import without_autocast
-from policyhead.integrations._layers import is_a
+from policyhead.integrations._layers import find, is_a
 
 Backward = Callable[[Tensor], object]
 
@@ -19,20 +19,16 @@ Backward = Callable[[Tensor], object]
 _MOST_FOR_WHOLE_GRADIENTS = 0.25
 
 
-def _find(wrapper: Any, module: str, name: str) -> list[Any]:
-    return [part for part in wrapper.modules() if is_a(part, module, name)]
-
-
 def _engine(wrapper: Any) -> Any:
-    return next(iter(_find(wrapper, "deepspeed.runtime.engine", "DeepSpeedEngine")), None)
+    return next(iter(find(wrapper, "deepspeed.runtime.engine", "DeepSpeedEngine")), None)
 
 
 def _fsdp1(wrapper: Any) -> list[Any]:
-    return _find(wrapper, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    return find(wrapper, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
 def _fsdp2(wrapper: Any) -> list[Any]:
-    return _find(wrapper, "torch.distributed.fsdp", "FSDPModule")
+    return find(wrapper, "torch.distributed.fsdp", "FSDPModule")
 
 
 def is_sharded(wrapper: Any) -> bool:
@@ -132,7 +128,7 @@ class Accumulation:
                 self._engine.set_gradient_accumulation_boundary(last)
                 stack.callback(self._engine.set_gradient_accumulation_boundary, True)
             elif self._defers and not last:
-                replicas = _find(wrapper, "torch.nn.parallel", "DistributedDataParallel")
+                replicas = find(wrapper, "torch.nn.parallel", "DistributedDataParallel")
                 # With a static graph, DDP fails unless it reduces every pass.
                 for part in [x for x in replicas if not x.static_graph] + _fsdp1(wrapper)[:1]:
                     stack.enter_context(part.no_sync())

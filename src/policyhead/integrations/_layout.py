@@ -88,7 +88,11 @@ def _against_rows(model: Any, adapters: list[Any]) -> str | None:
 
 def adapters_of(module: Any) -> list[Any]:
     """PEFT's configs, which it keeps on its own model and on the one that it has changed."""
-    holders = (x for x in module.modules() if {"peft_config", "_peft_config"} & vars(x).keys())
+    holders = [
+        x
+        for x in _layers.modules(module)
+        if "peft_config" in x.__dict__ or "_peft_config" in x.__dict__
+    ]
     return [config for holder in holders for config in holder.peft_config.values()]
 
 
@@ -161,17 +165,18 @@ def _examine(runner: Runner, adapters: list[Any]) -> Layout:
 
 def _state(model: Any, adapters: list[Any]) -> tuple[Any, ...]:
     """What the trial's outcome rests on: layers, hooks, adapters, modes and rates of dropout."""
-    modules = tuple(
-        (
-            type(module),
+    # One flat tuple, since this runs in every step, and is hashed and compared there.
+    facts: list[object] = []
+    for module in _layers.modules(model):
+        own = module.__dict__
+        facts.append(type(module))
+        facts += [x for x in own.values() if type(x) is bool or type(x) is float]
+        if hooks := own["_forward_hooks"]:
             # By name, since a TRL trainer adds the same one to the embedding in every step.
-            frozenset(getattr(x, "__qualname__", type(x)) for x in module._forward_hooks.values()),
-            str(vars(module).get("_active_adapter", "")),
-            *[x for x in vars(module).values() if type(x) is bool or type(x) is float],
-        )
-        for module in model.modules()
-    )
-    return modules, own_attention(model), model.dtype, *map(type, adapters)
+            facts.append(frozenset(getattr(x, "__qualname__", type(x)) for x in hooks.values()))
+        if "_active_adapter" in own:
+            facts.append(str(own["_active_adapter"]))
+    return *facts, own_attention(model), model.dtype, *map(type, adapters)
 
 
 @dataclass
@@ -268,14 +273,15 @@ class Positions:
                 return cls(None, own.get("original_max_position_embeddings", default), False)
             if "dynamic" in own.get("rope_type", ""):
                 return cls(None, most, True)
+        if rope or most is None:
+            return cls(None, None, False)
         words = _layers.token_embedding(model)
         sizes = {
             x.num_embeddings
-            for x in model.modules()
+            for x in _layers.modules(model)
             if isinstance(x, nn.Embedding) and x is not words
         }
-        has_table = most is not None and not rope and bool(sizes & {most, most + 2})
-        return cls(most if has_table else None, None, False)
+        return cls(most if sizes & {most, most + 2} else None, None, False)
 
     def regime(self, length: int) -> int:
         """The shortest call that has the same frequencies as one of this length; 0 for the usual.

@@ -100,7 +100,7 @@ def _attending(model: Any, attention: Attention) -> Iterator[None]:
 
     AttentionInterface.register(attention.name, attention.function)
     AttentionMaskInterface.register(attention.name, attention.mask)
-    found = (vars(module).get("config") for module in model.modules())
+    found = [x.config for x in _layers.modules(model) if "config" in x.__dict__]
     # In a backward through several trees, an outer block has changed them already.
     configs = {id(x): x for x in found if hasattr(x, _SLOT) and id(x) not in _OWN_ATTENTION}
     for key, config in configs.items():
