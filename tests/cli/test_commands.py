@@ -23,6 +23,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", refuse)
 
 
+@pytest.mark.slow
 def test_the_demo_says_when_it_has_no_model_and_still_compares(offline, monkeypatch, capsys):
     monkeypatch.setattr(rollouts, "MAX_TOKENS", 4)
     assert main(["demo"]) == 0

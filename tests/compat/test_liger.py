@@ -439,6 +439,7 @@ def test_a_wrong_call_is_named():
             data.ours(entry)
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("entry", ["hidden", "logits"])
 def test_under_torch_compile(entry):
     data, name = Data.random(), {"hidden": "LigerFusedLinearGRPOLoss", "logits": "triton_grpo_loss"}
@@ -465,6 +466,8 @@ print(len({kernel.hash for kernel in kernels}), "ld.global.v4" in kernels[0].asm
 """
 
 
+@pytest.mark.slow
+@pytest.mark.compile
 def test_the_kernel_compiles_once_for_all_lengths_with_wide_loads():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
@@ -486,5 +489,7 @@ def rank_main(rank, store):
     ranks.leave()
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_two_ranks_share_the_token_count(tmp_path):
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)

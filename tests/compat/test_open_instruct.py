@@ -286,5 +286,7 @@ def rank_main(rank, store):
     ranks.leave()
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_token_counts_span_the_ranks(tmp_path):
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)

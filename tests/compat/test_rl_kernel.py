@@ -190,6 +190,8 @@ def rank_main(rank, store):
     ranks.leave()
 
 
+@pytest.mark.slow
+@pytest.mark.distributed
 def test_linear_logp_over_two_shards(tmp_path):
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)
 

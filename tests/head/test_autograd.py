@@ -178,6 +178,7 @@ def test_activation_checkpointing(place, route, reentrant):
     assert_grads([leaf.grad for leaf in problem.leaves], exact_grads(*problem.leaves, batch))
 
 
+@pytest.mark.compile
 @ALL_ROUTES
 def test_inside_a_compiled_function(place, route):
     problem, batch = make(place)

@@ -14,6 +14,7 @@ from policyhead._loss import traced
 from tests.support import steps
 from tests.support.helpers import Place, Problem, assert_grad, assert_values
 
+pytestmark = pytest.mark.compile
 CPU = Place("torch", torch.device("cpu"))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -72,6 +73,7 @@ def test_one_graph_serves_every_length(route):
     check_lengths(Place("auto", DEVICE), route, "aot_eager")
 
 
+@pytest.mark.slow
 def test_two_calls_under_inductor(real_place):
     check_lengths(real_place, "two calls", "inductor")
 
@@ -84,6 +86,7 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_each_kind_of_objective(name):
     problem, objective = Problem.random(CPU), OBJECTIVES[name]

@@ -32,6 +32,7 @@ def sampled():
     return hidden[:, :-1].bfloat16(), model.lm_head.weight.detach().bfloat16(), ids[:, 1:]
 
 
+@pytest.mark.slow
 def test_dapo_on_a_real_head(real_place, sampled):
     place = real_place
     hidden, weight, targets = (tensor.to(place.device, copy=True) for tensor in sampled)

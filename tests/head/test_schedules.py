@@ -111,6 +111,7 @@ def test_an_odd_vocabulary_is_multiplied_in_whole_words(vocab, transposed, add):
     assert_values(out, left.double() @ right.double() + add, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workspace", [3 << 20, 12 << 20, 28 << 20])
 @pytest.mark.parametrize(
     "case", ["one pass", "two calls", "entropy", "frozen", "fp16", "no gradient", "strided"]

@@ -13,7 +13,8 @@ from policyhead import objectives
 from tests.support import reference
 from tests.support.draws import Draw, check_logprobs
 from tests.support.helpers import Place, Problem, assert_grad, assert_values
-from tests.support.ranks import cases, on_both_ranks
+from tests.support.marks import cases
+from tests.support.ranks import on_both_ranks
 
 
 def sharded(problem, rows):

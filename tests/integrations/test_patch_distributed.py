@@ -21,8 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 import policyhead as ph
 from tests.support import models, trl_runs
 from tests.support.helpers import assert_values
+from tests.support.marks import cases
 from tests.support.models import WAYS, Rollouts, assert_same
-from tests.support.ranks import cases, on_both_ranks
+from tests.support.ranks import on_both_ranks
 from tests.support.wrappers import sharded, trained, whole, zero3, zero_config
 
 pytest.importorskip("transformers")
@@ -380,6 +381,7 @@ def trls_own_run(name, folder):
         return trainer, trl_runs.update(trainer)
 
 
+@pytest.mark.slow
 @cases(
     ("wrapper", "kind"),
     {

@@ -353,6 +353,8 @@ def test_results_are_the_same_records_once_deepspeed_is_imported(monkeypatch, wa
         out.aux_loss = None
 
 
+@pytest.mark.slow
+@pytest.mark.compile
 def test_a_compiled_model_is_not_compiled_again_for_each_function():
     torch.compiler.reset()
     graphs = []

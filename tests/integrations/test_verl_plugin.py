@@ -234,6 +234,7 @@ def test_temperature(served):
     assert_values(torch.autograd.grad(logp, hidden)[0], [[0.035972, -0.035972]])
 
 
+@pytest.mark.slow
 def test_verl_loads_the_plugin_when_asked():
     code = """
 import sys, verl

@@ -8,12 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import slow
+
 triton = pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.compile
+@pytest.mark.parametrize("gpu", ["sm_90", *map(slow, ["sm_80", "sm_86", "sm_100", "gfx942"])])
 def test_kernels_compile(gpu):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DISABLE_LINE_INFO"] = "1"  # the same instructions, built sooner
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.compile_kernels", gpu],
         cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, check=False,

@@ -23,11 +23,6 @@ import torch.distributed as dist
 from tests.support import chores, interpreter
 
 
-def cases(names, table):
-    """Parametrises a test by a table from each case's name to its arguments."""
-    return pytest.mark.parametrize(names, list(table.values()), ids=list(table))
-
-
 def on_both_ranks(test):
     """Makes a test's body run on both ranks of `pair`. Its fixtures and parameters are pickled."""
 

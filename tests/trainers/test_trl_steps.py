@@ -266,6 +266,7 @@ def test_an_older_luspo_reads_the_padding_and_is_left_to_trl(tmp_path):
     assert ["reads the padding" in note for note in ours.notes] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["1.0.0", "1.15.0"])
 def test_an_older_trl(release):
     """`scripts/test` installs these beside the environment."""
@@ -275,8 +276,9 @@ def test_an_older_trl(release):
     chosen = (
         "loss_type and (dapo or bnpo) or regrouped and (KL or vLLM) or on_the_tree or luspo_reads"
     )
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
-        env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True, check=False,
+        env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False,
     )  # fmt: skip
     assert done.returncode == 0, done.stdout[-3000:]

@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 import policyhead as ph
 from policyhead import objectives
 from tests.support import alone, models
+from tests.support.marks import cases, slow
 from tests.support.models import assert_same
-from tests.support.ranks import cases, on_both_ranks
+from tests.support.ranks import on_both_ranks
 from tests.support.wrappers import sharded, trained, whole, zero3
 from tests.update.test_models import router_loss
 from tests.update.test_update import FORMULAS, off_policy
@@ -109,17 +110,17 @@ class Zero(Ddp):
     ("wrapper", "family", "lora", "options"),
     {
         "DDP": (Ddp, "phi", False, {}),
-        "DDP, finding unused parameters, LoRA": (
+        "DDP, finding unused parameters, LoRA": slow(
             Ddp,
             "phi",
             True,
             {"find_unused_parameters": True},
         ),
         "FSDP2": (Fsdp2, "phi", False, {}),
-        "FSDP2, tied head in the root": (Fsdp2, "gemma2", False, {"grouping": "in the root"}),
-        "FSDP2, LoRA": (Fsdp2, "phi", True, {}),
+        "FSDP2, tied head in the root": slow(Fsdp2, "gemma2", False, {"grouping": "in the root"}),
+        "FSDP2, LoRA": slow(Fsdp2, "phi", True, {}),
         "ZeRO-3": (Zero, "phi", False, {}),
-        "ZeRO-3, tied": (Zero, "gemma2", False, {}),
+        "ZeRO-3, tied": slow(Zero, "gemma2", False, {}),
         "ZeRO-2": (Zero, "phi", False, {"stage": 2}),
     },
 )

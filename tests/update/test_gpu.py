@@ -117,6 +117,7 @@ def test_ligers_layer_kernels():
         modeling_qwen3.Qwen3ForCausalLM.forward = forward
 
 
+@pytest.mark.compile
 def test_torch_compile():
     check(build(), lambda model: torch.compile(model, dynamic=True))
 

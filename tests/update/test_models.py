@@ -295,6 +295,8 @@ def test_bf16_is_no_further_from_fp32_than_the_model_alone(weights):
     assert error_of(model, truth) < 1.25 * theirs
 
 
+@pytest.mark.slow
+@pytest.mark.compile
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_compiled_model_keeps_attention_in_its_graph_and_compiles_once_for_all_trees(whole):
     torch.compiler.reset()
