@@ -23,6 +23,7 @@ __all__ = [
     "gdpo",
     "group_relative",
     "leave_one_out",
+    "maxrl",
     "reinforce_plus_plus",
     "weighted_sum",
 ]
@@ -124,6 +125,8 @@ def group_relative(
 
     Tied rewards give exactly 0, so the head skips their tokens in the backward.
 
+    Papers: https://arxiv.org/abs/2402.03300, and https://arxiv.org/abs/2503.20783 for Dr. GRPO.
+
     Args:
         rewards: `[B]`.
         groups: the size of each run of consecutive samples, or an id for each sample.
@@ -151,10 +154,35 @@ def leave_one_out(rewards: _Numbers, groups: _Groups) -> Tensor:
     """RLOO's advantages: `R` minus the mean of the group's other rewards, or 0 if it has none.
 
     The arguments are those of `group_relative`.
+
+    Paper: https://arxiv.org/abs/2402.14740
     """
     values = _finite(_read(rewards, "[B]"))
     deviation, count, _ = _Spread.of(values, _group_numbers(groups, len(values)))
     return _like(_divided(deviation * count, count - 1), rewards)
+
+
+def maxrl(rewards: _Numbers, groups: _Groups) -> Tensor:
+    """MaxRL's advantages: `(R - the group's mean) / that mean`, or 0 where the mean is 0.
+
+    Rewards are 1 for a success and 0 for a failure, or anything else that is not negative. A prompt
+    then weighs 1 over its pass rate, as it would under maximum likelihood. The arguments are those
+    of `group_relative`.
+
+    Paper: https://arxiv.org/abs/2602.02710
+
+    Example:
+        >>> maxrl([1, 0, 0, 0], 4)
+        tensor([ 3., -1., -1., -1.])
+    """
+    values = _finite(_read(rewards, "[B]"))
+    if (values < 0).any():
+        raise ValueError(
+            f"maxrl divides by a group's mean, so rewards must not be negative, got "
+            f"{values[values < 0][0]:g}"
+        )
+    deviation = _Spread.of(values, _group_numbers(groups, len(values))).deviation
+    return _like(_divided(deviation, values - deviation), rewards)
 
 
 def weighted_sum(rewards: _Numbers, weights: Sequence[float] | Tensor | None = None) -> Tensor:
@@ -183,6 +211,8 @@ def gdpo(
 
     Each reward is standardised within its group; their `weighted_sum` is then standardised over
     the batch.
+
+    Paper: https://arxiv.org/abs/2601.05242
     """
     values = _read(rewards, "[B, K]")
     ids = _group_numbers(groups, len(values))
@@ -248,6 +278,8 @@ def reinforce_plus_plus(
 ) -> Tensor:
     """REINFORCE++: each token's discounted reward to go, standardised over all live tokens.
 
+    Paper: https://arxiv.org/abs/2501.03262
+
     Args:
         rewards: `[B, T]`, or `[B]` for a reward at each sequence's last live token.
         mask: `[B, T]`.
@@ -272,6 +304,8 @@ def gae(
     whiten: bool = True,
 ) -> Estimates:
     """Generalised advantage estimation, stepping over masked tokens.
+
+    Paper: https://arxiv.org/abs/1506.02438
 
     Args:
         rewards: `[B, T]`, or `[B]` for a reward at each sequence's last live token.

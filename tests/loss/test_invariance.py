@@ -89,6 +89,7 @@ def test_clip_cov_drops_no_more_than_its_fraction():
     ("build", "message"),
     [
         (lambda: o.with_sampler_correction(o.with_kl(o.vespo(), 1), level="sequence"), "vespo"),
+        (lambda: o.with_sampler_correction(o.score_centering()), "corrects for the sampler itself"),
         (lambda: o.with_kl(o.with_entropy(o.with_kl(o.grpo(), 1), 1), 1), "already"),
         (lambda: o.with_kl(o.grpo(), 1, estimator="k3+", ratio="token"), "one or the other"),
         (lambda: o.with_kl(o.grpo(), 1, estimator="k4"), "estimator must be one of"),

@@ -162,6 +162,7 @@ ROWS, LIVE = [[1.0, 0.0], [0.0, 2.0], [0.5, NAN], [0.0, 0.25]], [[1, 1], [1, 0],
 CALLS = {
     "group_relative": lambda x: advantages.group_relative(x([1.0, 0, 1, 0]), 2, scale="batch"),
     "leave_one_out": lambda x: advantages.leave_one_out(x([1, 0, 1, 1]), "abab"),
+    "maxrl": lambda x: advantages.maxrl(x([1, 0, 1, 1]), 2),
     "weighted_sum": lambda x: advantages.weighted_sum(x(ROWS), x([2, 1])),
     "gdpo": lambda x: advantages.gdpo(x(ROWS), 2),
     "reinforce_plus_plus": lambda x: advantages.reinforce_plus_plus(x(ROWS), x(LIVE)),

@@ -1,15 +1,17 @@
-"""Loss and gradients against the real loss code of TRL and verl."""
+"""Loss and gradients against the real loss code of TRL and verl, and prime-rl's formulas."""
 
 import collections
+import dataclasses
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import policyhead as ph
 from policyhead import objectives as o
-from tests.support.helpers import assert_values
+from tests.support.helpers import assert_grads, assert_values
 
 B, T = 6, 12
 
@@ -166,6 +168,120 @@ def test_trl_entropy_bonus():
     assert_same(data, mine, trl_loss(data, "bnpo", **settings)[0])
 
 
+def sampled_from_a_stale_policy(count=60, vocab=11):
+    """A head, and one sequence's batch with the sampler's three most likely ids, some missing."""
+    hidden, weight = (torch.randn(n, 5).double().requires_grad_() for n in (count, vocab))
+    sampler = (hidden @ weight.T + torch.randn(count, vocab)).detach().log_softmax(1)
+    targets, (top_logp, top_ids) = sampler.exp().multinomial(1), sampler.topk(3)
+    top_logp[::4, 2], top_ids[::4, 2] = -torch.inf, -1
+    batch = ph.Batch(
+        targets=targets[:, 0], mask=None, advantages=torch.randn(count).double(),
+        weights=ph.loss_weights(torch.ones(count).double(), "token_mean"),
+        sampler_logp=sampler.gather(1, targets)[:, 0], extra_ids=top_ids,
+        extras={"sampler_top_logp": top_logp},
+    )  # fmt: skip
+    return hidden, weight, batch
+
+
+@pytest.mark.parametrize("bounds", [{}, {"low": 0.8, "high": 1.3}])
+def test_trl_score_centering(bounds, monkeypatch):
+    module = pytest.importorskip("trl.trainer.async_grpo_trainer")
+    monkeypatch.setattr(module, "unpad_tree", lambda inputs: {})
+    hidden, weight, batch = sampled_from_a_stale_policy()
+    table, zeros = (hidden @ weight.T).log_softmax(1), torch.zeros_like(batch.targets)
+    listed = table.gather(1, batch.extra_ids.clamp(min=0)) * (batch.extra_ids >= 0)
+    outputs = SimpleNamespace(
+        log_probs=table.gather(1, batch.targets[:, None]).T,
+        score_log_probs=listed[None],
+        entropy=zeros.double(),
+    )
+    settings = {
+        name: bounds.get(side, getattr(module.AsyncGRPOConfig, name))
+        for side, name in [
+            ("low", "vllm_importance_sampling_clip_min"),
+            ("high", "vllm_importance_sampling_clip_max"),
+        ]
+    }
+    same = lambda x, **_: x  # noqa: E731
+    trainer = mock.MagicMock(
+        args=SimpleNamespace(score_centering=True, **settings), aux_loss_enabled=False,
+        accelerator=SimpleNamespace(num_processes=1, gather=same, reduce=same), epsilon_low=0.2,
+        epsilon_high=0.2, _metrics={"train": collections.defaultdict(list)},
+    )  # fmt: skip
+    row = collections.defaultdict(lambda: zeros, attention_mask=zeros + 1)
+    row |= {"token_index": torch.arange(len(zeros)), "advantages": batch.advantages}
+    row |= {"old_log_probs": batch.sampler_logp, "sampler_ids": batch.extra_ids}
+    row |= {"sampler_log_probs": batch.extras["sampler_top_logp"]}
+    inputs = collections.defaultdict(lambda: zeros[None], {k: x[None] for k, x in row.items()})
+    for name in "global_n_tokens", "global_n_forward_tokens", "mean_seq_len":
+        inputs[name] = torch.tensor([float(len(zeros))])
+    theirs = module.AsyncGRPOTrainer.compute_loss(trainer, lambda **_: outputs, inputs)
+
+    out = ph.linear_policy_loss(hidden, weight, batch, o.score_centering(**bounds))
+    logs = trainer._metrics["train"]
+    assert 0 < out.metrics["clip_fraction"] < 1
+    assert_values(out.metrics["clip_fraction"], logs["sampling/masked_mean"][0], 1e-6)
+    assert_values(out.metrics["sampler_mass"], logs["sampling/sampler_mass"][0], 1e-6)
+    assert_values(out.loss, theirs, 1e-12)
+    assert_grads(*(torch.autograd.grad(x, (hidden, weight)) for x in (out.loss, theirs)))
+
+
+def test_score_centering_gives_a_constant_advantage_no_gradient_in_expectation():
+    """One position, with each id as the target, weighted by the sampler's chance of drawing it."""
+    logits = torch.tensor([2.0, 1.0, 0.0, -1.0, -2.0, -torch.inf]).double().requires_grad_()
+    # The last two ids that can be drawn share a ratio, as the estimate assumes of those not listed.
+    sampler = (logits.detach() + torch.tensor([0, 2, -0.3, 0.7, 0.7, 0])).log_softmax(0)
+    ids = torch.tensor([0, 1, 2, 5, -1]).expand(5, 5)
+    batch = ph.Batch(
+        targets=torch.arange(5), mask=None, advantages=torch.ones(5), weights=sampler[:5].exp(),
+        sampler_logp=sampler[:5], extra_ids=ids,
+        extras={"sampler_top_logp": sampler[ids].masked_fill(ids < 0, torch.nan)},
+    )  # fmt: skip
+    scores = ph.token_logprobs(logits.expand(5, 6), batch.targets, extra_ids=ids)
+    out = ph.policy_loss(scores, batch, o.score_centering(high=3))
+    assert 0 < out.metrics["clip_fraction"] < 1
+    assert out.metrics["gradient_share"] > 0.5
+    assert_values(torch.autograd.grad(out.loss, logits)[0], torch.zeros(6), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({x: None}, "score_centering needs") for x in ("sampler_logp", "extra_ids", "extras")),
+        ({"extras": {"sampler_top_logp": torch.zeros(60, 1)}}, "must have 3 values for each token"),
+    ],
+)
+def test_score_centering_says_what_it_lacks(change, message):
+    hidden, weight, batch = sampled_from_a_stale_policy()
+    batch = dataclasses.replace(batch, **change)
+    with pytest.raises(ValueError, match=message):
+        ph.linear_policy_loss(hidden, weight, batch, o.score_centering())
+
+
+@pytest.mark.parametrize("options", [{}, {"eps": 0.1, "max_ratio": 1.2}])
+def test_prime_rl_ipo(options):
+    """prime-rl is not a dependency, so its gradient is written out here."""
+    data, eps, cap = rollout(drift=0.8), options.get("eps", 0.3), options.get("max_ratio", 1e4)
+    data.old[0, :2] = -100
+    data.logp.data[0, :2] = torch.tensor([-3.0, -0.1])  # a capped token, and a dropped one
+    new, old = data.logp.detach().exp(), data.old.exp()
+    kept, share = (new - old).abs() <= eps, data.mask / data.mask.sum()
+    terms = -data.advantages[:, None] * (new / old).clamp(max=cap) * kept * share
+    out = ours(data, o.ipo(**options))
+    assert_values(out.loss, terms.sum(), 1e-9)
+    assert_values(torch.autograd.grad(out.loss, data.logp)[0], terms, 1e-9)
+    assert_values(out.metrics["clip_low"], (share * (~kept & (new < old))).sum())
+    assert_values(out.metrics["clip_fraction"], (share * ~kept).sum())
+
+
+def test_prime_rl_maxrl():
+    rewards = [1, 0, 0, 0, 0, 0, 0.3, 0.3, 0.3, 2, torch.nan, 1]
+    expected = [2, -1, -1, 0, 0, 0, 0, 0, 0, 0.5 / 1.5, 0, -0.5 / 1.5]
+    assert torch.equal(ph.advantages.maxrl(rewards, 3), torch.tensor(expected))
+    with pytest.raises(ValueError, match="must not be negative, got -1"):
+        ph.advantages.maxrl([1, -1], 2)
+
+
 @pytest.fixture(scope="module")
 def verl():
     return pytest.importorskip("verl.trainer.ppo.core_algos")
@@ -177,7 +293,9 @@ def verl_loss(verl, data, name, mode, weights=None):
     config = ActorConfig(
         strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1, clip_ratio_low=0.1,
         clip_ratio_high=0.15,
-        policy_loss=PolicyLossConfig(clip_cov_ratio=1.0, clip_cov_lb=0.1, kl_cov_ratio=0.2),
+        policy_loss=PolicyLossConfig(
+            clip_cov_ratio=1.0, clip_cov_lb=0.1, kl_cov_ratio=0.2, dro_beta=0.7
+        ),
     )  # fmt: skip
     config.global_batch_info["loss_scale_factor"] = 20
     advantages = data.advantages.view(B, -1).expand(B, T)
@@ -195,6 +313,7 @@ VERL_LOSSES = {
     "dppo_kl": o.dppo(divergence="kl", **CLIP),
     "clip_cov": o.clip_cov(**CLIP, fraction=1.0, cov_low=0.1),  # all eligible tokens, so no chance
     "kl_cov": o.kl_cov(fraction=0.2),
+    "dro": o.dro(beta=0.7),
 }
 VERL_MODES = {
     "token-mean": "token_mean",

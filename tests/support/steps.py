@@ -33,6 +33,8 @@ OBJECTIVES = {
     "reinforce, summed": dataclasses.replace(o.reinforce(), reduction="sum"),
     "dppo tv": o.dppo(clip_low=1e-3, clip_high=1e-3),
     "dppo kl": o.dppo(divergence="kl", clip_low=1e-4, clip_high=1e-4),
+    "ipo": o.ipo(eps=1e-3, max_ratio=1.1),
+    "dro": o.dro(),
     "token modifiers": o.with_sampler_correction(o.with_entropy(o.with_kl(o.dapo(), 0.1), 0.1)),
     "every modifier": functools.reduce(lambda x, modify: modify(x), MODIFIERS, o.gspo(**WIDE)),
 }

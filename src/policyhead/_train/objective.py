@@ -11,7 +11,8 @@ from policyhead._train.errors import TrainError, did_you_mean, one_line
 if TYPE_CHECKING:
     from policyhead._train.config import Config
 
-PRESETS = [name for name in objectives.__all__ if not name.startswith("with_")]
+# Score centering needs the sampler's most likely ids, which this trainer does not keep.
+PRESETS = [x for x in objectives.__all__ if not x.startswith("with_") and x != "score_centering"]
 
 
 def is_in_a_file(objective: str | Objective) -> bool:

@@ -8,7 +8,16 @@ from policyhead.objectives._corrections import (
 )
 from policyhead.objectives._covariance import clip_cov, kl_cov
 from policyhead.objectives._penalties import with_entropy, with_kl
-from policyhead.objectives._reinforce import cispo, cross_entropy, dppo, reinforce, vespo
+from policyhead.objectives._reinforce import (
+    cispo,
+    cross_entropy,
+    dppo,
+    dro,
+    ipo,
+    reinforce,
+    score_centering,
+    vespo,
+)
 
 __all__ = [
     "bnpo",
@@ -18,13 +27,16 @@ __all__ = [
     "dapo",
     "dppo",
     "dr_grpo",
+    "dro",
     "gmpo",
     "grpo",
     "gspo",
+    "ipo",
     "kl_cov",
     "luspo",
     "reinforce",
     "sapo",
+    "score_centering",
     "vespo",
     "with_entropy",
     "with_kl",

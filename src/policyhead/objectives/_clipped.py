@@ -65,6 +65,8 @@ def grpo(
 ) -> Objective:
     """GRPO: `-min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A)`, a mean of sequence means.
 
+    Paper: https://arxiv.org/abs/2402.03300. The dual clip is from https://arxiv.org/abs/1912.09729.
+
     Args:
         clip_low: how far the ratio may fall when the advantage is negative.
         clip_high: how far it may rise when the advantage is positive.
@@ -82,7 +84,10 @@ def dapo(
     dual_clip: float | None = None,
     level: Level = "token",
 ) -> Objective:
-    """DAPO: `grpo` with a higher upper clip, as a mean over all tokens of the step."""
+    """DAPO: `grpo` with a higher upper clip, as a mean over all tokens of the step.
+
+    Paper: https://arxiv.org/abs/2503.14476
+    """
     return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("token_mean")
 
 
@@ -93,7 +98,10 @@ def dr_grpo(
     dual_clip: float | None = None,
     level: Level = "token",
 ) -> Objective:
-    """Dr. GRPO: `grpo`, divided by sequences times the `max_length` given to `loss_weights`."""
+    """Dr. GRPO: `grpo`, divided by sequences times the `max_length` given to `loss_weights`.
+
+    Paper: https://arxiv.org/abs/2503.20783
+    """
     return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("fixed_length")
 
 
@@ -104,7 +112,11 @@ def bnpo(
     dual_clip: float | None = None,
     level: Level = "token",
 ) -> Objective:
-    """BNPO: `grpo` as a token mean within each micro-batch, so it depends on the split."""
+    """BNPO: `grpo` as a token mean within each micro-batch, so it depends on the split.
+
+    This is the loss that TRL calls so. It leaves out the normalisation of rewards in the paper of
+    that name, https://arxiv.org/abs/2506.02864.
+    """
     return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("microbatch_mean")
 
 
@@ -115,7 +127,10 @@ def gspo(
     dual_clip: float | None = None,
     level: Level = "sequence",
 ) -> Objective:
-    """GSPO: `grpo` on each sequence's ratio. `level="sequence_token"` gives GSPO-token."""
+    """GSPO: `grpo` on each sequence's ratio. `level="sequence_token"` gives GSPO-token.
+
+    Paper: https://arxiv.org/abs/2507.18071
+    """
     return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("sequence_mean")
 
 
@@ -126,7 +141,10 @@ def luspo(
     dual_clip: float | None = None,
     level: Level = "sequence",
 ) -> Objective:
-    """LUSPO: `gspo`, with each sequence summed over its tokens instead of averaged."""
+    """LUSPO: `gspo`, with each sequence summed over its tokens instead of averaged.
+
+    Paper: https://arxiv.org/abs/2602.05261
+    """
     return Clipped(clip_low, clip_high, dual_clip, level).reduced_by("sequence_sum")
 
 
@@ -140,6 +158,8 @@ def gmpo(*, clip_low: float = 0.4, clip_high: float = 0.4) -> Objective:
     """GMPO: `-A` times the geometric mean of a sequence's clipped token ratios.
 
     The bounds are on the log-ratio: `-clip_low` and `clip_high`.
+
+    Paper: https://arxiv.org/abs/2507.20673
     """
     fn = partial(
         _gmpo,
@@ -155,7 +175,10 @@ def _sapo(tokens: Tokens, *, tau_pos: float, tau_neg: float) -> Tensor:
 
 
 def sapo(*, tau_pos: float = 1.0, tau_neg: float = 1.05) -> Objective:
-    """SAPO, a soft clip: `-A * 4 / tau * sigmoid(tau * (r - 1))`, with tau by the sign of A."""
+    """SAPO, a soft clip: `-A * 4 / tau * sigmoid(tau * (r - 1))`, with tau by the sign of A.
+
+    Paper: https://arxiv.org/abs/2511.20347
+    """
     fn = partial(
         _sapo,
         tau_pos=checks.number("tau_pos", tau_pos, above=0),

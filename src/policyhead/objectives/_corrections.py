@@ -20,7 +20,7 @@ from policyhead.objectives._modified import (
     token_count,
 )
 from policyhead.objectives._ratios import safe_exp
-from policyhead.objectives._reinforce import Vespo
+from policyhead.objectives._reinforce import ScoreCentering, Vespo
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ def with_sampler_correction(
 
     A token whose `sampler_logp` is NaN has a ratio of 1, and counts in `sampler_missing`.
 
+    Source: https://fengyao.notion.site/off-policy-rl
+
     Args:
         objective: what to correct.
         level: the `"token"`'s own ratio, the product over its `"sequence"`, or that product's
@@ -81,6 +83,8 @@ def with_sampler_correction(
             "vespo multiplies its tokens' weights together, so level='sequence' would count the "
             "product once per token; use level='token'"
         )
+    if any(isinstance(layer, ScoreCentering) for layer in layers(inner)):
+        raise ValueError("score_centering corrects for the sampler itself; use its low and high")
     lowest = 0.0 if low is None else checks.number("low", low, at_least=0, at_most=1)
     highest = math.inf if high is None else checks.number("high", high, at_least=1)
     fn = _SamplerCorrection(inner, level, mode, lowest, highest)
@@ -105,6 +109,8 @@ def with_off_policy_mask(objective: Objective, threshold: float) -> Objective:
 
     That is one whose mean of `sampler_logp - logp` is above `threshold`. `old_logp` stands in if
     the batch has no `sampler_logp`, and a NaN counts as 0.
+
+    Paper: https://arxiv.org/abs/2512.02556
     """
     inner = inner_of(objective, _OffPolicyMask, "with_off_policy_mask")
     fn = _OffPolicyMask(inner, checks.number("threshold", threshold, at_least=0))
@@ -129,6 +135,8 @@ def with_top_entropy(objective: Objective, fraction: float) -> Objective:
     """Keep the policy term of only the `fraction` of tokens with the highest entropy.
 
     The quantile is taken over the current micro-batch on all ranks of `Batch.group`.
+
+    Paper: https://arxiv.org/abs/2506.01939
     """
     inner = inner_of(objective, _TopEntropy, "with_top_entropy")
     fn = _TopEntropy(inner, checks.number("fraction", fraction, above=0, at_most=1))

@@ -46,6 +46,8 @@ def clip_cov(
     A token's covariance is `(A - mean A) * (logp - mean logp)` over its micro-batch. Of the
     unclipped tokens with a covariance between `cov_low` and `cov_high`, up to `fraction` of the
     micro-batch (at least one) are dropped, drawn with torch's global generator.
+
+    Paper: https://arxiv.org/abs/2505.22617
     """
     fn = partial(
         _clip_cov,
@@ -67,6 +69,8 @@ def kl_cov(*, fraction: float = 2e-4, coef: float = 0.1) -> Objective:
     """KL-Cov: `-A * r`, plus `coef * abs(logp - old_logp)` on the tokens of highest covariance.
 
     Those are `fraction` of the micro-batch, but at least one. See `clip_cov` for the covariance.
+
+    Paper: https://arxiv.org/abs/2505.22617
     """
     fn = partial(
         _kl_cov,

@@ -72,6 +72,9 @@ def with_kl(
 ) -> Objective:
     """Add `coef` times an estimate of the KL from the reference, and report it as `kl`.
 
+    Papers: https://arxiv.org/abs/2402.03300 for k3 in the loss, and
+    https://arxiv.org/abs/2512.02556 for `ratio`.
+
     Args:
         objective: what to add it to.
         coef: at 0 the KL is only reported, and `ref_logp` may be left out.
@@ -112,6 +115,8 @@ def with_entropy(objective: Objective, coef: float) -> Objective:
     """Subtract `coef` times each token's entropy, averaged as the rest of the loss is.
 
     At 0 the entropy is only reported. A negative `coef` makes it a penalty.
+
+    Paper: https://arxiv.org/abs/1602.01783
     """
     inner = inner_of(objective, _WithEntropy, "with_entropy")
     fn = _WithEntropy(inner, checks.number("coef", coef))
