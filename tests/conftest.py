@@ -58,15 +58,23 @@ def place(request):
 
 
 @pytest.fixture
-def lead_work():
+def schedules(monkeypatch):
+    """A list that gets the schedule of each call of the head, so that a test can name its route."""
+    made = []
+    monkeypatch.setattr(plan._log, "debug", lambda _, schedule: made.append(schedule))
+    return made
+
+
+@pytest.fixture
+def overlap_work():
     return 1 << 13
 
 
 @pytest.fixture
-def small_chunks(monkeypatch, lead_work):
+def small_chunks(monkeypatch, overlap_work):
     """Makes a few dozen rows take the schedules that many thousands take in real use."""
     sizes = {"chunk": 16, "least_chunk": 4, "tile": 128}
-    limits = plan.Limits(1 << 24, 1 << 20, skip_work=0, lead_work=lead_work, **sizes)
+    limits = plan.Limits(1 << 24, 1 << 20, skip_work=0, overlap_work=overlap_work, **sizes)
     monkeypatch.setattr(plan, "limits_for", lambda device: limits)
 
 

@@ -1,6 +1,7 @@
 """Imports point one way, and importing the package stays light."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -94,3 +95,16 @@ def test_importing_loads_no_library_but_torch():
     others = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert others - {"torch", "filelock"} == {"policyhead"}  # torch requires filelock
     assert "torch._dynamo" not in loaded
+
+
+def test_no_module_is_in_an_import_cycle():
+    files = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    graph = {}
+    for module, file in files.items():
+        names = set(imported_by(str(file.relative_to(PACKAGE).with_suffix(""))))
+        graph[module] = (names | {name.rpartition(".")[0] for name in names}) & files.keys()
+    assert "policyhead._head.plan" in graph["policyhead._head.execute"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError

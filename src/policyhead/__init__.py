@@ -3,11 +3,11 @@
 from policyhead import advantages, objectives, testing
 from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Compute, Head, LogProbs
-from policyhead._loss.aggregate import ratio_clip_aggregate
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Terms, Tokens
+from policyhead._loss.ratio_clip import ratio_clip_aggregate
 from policyhead._loss.weights import loss_weights
 from policyhead._packing.plan import Packing
 from policyhead._trainers.patch import patch, unpatch

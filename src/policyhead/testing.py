@@ -168,7 +168,7 @@ def check_objective(
     """
     checks.instance("objective", objective, Objective)
     checks.count("num_extra_ids", num_extra_ids, at_least=0)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         for drift in (0.3, 1e-4):  # most tokens are clipped at one, and few at the other
             case = _Case.random(objective, extras, num_extra_ids, drift)

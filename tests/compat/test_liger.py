@@ -455,13 +455,13 @@ def test_under_torch_compile(entry):
 
 COMPILE = """
 import torch
-from policyhead._kernels.completions import score_rows
+from policyhead._backends.triton import score_positions
 from tests.support.compile_kernels import compile_instead_of_launching
 
 kernels = compile_instead_of_launching("sm_90")
 for rows, length in (2, 16), (1, 1), (3, 49):
     ids = torch.zeros(rows, length + 1, dtype=torch.int64)[:, 1:]
-    score_rows(torch.empty(rows, length + 1, 1024, dtype=torch.bfloat16), ids, ids == 0, 1.0)
+    score_positions(torch.empty(rows, length + 1, 1024, dtype=torch.bfloat16), ids, ids == 0, 1.0)
 print(len({kernel.hash for kernel in kernels}), "ld.global.v4" in kernels[0].asm["ptx"])
 """
 

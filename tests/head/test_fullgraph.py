@@ -9,7 +9,8 @@ import torch._functorch.config
 
 import policyhead as ph
 from policyhead import objectives
-from policyhead._head import ops, two_pass
+from policyhead._head import custom_ops as ops
+from policyhead._head.execute import HiddenScorer
 from policyhead._loss import traced
 from tests.support import steps
 from tests.support.helpers import Place, Problem, assert_grad, assert_values
@@ -138,14 +139,14 @@ def test_wrong_values_still_raise():
 
 @torch._functorch.config.patch(donated_buffer=False)  # for a second backward
 def test_the_backward_uses_the_kept_odds_once_and_nothing_outlives_the_graph(monkeypatch):
-    problem, kept, forward = Problem.random(CPU), [], two_pass.forward
+    problem, kept, forward = Problem.random(CPU), [], HiddenScorer.forward
 
-    def recorded(operands):
-        swept = forward(operands)
-        kept.append(weakref.ref(swept.odds))
-        return swept
+    def recorded(scorer):
+        outputs, cache = forward(scorer)
+        kept.append(weakref.ref(cache.odds))
+        return outputs, cache
 
-    monkeypatch.setattr(two_pass, "forward", recorded)
+    monkeypatch.setattr(HiddenScorer, "forward", recorded)
     whole = compiled(lambda: problem.ours(None).logp.sum())
     loss = whole()
     first = torch.autograd.grad(loss, problem.leaves, retain_graph=True)
@@ -162,8 +163,8 @@ def test_the_heads_ops_pass_opcheck(place, from_logits):
     problem = Problem.random(place, shape=(2, 3), H=16, V=16, bias=True)
     inputs = (problem.hidden, None, None) if from_logits else problem.leaves
     arguments = (
-        *inputs, problem.targets, problem.mask, None, None, problem.lists()[1], 0.8, True, 1.0,
-        None, None, place.backend, None, False, torch.float32, [x is not None for x in inputs],
+        *inputs, problem.targets, problem.mask, None, None, problem.lists()[1], 0.8, True,
+        place.backend, None, False, torch.float32, [x is not None for x in inputs], 1.0, None, None,
     )  # fmt: skip
     assert set(torch.library.opcheck(ops.score, arguments).values()) == {"SUCCESS"}
     arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
@@ -175,7 +176,7 @@ def test_the_heads_ops_pass_opcheck(place, from_logits):
 def test_the_losss_ops_pass_opcheck():
     ids, values = torch.tensor([0, 0, 2]), torch.randn(3, 2, requires_grad=True)
     for op, arguments in [
-        (traced.live_tokens, (ids, ids == 0, ids.flip(0), 3)),
+        (traced.live_tokens, (3, ids, ids == 0, ids.flip(0), None, None, None)),
         (traced.sequence_sum, (values, ids, None)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

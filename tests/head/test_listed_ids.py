@@ -8,7 +8,7 @@ import torch
 
 import policyhead as ph
 from policyhead import objectives
-from policyhead._head import thin
+from policyhead._head.prune import PrunedColumns
 from tests.support import reference
 from tests.support.helpers import DTYPES, Problem, assert_grads, assert_values
 
@@ -90,9 +90,12 @@ def test_a_tolerance_keeps_the_columns_of_unlikely_extra_ids(place, use):
     problem = Problem.random(place, shape=(2, 5), H=16, bias=True)
     problem.bias.data[30:] -= 40
     problem.targets %= 30
-    with mock.patch.object(thin, "add_grads", wraps=thin.add_grads) as thinned:
+    multiply = PrunedColumns.times_weight
+    with mock.patch.object(
+        PrunedColumns, "times_weight", autospec=True, side_effect=multiply
+    ) as pruned:
         check(problem, place.compute(tolerance=1e-9), use)
-    assert thinned.called
+    assert pruned.called
 
 
 def test_the_ratio_is_one_under_top_k(place):

@@ -55,7 +55,7 @@ def matmuls(problem, objective=None, workspace=None, **fields):
 @pytest.mark.usefixtures("small_chunks")
 class TestMatmuls:
     @pytest.fixture
-    def lead_work(self):
+    def overlap_work(self):
         """As on the CPU, where there is no wait to hide."""
         return 0
 

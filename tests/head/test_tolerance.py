@@ -14,7 +14,7 @@ V, LIKELY = 400, 60
 
 
 @pytest.fixture
-def lead_work():
+def overlap_work():
     return 0
 
 

@@ -379,3 +379,30 @@ def test_importing_policyhead_imports_no_peer():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "policyhead.integrations._trl" in loaded
     assert {"triton", "transformers", "trl", "peft", "verl", "deepspeed"}.isdisjoint(loaded)
+
+
+def test_a_changed_copy_of_the_head_keeps_the_patchs_compute():
+    model = ph.patch(models.build(), compute=ph.Compute(workspace_bytes=1))
+    ids = torch.ones(1, 3, dtype=torch.int64, device=models.DEVICE)
+    with pytest.raises(ValueError, match="workspace_bytes=1 is too small"):
+        model(
+            ids,
+            policyhead=lambda hidden, head: ph.linear_logprobs(
+                hidden, dataclasses.replace(head, logit_scale=2.0), ids
+            ),
+        )
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "integrations._model.Forward",
+        "integrations._finish.Finish",
+        "integrations._trl.FusedHead",
+        "_head.records.Compute",
+        "_loss.objective.Objective",
+    ],
+)
+def test_the_classes_that_format_1_pickles_name_are_still_found(path):
+    module, _, name = path.rpartition(".")
+    assert inspect.isclass(pickle.loads(f"cpolicyhead.{module}\n{name}\n.".encode()))

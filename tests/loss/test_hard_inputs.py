@@ -196,3 +196,22 @@ def test_a_banned_token_whose_term_has_no_weight_adds_nothing(objective, advanta
     out, grad = run(objective, [[1], [1]], [advantage, 1.0], **fields)
     assert abs(out.loss) == 0.5
     assert_values(grad, [[0], [-0.5]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["old_logp", "ref_logp", "sampler_logp"])
+def test_a_servers_mark_for_an_unknown_logp_raises_only_where_it_is_live(place, name, dtype):
+    values = torch.where(MASK == 1, -1.0, -9999.0).to(dtype)
+    assert_values(run(o.dapo(), MASK, SIGNS, place=place, **{name: values})[0].loss, 0.5)
+    values[1, 2] = -9999
+    for where in None, place:
+        with pytest.raises(ValueError, match=rf"{name} must not be a server's.*position \(1, 2\)"):
+            run(o.dapo(), MASK, SIGNS, place=where, **{name: values})
+
+
+def test_policy_loss_passes_a_router_loss_on():
+    router = torch.tensor(0.3, requires_grad=True)
+    batch = ph.Batch(targets=MASK, mask=MASK, advantages=SIGNS, weights=MASK / 4)
+    out = ph.policy_loss(ph.LogProbs(-torch.ones(2, 4), aux_loss=router), batch, o.dapo())
+    assert out.aux_loss is router
+    assert_values(out.loss, 0.5)

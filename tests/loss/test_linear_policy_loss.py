@@ -38,30 +38,63 @@ def compare(out, problem, loss, twins, scale=1.0):
     "head", [{}, {"bias": True, "softcap": 5.0, "vocab_size": 280}], ids=["plain", "full"]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_dapo(place, dtype, head, beta):
+def test_dapo(place, dtype, head, beta, schedules):
     problem = problem_for(place, dtype, **head)
     batch, objective = problem.batch(), objectives.with_kl(objectives.dapo(), beta)
     out = ph.linear_policy_loss(
         problem.hidden, problem.head, batch, objective, entropy=True, compute=place.compute()
     )
     logp, entropy, twins = problem.exact()
+    assert schedules[0].kind == "single_pass" or dtype == torch.float16
     assert not out.logprobs.logp.requires_grad
     assert_values(out.logprobs.logp, logp)
     assert_values(out.logprobs.entropy, entropy)
     compare(out, problem, exact_dapo(logp, batch, beta), twins, scale=-48.0)
 
 
-@pytest.mark.parametrize("workspace", [None, 40_000, 10_000])
-def test_a_sequence_ratio_is_never_cut_by_a_chunk(place, workspace):
-    problem = problem_for(place, shape=(4, 25))
+@pytest.mark.parametrize(
+    ("shape", "workspace", "chunks"),
+    [((4, 25), None, [20] * 4), ((9, 10), None, [16] * 4 + [8]), ((4, 25), 20_000, None)],
+    ids=["longer than a chunk", "two to a chunk", "longer than the workspace"],
+)
+def test_a_sequence_ratio_is_never_cut_by_a_chunk(place, shape, workspace, chunks, schedules):
+    problem = problem_for(place, shape=shape)
+    problem.mask.fill_(True)[:, ::5] = False
     batch = problem.batch("sequence_mean")
     objective = objectives.grpo(level="sequence")
     compute = place.compute(workspace_bytes=workspace)
     out = ph.linear_policy_loss(problem.hidden, problem.head, batch, objective, compute=compute)
+    (schedule,) = schedules
+    if chunks is None:
+        assert schedule.reason.startswith("a sequence is longer than any chunk that fits")
+    else:
+        assert schedule.kind == "single_pass"
+        assert [rows.stop - rows.start for rows in schedule.chunks] == chunks
     logp, _, twins = problem.exact()
     ratio = reference.row_mean(logp - batch.old_logp, batch.mask).exp()
     loss = reference.surrogate(ratio, batch.advantages[:, None]).mean()
     compare(out, problem, loss, twins)
+
+
+@pytest.mark.parametrize("softcap", [None, 4.0])
+def test_extra_ids_take_the_single_pass(place, softcap, schedules):
+    problem = problem_for(place, bias=True, softcap=softcap)
+    extra_ids = problem.lists()[1]
+    objective = ph.Objective(
+        lambda t: -t.advantages * (t.logp - t.extra_logp.sin().sum(1)),
+        reduction="token_mean", scope="token",
+    )  # fmt: skip
+    batch = problem.batch(extra_ids=extra_ids)
+    out = ph.linear_policy_loss(
+        problem.hidden, problem.head, batch, objective, compute=place.compute()
+    )
+    assert [x.kind for x in schedules] == ["single_pass"]
+    twins = [reference.wide(x) for x in problem.leaves]
+    z = reference.logits(*twins, softcap=softcap)
+    logp, _, extra = reference.listed_logprobs(z, batch.targets, batch.mask, extra_ids=extra_ids)
+    assert_values(out.logprobs.extra_logp, extra)
+    per_token = -batch.advantages[:, None] * (logp - extra.sin().sum(-1))
+    compare(out, problem, reference.token_mean(per_token, batch.mask), twins)
 
 
 def test_an_objective_is_given_the_whole_batch_unless_it_says_otherwise(place):

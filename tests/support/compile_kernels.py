@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from policyhead._backends import triton as backend
 from policyhead._backends import triton_attention
-from policyhead._kernels import aggregate, completions, settings
+from policyhead._kernels import ratio_clip, tuning
 from policyhead._runtime.operands import (
     AttentionRules,
     LogitGradCoefs,
@@ -24,11 +24,12 @@ from policyhead._runtime.operands import (
 )
 
 GPUS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), settings.Gpu("cuda", 8, 108, 163 << 10)),
-    "sm_86": (GPUTarget("cuda", 86, 32), settings.Gpu("cuda", 8, 84, 99 << 10)),
-    "sm_90": (GPUTarget("cuda", 90, 32), settings.Gpu("cuda", 9, 132, 227 << 10)),
-    "sm_100": (GPUTarget("cuda", 100, 32), settings.Gpu("cuda", 10, 148, 227 << 10)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), settings.Gpu("hip", 9, 304, 64 << 10)),
+    "sm_80": (GPUTarget("cuda", 80, 32), tuning.Gpu("cuda", 8, 108, 163 << 10)),
+    "sm_86": (GPUTarget("cuda", 86, 32), tuning.Gpu("cuda", 8, 84, 99 << 10)),
+    "sm_90": (GPUTarget("cuda", 90, 32), tuning.Gpu("cuda", 9, 132, 227 << 10)),
+    "sm_100": (GPUTarget("cuda", 100, 32), tuning.Gpu("cuda", 10, 148, 227 << 10)),
+    "sm_120": (GPUTarget("cuda", 120, 32), tuning.Gpu("cuda", 12, 170, 99 << 10)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), tuning.Gpu("hip", 9, 304, 64 << 10)),
 }
 
 
@@ -42,7 +43,7 @@ def compile_instead_of_launching(name):
             get_current_target=lambda: target,
         )
     )
-    settings.describe = lambda device: gpu
+    tuning.describe = lambda device: gpu
     kernels, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda *args, **kwargs: kernels.append(
         run(*args, **kwargs | {"warmup": True})
@@ -56,32 +57,32 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
     ids, vector = torch.zeros(n, dtype=torch.int64), torch.ones(n)
     rows = TokenOperand(torch.empty(n, H, dtype=dtype), ids, vector)
     options = (torch.empty(V, dtype=dtype), 30.0, True) if full else (None, None, False)
-    projection = VocabOperand(torch.empty(V, H, dtype=dtype), *options)
-    slopes = LogitGradCoefs(vector, vector if full else None, vector)
+    vocab = VocabOperand(torch.empty(V, H, dtype=dtype), *options)
+    coefs = LogitGradCoefs(vector, vector if full else None, vector)
     out = torch.empty(n, V, dtype=dtype)
-    kernels.odds(rows, projection, True, None if dtype == torch.float16 else out)
-    kernels.raw_grads(rows, projection, vector, slopes, out)
+    kernels.odds(rows, vocab, True, None if dtype == torch.float16 else out)
+    kernels.recompute_grads(rows, vocab, vector, coefs, out)
     if full:
         logits = LogitRows(out, ids, ids, vector)
-        kernels.odds_to_grads(out, ids, slopes)
+        kernels.odds_to_grads(out, ids, coefs)
         kernels.copy_rows(out, out, factors=vector, source_rows=ids, out_rows=ids)
-        kernels.pick(rows.hidden, projection, ids.int()[:, None], vector, vector)
+        kernels.gather_logits(rows.hidden, vocab, ids.int()[:, None], vector, vector)
         kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
         kernels.column_mass(out, vector)
         kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32), ids[0])
         kernels.partition(ids > 0, ids, V)
-        kernels.logit_sums(logits, True)
-        kernels.logit_grads(logits, vector, slopes, ids, out, ids)
-        tables = completions.score_rows(out[None], ids[None], ids[None] > 0, 1.0)
-        completions.write_grads(out[None], tables, vector[None], vector[None], out)
+        kernels.logit_stats(logits, True)
+        kernels.logit_grads(logits, vector, coefs, ids, out, ids)
+        tables = backend.score_positions(out[None], ids[None], ids[None] > 0, 1.0)
+        backend.write_position_grads(out[None], tables, vector[None], vector[None], out)
 
 
 def launch_aggregate():
     ratio, penalty = (torch.ones(4, 64, requires_grad=True) for _ in range(2))
-    advantages, options = torch.ones(4, 1).expand(4, 64), aggregate.Settings(0.8, 1.2, 0.1)
+    advantages, options = torch.ones(4, 1).expand(4, 64), ratio_clip.Settings(0.8, 1.2, 0.1)
     for denominator in (None, 5.0, torch.tensor(5)):
         sum(
-            aggregate.Aggregate.apply(ratio, advantages, ratio > 0, penalty, denominator, options)
+            ratio_clip.Aggregate.apply(ratio, advantages, ratio > 0, penalty, denominator, options)
         ).backward()
 
 
@@ -98,6 +99,7 @@ def launch_attention(width, full, n=2000):
 
 def main(name):
     kernels = compile_instead_of_launching(name)
+    tuning.HOPPER_KERNEL_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # timed or not, it must build
     launch_all(torch.bfloat16, full=True)
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)
@@ -116,6 +118,7 @@ def main(name):
         "shared_bytes": max(kernel.metadata.shared for kernel in kernels),
         "shared_limit": GPUS[name][1].shared_bytes,
         "compiled_for_new_lengths": len({kernel.hash for kernel in kernels} - first),
+        "fused_multiply_add": all(kernel.metadata.enable_fp_fusion for kernel in kernels),
         "tma": "cp.async.bulk.tensor" in assembly,
         "atomics": re.findall(r"\s(?:atom|red)\.\S+|\w+_atomic_\w+", assembly),
     }

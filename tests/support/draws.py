@@ -53,7 +53,7 @@ class Draw:
             )
         self.limits = plan.CPU._replace(
             chunk=max(4, most // rng.choice([2, 3, 6])), least_chunk=4, tile=largest // 2,
-            skip_work=rng.choice([0, 0, 1 << 40]), lead_work=rng.choice([0, n * self.H * 8]),
+            skip_work=rng.choice([0, 0, 1 << 40]), overlap_work=rng.choice([0, n * self.H * 8]),
         )  # fmt: skip
 
     def chance(self, probability):

@@ -107,10 +107,10 @@ def test_it_keeps_its_own_copy_and_can_be_extended():
         ({"old_logp": [-1, -1]}, "rollout 0: its old_logp must be a list of numbers"),
         ({"ref_logp": [[-1] * 3, [-1, -math.inf]]}, "rollout 1: its ref_logp has -inf at token 1"),
         ({"old_logp": [[-1] * 3, [-1, -9999]]}, "rollout 1: its old_logp has -9999.0 at token 1"),
-        ({"sampler_logp": [[-1, -1, -9999.0], [-1] * 2]}, "rollout 0: .* token 2 .* Give NaN"),
+        ({"sampler_logp": [[-1, -1, -9999.0], [-1] * 2]}, "rollout 0: .* token 2 .*give NaN"),
         (
             {"ref_logp": [[-1] * 3, torch.tensor([-9999, -1]).bfloat16()]},
-            "rollout 1: its ref_logp has -9984.0 at token 0 .* mark for an unknown value",
+            "rollout 1: its ref_logp has -9984.0 at token 0 .* mark for an unknown",
         ),
         ({"support": [[[7], [8], [2]], [[9], [3]]]}, "rollout 1: .* 2 at token 1 .* support lacks"),
         ({"groups": [0, "a"]}, "rollout 1: its groups must be an integer"),

@@ -29,37 +29,37 @@ class Backend(Protocol):
         """Both are flat and contiguous. With `ids`, a flag must be 1 and its id in `[0, vocab)`."""
 
     def odds(
-        self, rows: TokenOperand, projection: VocabOperand, entropy: bool, out: Tensor | None
+        self, rows: TokenOperand, vocab: VocabOperand, entropy: bool, out: Tensor | None
     ) -> SoftmaxStats:
-        """The rows' sums. `out` [n, V] gets the odds, with minus their sum at the target.
+        """The rows' softmax. `out` [n, V] gets the odds, with minus their sum at the target.
 
         Under a soft cap, each stored entry is multiplied by the cap's derivative.
         """
 
-    def raw_grads(
+    def recompute_grads(
         self,
         rows: TokenOperand,
-        projection: VocabOperand,
+        vocab: VocabOperand,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
         out: Tensor,
     ) -> None:
         """Repeat the matmul, and write the raw logits' gradient to `out`."""
 
-    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> None:
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, coefs: LogitGradCoefs) -> None:
         """Turn odds stored without a soft cap into the raw logits' gradient, in place."""
 
-    def pick(
+    def gather_logits(
         self,
         hidden: Tensor,
-        projection: VocabOperand,
+        vocab: VocabOperand,
         ids: Tensor,
         out: Tensor,
-        slopes: Tensor | None,
+        softcap_grad: Tensor | None,
     ) -> None:
         """Write each row's logits at `ids` [n, K], before the scale, and 0 at an id of -1.
 
-        Under a soft cap, `slopes` gets the cap's derivative. All three are contiguous.
+        Under a soft cap, `softcap_grad` gets the cap's derivative. All three are contiguous.
         """
 
     def sum_rows(
@@ -98,14 +98,14 @@ class Backend(Protocol):
     def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
         """Move `count` columns left to their places, and sum each row's others, placed at -1."""
 
-    def logit_sums(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
+    def logit_stats(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
         """The sums of logits that exist already."""
 
     def logit_grads(
         self,
         rows: LogitRows,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
         slots: Tensor,
         out: Tensor,
         out_rows: Tensor,

@@ -9,8 +9,8 @@ from torch import Tensor
 Selection = slice | Tensor  # of rows: a range, or their numbers
 
 
-def spans(length: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+def spans(end: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + step, end)) for first in range(start, end, step)]
 
 
 def size(rows: Selection) -> int:
@@ -67,7 +67,7 @@ def sums_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def _last_word(length: int) -> int:
+def _aligned_prefix(length: int) -> int:
     """Where a long 16-bit axis's unfinished 16-byte word starts, or 0."""
     return length // 8 * 8 if length > 128 and length % 8 else 0
 
@@ -78,10 +78,10 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, spare_bytes: int, add: bo
     # few columns of an odd vocabulary get a matmul of their own.
     if left.dtype.itemsize == 2:
         height, depth = left.shape
-        if left.stride(0) == 1 and (cut := _last_word(height)):
+        if left.stride(0) == 1 and (cut := _aligned_prefix(height)):
             multiply(left[:cut], right, out[:cut], spare_bytes, add)
             left, out = left[cut:], out[cut:]
-        elif left.stride(1) == 1 and out.dtype != left.dtype and (cut := _last_word(depth)):
+        elif left.stride(1) == 1 and out.dtype != left.dtype and (cut := _aligned_prefix(depth)):
             multiply(left[:, :cut], right[:cut], out, spare_bytes, add)
             left, right, add = left[:, cut:], right[cut:], True
     same = left.dtype == right.dtype

@@ -10,6 +10,7 @@ from torch import Tensor
 from policyhead._backends.matmul import Selection, multiply, size, spans, within
 from policyhead._runtime import checks
 from policyhead._runtime.operands import (
+    LOWEST_EXPONENT,
     SAFE_SUM,
     LogitGradCoefs,
     LogitRows,
@@ -17,9 +18,8 @@ from policyhead._runtime.operands import (
     SoftmaxStats,
     TokenOperand,
     VocabOperand,
+    put_in_rows,
 )
-
-_LOWEST = -1e4  # stands in for -inf, so that odds of 0 times their exponent give 0
 
 
 class _Source(NamedTuple):
@@ -33,11 +33,13 @@ class _Source(NamedTuple):
     def exponents(
         self, rows: Selection, columns: slice, shift: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        x, slope = self.tile(rows, columns)
-        return x.sub_(shift[rows, None]).mul_(self.scales[rows, None]).clamp_(min=_LOWEST), slope
+        x, cap_grad = self.tile(rows, columns)
+        return x.sub_(shift[rows, None]).mul_(self.scales[rows, None]).clamp_(
+            min=LOWEST_EXPONENT
+        ), cap_grad
 
 
-def _finish(raw: Tensor, bias: Tensor | None, how: VocabOperand) -> tuple[Tensor, Tensor | None]:
+def _transform(raw: Tensor, bias: Tensor | None, how: VocabOperand) -> tuple[Tensor, Tensor | None]:
     """Bias, rounding and soft cap, in place."""
     if bias is not None:
         raw += bias
@@ -45,25 +47,8 @@ def _finish(raw: Tensor, bias: Tensor | None, how: VocabOperand) -> tuple[Tensor
         raw.copy_(raw.to(how.weight.dtype))
     if how.cap is None:
         return raw, None
-    slope = raw.div_(how.cap).cosh().pow_(-2)
-    return raw.tanh_().mul_(how.cap), slope
-
-
-def _put(tile: Tensor, columns: Tensor, values: Tensor | float) -> None:
-    """Set one entry in each row whose column lies in the tile."""
-    nearest = columns.clamp(0, tile.shape[1] - 1)[:, None]
-    entries = torch.where(nearest[:, 0] == columns, values, tile.gather(1, nearest)[:, 0])
-    tile.scatter_(1, nearest, entries[:, None])
-
-
-def gradient(odds: Tensor, x: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> Tensor:
-    """The formula of `LogitGradCoefs`. Consumes `odds` and `x`."""
-    if slopes.linear is None:
-        odds *= slopes.constant[:, None]
-    else:
-        odds *= x.mul_(slopes.linear[:, None]).add_(slopes.constant[:, None])
-    _put(odds, targets, slopes.target)
-    return odds
+    cap_grad = raw.div_(how.cap).cosh().pow_(-2)
+    return raw.tanh_().mul_(how.cap), cap_grad
 
 
 class TorchBackend:
@@ -80,14 +65,14 @@ class TorchBackend:
             for slab in spans(width, columns):
                 yield within(rows, part), slab
 
-    def _projected(self, rows: TokenOperand, projection: VocabOperand) -> _Source:
+    def _projected(self, rows: TokenOperand, vocab: VocabOperand) -> _Source:
         def tile(which: Selection, columns: slice) -> tuple[Tensor, Tensor | None]:
-            slab = projection.slab(columns)
+            slab = vocab.slab(columns)
             raw = rows.scales.new_empty(size(which), size(columns))
             multiply(rows.hidden[which], slab.weight.T, raw, self.spare_bytes // 2)
-            return _finish(raw, slab.bias, projection)
+            return _transform(raw, slab.bias, vocab)
 
-        return _Source(tile, rows.targets, rows.scales, len(projection.weight))
+        return _Source(tile, rows.targets, rows.scales, len(vocab.weight))
 
     def _given(self, rows: LogitRows) -> _Source:
         def tile(which: Selection, columns: slice) -> tuple[Tensor, None]:
@@ -95,33 +80,35 @@ class TorchBackend:
 
         return _Source(tile, rows.targets, rows.scales, rows.logits.shape[1])
 
-    def _sums(
+    def _stats(
         self, source: _Source, at_target: Tensor, entropy: bool, out: Tensor | None
     ) -> SoftmaxStats:
         shift = at_target.clone()
-        others, moment = torch.zeros_like(shift), torch.zeros_like(shift)
+        odds_sum, weighted_sum = torch.zeros_like(shift), torch.zeros_like(shift)
 
         def add(rows: Selection, columns: slice) -> None:
-            x, slope = source.exponents(rows, columns, shift)
+            x, cap_grad = source.exponents(rows, columns, shift)
             odds = x.exp()
-            _put(odds, source.targets[rows] - columns.start, 0.0)
-            others[rows] += odds.sum(1)
+            put_in_rows(odds, source.targets[rows] - columns.start, 0.0)
+            odds_sum[rows] += odds.sum(1)
             if entropy:
-                moment[rows] += x.mul_(odds).sum(1)
+                weighted_sum[rows] += x.mul_(odds).sum(1)
             if out is not None:
-                out[rows, columns] = (odds if slope is None else odds.mul_(slope)).to(out.dtype)
+                out[rows, columns] = (odds if cap_grad is None else odds.mul_(cap_grad)).to(
+                    out.dtype
+                )
 
         for tile in self._tiles(slice(0, len(shift)), source.width, shift):
             add(*tile)
         # A host sync on a GPU, which this backend cannot avoid.
-        unsafe = (~(others <= SAFE_SUM)).nonzero()[:, 0]
+        unsafe = (~(odds_sum <= SAFE_SUM)).nonzero()[:, 0]
         if len(unsafe):
             for rows, columns in self._tiles(unsafe, source.width, shift):
                 shift[rows] = torch.maximum(shift[rows], source.tile(rows, columns)[0].amax(1))
-            others[unsafe] = moment[unsafe] = 0.0
+            odds_sum[unsafe] = weighted_sum[unsafe] = 0.0
             for tile in self._tiles(unsafe, source.width, shift):
                 add(*tile)
-        return SoftmaxStats(shift, (at_target - shift) * source.scales, others, moment)
+        return SoftmaxStats(shift, (at_target - shift) * source.scales, odds_sum, weighted_sum)
 
     def _grad_tile(
         self,
@@ -129,11 +116,11 @@ class TorchBackend:
         rows: Selection,
         columns: slice,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
     ) -> Tensor:
-        x, slope = source.exponents(rows, columns, shift)
-        grad = gradient(x.exp(), x, source.targets[rows] - columns.start, slopes.part(rows))
-        return grad if slope is None else grad.mul_(slope)
+        x, cap_grad = source.exponents(rows, columns, shift)
+        grad = coefs.part(rows).gradient(x.exp(), x, source.targets[rows] - columns.start)
+        return grad if cap_grad is None else grad.mul_(cap_grad)
 
     def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
         on, off = flags.nonzero()[:, 0], (flags == 0).nonzero()[:, 0]  # host syncs on a GPU
@@ -144,55 +131,55 @@ class TorchBackend:
         return Partition(numbers, torch.cat([on, off.flip(0)]), chosen)
 
     def odds(
-        self, rows: TokenOperand, projection: VocabOperand, entropy: bool, out: Tensor | None
+        self, rows: TokenOperand, vocab: VocabOperand, entropy: bool, out: Tensor | None
     ) -> SoftmaxStats:
         at_target = torch.empty_like(rows.scales)
-        slope = None if projection.cap is None else torch.empty_like(at_target)
-        self.pick(rows.hidden, projection, rows.targets[:, None], at_target, slope)
-        sums = self._sums(self._projected(rows, projection), at_target, entropy, out)
+        cap_grad = None if vocab.cap is None else torch.empty_like(at_target)
+        self.gather_logits(rows.hidden, vocab, rows.targets[:, None], at_target, cap_grad)
+        stats = self._stats(self._projected(rows, vocab), at_target, entropy, out)
         if out is not None:
-            entries = -sums.others if slope is None else -sums.others * slope
+            entries = -stats.odds_sum if cap_grad is None else -stats.odds_sum * cap_grad
             out.scatter_(1, rows.targets[:, None], entries[:, None].to(out.dtype))
-        return sums
+        return stats
 
-    def raw_grads(
+    def recompute_grads(
         self,
         rows: TokenOperand,
-        projection: VocabOperand,
+        vocab: VocabOperand,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
         out: Tensor,
     ) -> None:
-        source = self._projected(rows, projection)
+        source = self._projected(rows, vocab)
         for tile in self._tiles(slice(0, len(out)), source.width, shift):
-            out[tile] = self._grad_tile(source, *tile, shift, slopes)
+            out[tile] = self._grad_tile(source, *tile, shift, coefs)
 
-    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> None:
-        for rows, columns in self._tiles(slice(0, len(odds)), odds.shape[1], slopes.constant):
-            tile = odds[rows, columns].to(slopes.constant.dtype)
-            x = tile.log().clamp_(min=_LOWEST)
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, coefs: LogitGradCoefs) -> None:
+        for rows, columns in self._tiles(slice(0, len(odds)), odds.shape[1], coefs.constant):
+            tile = odds[rows, columns].to(coefs.constant.dtype)
+            x = tile.log().clamp_(min=LOWEST_EXPONENT)
             local = targets[rows] - columns.start
-            odds[rows, columns] = gradient(tile, x, local, slopes.part(rows))
+            odds[rows, columns] = coefs.part(rows).gradient(tile, x, local)
 
-    def pick(
+    def gather_logits(
         self,
         hidden: Tensor,
-        projection: VocabOperand,
+        vocab: VocabOperand,
         ids: Tensor,
         out: Tensor,
-        slopes: Tensor | None,
+        softcap_grad: Tensor | None,
     ) -> None:
         real, raw = ids.clamp(min=0), out.view(ids.shape)
         most = max(1, self.spare_bytes // (4 * hidden.shape[1] * out.element_size()))
         for rows in spans(len(ids), max(1, most // ids.shape[1])):
             for columns in spans(ids.shape[1], most):
-                picked = projection.weight[real[rows, columns]].to(out.dtype)
+                picked = vocab.weight[real[rows, columns]].to(out.dtype)
                 raw[rows, columns] = picked.mul_(hidden[rows, None]).sum(2)
-        bias = None if projection.bias is None else projection.bias[real]
-        slope = _finish(raw, bias, projection)[1]
+        bias = None if vocab.bias is None else vocab.bias[real]
+        cap_grad = _transform(raw, bias, vocab)[1]
         raw.masked_fill_(ids < 0, 0.0)
-        if slopes is not None and slope is not None:
-            slopes.view(ids.shape).copy_(slope)
+        if softcap_grad is not None and cap_grad is not None:
+            softcap_grad.view(ids.shape).copy_(cap_grad)
 
     def sum_rows(
         self,
@@ -258,15 +245,15 @@ class TorchBackend:
             matrix[rows, places[columns][kept]] = tile[:, kept]
         return rest
 
-    def logit_sums(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
+    def logit_stats(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
         at_target = rows.logits[rows.places, rows.targets].to(rows.scales.dtype)
-        return self._sums(self._given(rows), at_target, entropy, None)
+        return self._stats(self._given(rows), at_target, entropy, None)
 
     def logit_grads(
         self,
         rows: LogitRows,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
         slots: Tensor,
         out: Tensor,
         out_rows: Tensor,
@@ -276,5 +263,5 @@ class TorchBackend:
         out[out_rows[slots < 0]] = 0
         if len(live):
             for positions, columns in self._tiles(live, source.width, shift):
-                grad = self._grad_tile(source, slots[positions], columns, shift, slopes)
+                grad = self._grad_tile(source, slots[positions], columns, shift, coefs)
                 out[:, columns][out_rows[positions]] = grad.to(out.dtype)

@@ -1,4 +1,4 @@
-"""The Triton backend: launches the kernels. `_head.backend.Backend` specifies each method."""
+"""The Triton backend: launches the kernels. `Backend` specifies each method."""
 
 import functools
 import math
@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from policyhead._kernels import columns, epilogue, gathers, settings, tiles
+from policyhead._kernels import epilogue, indexing, prune, tuning
 from policyhead._kernels import logits as logit_kernels
-from policyhead._kernels import rows as row_kernels
-from policyhead._kernels.partition import partition_kernel
-from policyhead._kernels.settings import cdiv
+from policyhead._kernels import stats as stat_kernels
+from policyhead._kernels.matmul import tile_kernel
+from policyhead._kernels.tuning import cdiv, launch
 from policyhead._runtime.operands import (
     LogitGradCoefs,
     LogitRows,
@@ -34,14 +34,14 @@ _SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
 class _Matmul:
     """`tile_kernel`, set up for one pair of operands."""
 
-    def __init__(self, rows: TokenOperand, projection: VocabOperand) -> None:
-        self.rows, self.projection = rows, projection
-        weight = projection.weight
-        self.gpu = settings.describe(weight.device)
+    def __init__(self, rows: TokenOperand, vocab: VocabOperand) -> None:
+        self.rows, self.vocab = rows, vocab
+        weight = vocab.weight
+        self.gpu = tuning.describe(weight.device)
         size = weight.element_size()
         alignments = (weight.data_ptr(), weight.stride(0) * size, weight.shape[1] * size)
         self.tma = self.gpu.has_tma and math.gcd(*alignments) % 16 == 0
-        self.tiling = settings.tiling(self.gpu, weight.dtype, self.tma)
+        self.tiling = tuning.tiling(self.gpu, weight.dtype, self.tma)
         self.row_tiles = cdiv(rows.hidden.shape[0], self.tiling.rows)
         self.column_tiles = cdiv(weight.shape[0], self.tiling.columns)
 
@@ -53,37 +53,37 @@ class _Matmul:
         mode: tl.constexpr,
         shift: Tensor,
         *,
-        parts: Tensor | None = None,
+        partials: Tensor | None = None,
         out: Tensor | None = None,
-        slopes: LogitGradCoefs | None = None,
-        flags: Tensor | None = None,
+        coefs: LogitGradCoefs | None = None,
+        overflows: Tensor | None = None,
         needs_mask: Tensor | None = None,
         entropy: bool = False,
     ) -> None:
-        (hidden, targets, scales), (weight, bias, cap, rounded) = self.rows, self.projection
+        (hidden, targets, scales), (weight, bias, cap, rounded) = self.rows, self.vocab
         t = self.tiling
         programs = self.row_tiles * self.column_tiles
         if t.persistent:
             programs = min(programs, self.gpu.processors)
-        elif flags is not None:  # most such launches find nothing to do
+        elif overflows is not None:  # most such launches find nothing to do
             programs = min(programs, 2 * self.gpu.processors)
         stored_columns = t.columns // 2 if t.split else t.columns
-        group = settings.group(t.rows * weight.shape[1] * weight.element_size())
-        per_row = (targets, scales, shift, *(slopes or (None, None, None)))
+        group = tuning.group(t.rows * weight.shape[1] * weight.element_size())
+        per_row = (targets, scales, shift, *(coefs or (None, None, None)))
         options = {"EPILOGUE": mode.value, "ENTROPY": entropy, "ROUNDED": rounded, "GROUP": group}
-        if t.overlapped and flags is None:
-            from policyhead._kernels import hopper
+        if t.overlapped and overflows is None:
+            from policyhead._kernels import matmul_hopper
 
-            hopper.launch(
-                programs, hidden, weight, out, bias, cap, per_row, needs_mask, parts, options
+            matmul_hopper.run(
+                programs, hidden, weight, out, bias, cap, per_row, needs_mask, partials, options
             )
             return
-        tiles.tile_kernel[(programs,)](
+        launch(tile_kernel, (programs,))(
             self._operand(hidden, t.rows, t.depth), self._operand(weight, t.columns, t.depth),
-            bias, *per_row, flags, needs_mask, parts,
+            bias, *per_row, overflows, needs_mask, partials,
             None if out is None else self._operand(out, t.rows, stored_columns),
             hidden.shape[0], *weight.shape, weight.stride(0), 0 if out is None else out.stride(0),
-            cap, DTYPE=_DTYPES[weight.dtype], PRECISION=settings.precision(self.gpu, weight.dtype),
+            cap, DTYPE=_DTYPES[weight.dtype], PRECISION=tuning.precision(self.gpu, weight.dtype),
             TMA=self.tma, BM=t.rows, BN=t.columns, BK=t.depth, SPLIT=t.split, **options,
             num_warps=t.warps, num_stages=t.stages,
         )  # fmt: skip
@@ -92,34 +92,34 @@ class _Matmul:
 def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> SoftmaxStats:
     rows = matmul.rows
     n, k = rows.hidden.shape
-    weight, bias, cap, rounded = matmul.projection
-    sums = SoftmaxStats(*rows.scales.new_empty(4, n).unbind())
-    slopes = None if cap is None else torch.empty_like(sums.shift)
+    weight, bias, cap, rounded = matmul.vocab
+    stats = SoftmaxStats(*rows.scales.new_empty(4, n).unbind())
+    softcap_grad = None if cap is None else torch.empty_like(stats.shift)
     marks = weight.new_zeros(1 + matmul.row_tiles * (1 + matmul.column_tiles), dtype=torch.int32)
-    flags, needs_mask = marks.tensor_split([1 + matmul.row_tiles])
-    row_kernels.target_kernel[(cdiv(n, _ROWS),)](
-        rows.hidden, weight, bias, rows.targets, sums.shift, sums.gap, slopes,
+    overflows, needs_mask = marks.tensor_split([1 + matmul.row_tiles])
+    launch(stat_kernels.target_kernel, (cdiv(n, _ROWS),))(
+        rows.hidden, weight, bias, rows.targets, stats.shift, stats.target_exponent, softcap_grad,
         needs_mask, n, k, matmul.column_tiles, weight.stride(0), cap, ROUNDED=rounded,
         BM=matmul.tiling.rows, BN=matmul.tiling.columns, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
     )  # fmt: skip
-    parts = sums.shift.new_empty(1 + entropy, matmul.column_tiles, n)
-    run = functools.partial(matmul.run, shift=sums.shift, parts=parts, needs_mask=needs_mask)
+    partials = stats.shift.new_empty(1 + entropy, matmul.column_tiles, n)
+    run = functools.partial(matmul.run, shift=stats.shift, partials=partials, needs_mask=needs_mask)
     run(epilogue.ODDS, out=out, entropy=entropy)
 
     def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
-        row_kernels.fold_kernel[(cdiv(n, _ROWS),)](
-            parts, flags, rows.targets, rows.scales, *sums, slopes, out,
+        launch(stat_kernels.fold_kernel, (cdiv(n, _ROWS),))(
+            partials, overflows, rows.targets, rows.scales, *stats, softcap_grad, out,
             n, matmul.column_tiles, 0 if out is None else out.stride(0),
             STAGE=stage.value, ENTROPY=entropy, BM=matmul.tiling.rows, ROWS=_ROWS, TILES=128,
         )  # fmt: skip
 
-    fold(row_kernels.FIRST_SUMS)
+    fold(stat_kernels.FIRST_SUMS)
     # The fallback is always launched and leaves at once if no row needs it: the host never waits.
-    run(epilogue.MAXIMA, flags=flags)
-    fold(row_kernels.NEW_SHIFTS)
-    run(epilogue.ODDS, out=out, entropy=entropy, flags=flags)
-    fold(row_kernels.LAST_SUMS, out)
-    return sums
+    run(epilogue.MAXIMA, overflows=overflows)
+    fold(stat_kernels.NEW_SHIFTS)
+    run(epilogue.ODDS, out=out, entropy=entropy, overflows=overflows)
+    fold(stat_kernels.LAST_SUMS, out)
+    return stats
 
 
 class TritonBackend:
@@ -130,54 +130,56 @@ class TritonBackend:
         n = flags.shape[0]
         sizes = (2, n, 0 if ids is None else n)
         table = flags.new_empty(sum(sizes), dtype=torch.int64)
-        partition_kernel[(1,)](flags, ids, table, n, vocab, BLOCK=_STREAM_BLOCK, num_warps=16)
+        launch(indexing.partition_kernel, (1,))(
+            flags, ids, table, n, vocab, BLOCK=_STREAM_BLOCK, num_warps=16
+        )
         return Partition(*table.split_with_sizes(sizes))
 
     def odds(
-        self, rows: TokenOperand, projection: VocabOperand, entropy: bool, out: Tensor | None
+        self, rows: TokenOperand, vocab: VocabOperand, entropy: bool, out: Tensor | None
     ) -> SoftmaxStats:
-        matmul = _Matmul(rows, projection)
+        matmul = _Matmul(rows, vocab)
         n, step = rows.hidden.shape[0], max(1, self.spare_bytes // (8 * matmul.column_tiles))
         if n <= step:
             return _odds(matmul, entropy, out)
         pieces = (slice(start, start + step) for start in range(0, n, step))
         return SoftmaxStats.joined(
             [
-                self.odds(rows.part(p), projection, entropy, None if out is None else out[p])
+                self.odds(rows.part(p), vocab, entropy, None if out is None else out[p])
                 for p in pieces
             ]
         )
 
-    def raw_grads(
+    def recompute_grads(
         self,
         rows: TokenOperand,
-        projection: VocabOperand,
+        vocab: VocabOperand,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
         out: Tensor,
     ) -> None:
-        _Matmul(rows, projection).run(
-            epilogue.GRADS, shift, out=out, slopes=slopes, entropy=slopes.linear is not None
+        _Matmul(rows, vocab).run(
+            epilogue.GRADS, shift, out=out, coefs=coefs, entropy=coefs.linear is not None
         )
 
-    def odds_to_grads(self, odds: Tensor, targets: Tensor, slopes: LogitGradCoefs) -> None:
+    def odds_to_grads(self, odds: Tensor, targets: Tensor, coefs: LogitGradCoefs) -> None:
         n, v = odds.shape
-        row_kernels.odds_to_grads_kernel[(n, cdiv(v, _STREAM_BLOCK))](
-            odds, targets, *slopes, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
+        launch(stat_kernels.odds_to_grads_kernel, (n, cdiv(v, _STREAM_BLOCK)))(
+            odds, targets, *coefs, v, odds.stride(0), BLOCK=_STREAM_BLOCK, num_warps=8
         )
 
-    def pick(
+    def gather_logits(
         self,
         hidden: Tensor,
-        projection: VocabOperand,
+        vocab: VocabOperand,
         ids: Tensor,
         out: Tensor,
-        slopes: Tensor | None,
+        softcap_grad: Tensor | None,
     ) -> None:
-        (weight, bias, cap, rounded), (n, width) = projection, ids.shape
-        gathers.pick_kernel[(n * cdiv(width, _PICK["IDS"]),)](
-            hidden, weight, bias, ids, out, slopes, width, weight.shape[1], weight.stride(0), cap,
-            ROUNDED=rounded, **_PICK,
+        (weight, bias, cap, rounded), (n, width) = vocab, ids.shape
+        launch(stat_kernels.pick_kernel, (n * cdiv(width, _PICK["IDS"]),))(
+            hidden, weight, bias, ids, out, softcap_grad, width, weight.shape[1], weight.stride(0),
+            cap, ROUNDED=rounded, **_PICK,
         )  # fmt: skip
 
     def sum_rows(
@@ -190,7 +192,7 @@ class TritonBackend:
         out_rows: Tensor | None = None,
     ) -> None:
         segments, width = len(starts) - 1, source.shape[1]
-        gathers.sum_rows_kernel[(segments * cdiv(width, _SUM_ROWS["BLOCK"]),)](
+        launch(indexing.sum_rows_kernel, (segments * cdiv(width, _SUM_ROWS["BLOCK"]),))(
             source, index, weights, starts, out, out_rows, segments, width, *source.stride(),
             out.stride(0), **_SUM_ROWS,
         )  # fmt: skip
@@ -206,7 +208,7 @@ class TritonBackend:
         add: bool = False,
     ) -> None:
         n, width = len(source if source_rows is None else source_rows), source.shape[1]
-        row_kernels.copy_rows_kernel[(cdiv(n, _ROWS) * cdiv(width, _ROW_BLOCK),)](
+        launch(indexing.copy_rows_kernel, (cdiv(n, _ROWS) * cdiv(width, _ROW_BLOCK),))(
             source, out, factors, source_rows, out_rows, n, width, *source.stride(), out.stride(0),
             0 if factors is None else factors.expand(n).stride(0),
             ADD=add, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
@@ -215,7 +217,7 @@ class TritonBackend:
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
         n, v = matrix.shape
         out = matrix.new_empty(v, dtype=torch.float32)
-        columns.mass_kernel[(cdiv(v, _MASS["BLOCK"]),)](
+        launch(prune.mass_kernel, (cdiv(v, _MASS["BLOCK"]),))(
             matrix, factors, out, n, v, matrix.stride(0), **_MASS
         )
         return out
@@ -223,30 +225,63 @@ class TritonBackend:
     def keep_columns(self, matrix: Tensor, places: Tensor, count: Tensor) -> Tensor:
         n, v = matrix.shape
         rest = matrix.new_empty(n, dtype=torch.float32)
-        columns.keep_kernel[(cdiv(n, _KEEP["ROWS"]),)](
+        launch(prune.keep_kernel, (cdiv(n, _KEEP["ROWS"]),))(
             matrix, places, count, rest, n, v, matrix.stride(0), **_KEEP
         )
         return rest
 
-    def logit_sums(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
-        sums = SoftmaxStats(*rows.scales.new_empty(4, len(rows.places)))
-        logit_kernels.sums_kernel[(len(rows.places),)](
-            *rows, *sums, rows.logits.shape[1], *rows.logits.stride(),
+    def logit_stats(self, rows: LogitRows, entropy: bool) -> SoftmaxStats:
+        stats = SoftmaxStats(*rows.scales.new_empty(4, len(rows.places)))
+        launch(logit_kernels.sums_kernel, (len(rows.places),))(
+            *rows, *stats, rows.logits.shape[1], *rows.logits.stride(),
             ENTROPY=entropy, BLOCK=_STREAM_BLOCK, num_warps=8,
         )  # fmt: skip
-        return sums
+        return stats
 
     def logit_grads(
         self,
         rows: LogitRows,
         shift: Tensor,
-        slopes: LogitGradCoefs,
+        coefs: LogitGradCoefs,
         slots: Tensor,
         out: Tensor,
         out_rows: Tensor,
     ) -> None:
-        v, launch = rows.logits.shape[1], logit_kernels.GRADS_LAUNCH
-        logit_kernels.grads_kernel[(len(slots) * cdiv(v, launch["BLOCK"]),)](
-            *rows, shift, *slopes, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
-            **launch,
+        v, options = rows.logits.shape[1], logit_kernels.GRADS_LAUNCH
+        launch(logit_kernels.grads_kernel, (len(slots) * cdiv(v, options["BLOCK"]),))(
+            *rows, shift, *coefs, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
+            **options,
         )  # fmt: skip
+
+
+def score_positions(
+    logits: Tensor, ids: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Two tables, with a column for each position of the contiguous `logits`.
+
+    The first holds places and targets, and the second scales, `SoftmaxStats`, and 1 where live.
+    A masked position gets sums of 0. A live one with a wrong id or mask gets a NaN exponent.
+    """
+    rows, positions, vocab = logits.shape
+    n = rows * positions
+    integers = logits.new_empty(2, n, dtype=torch.int64)
+    floats = logits.new_empty(6, rows, positions, dtype=torch.float32)
+    launch(logit_kernels.completions_kernel, (n,))(
+        logits, ids, mask, integers, floats, scale, vocab, n, positions - 1, *ids.stride(),
+        *((0, 0) if mask is None else mask.stride()), BLOCK=4096, num_warps=8,
+    )  # fmt: skip
+    return integers, floats
+
+
+def write_position_grads(
+    logits: Tensor, tables: tuple[Tensor, Tensor], coefs: Tensor, upstream: Tensor, out: Tensor
+) -> None:
+    """`coefs` is `[B, at least T, 2]`: constant and target. `upstream`, a scalar or `[B, T]`,
+    multiplies them.
+    """
+    rows, positions, vocab = logits.shape
+    blocks = cdiv(vocab, logit_kernels.GRADS_LAUNCH["BLOCK"])
+    launch(logit_kernels.completion_grads_kernel, (rows * positions * blocks,))(
+        logits, *tables, coefs, upstream, out, vocab, rows * positions, positions - 1,
+        coefs.shape[1], *(upstream.stride() or (0, 0)), **logit_kernels.GRADS_LAUNCH,
+    )  # fmt: skip

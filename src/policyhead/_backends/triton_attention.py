@@ -13,9 +13,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from policyhead._backends.triton import TritonBackend
-from policyhead._kernels import attention, settings
+from policyhead._kernels import attention, tuning
 from policyhead._kernels.elementwise import LOG2E
-from policyhead._kernels.settings import AttentionTiling, cdiv
+from policyhead._kernels.tuning import AttentionTiling, cdiv
 from policyhead._runtime.operands import AttentionRules, upload
 
 _PADDING = 128  # the largest tile
@@ -103,11 +103,11 @@ class _Launcher:
     """What the three kernels share. Tensors are `[tokens, heads, width]`."""
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, rules: AttentionRules) -> None:
-        self.rules, self.device, self.gpu = rules, query.device, settings.describe(query.device)
+        self.rules, self.device, self.gpu = rules, query.device, tuning.describe(query.device)
         self.heads, self.key_heads = query.shape[1], key.shape[1]
         self.padded_length = cdiv(len(query), _PADDING) * _PADDING
         width = max(_block_width(key), _block_width(value))
-        self.tilings = settings.attention_tilings(self.gpu, width)
+        self.tilings = tuning.attention_tilings(self.gpu, width)
 
     def _cached(self, key: object, make: Any) -> Any:
         # It lives as long as the pass's own tensor, which is all that a compiled graph hands on.
@@ -138,7 +138,7 @@ class _Launcher:
             "tree", lambda: [upload(_padded(x), self.device) for x in (rules.ends, rules.positions)]
         )
         cap = None if rules.softcap is None else rules.softcap / rules.scale
-        kernel[(len(schedule.tasks) * heads,)](
+        tuning.launch(kernel, (len(schedule.tasks) * heads,))(
             *operands, schedule.tasks, schedule.blocks, ends, positions, rules.window, cap,
             rules.scale, heads, self.padded_length, GROUP=self.heads // self.key_heads,
             TILE=tiling.tile, BLOCK=tiling.block, num_warps=tiling.warps, num_stages=tiling.stages,

@@ -102,10 +102,10 @@ def _why(chosen: str, requested: str, device: torch.device, dtype: torch.dtype) 
 
 
 def _matmul(device: torch.device, dtype: torch.dtype) -> str:
-    from policyhead._kernels import settings
+    from policyhead._kernels import tuning
 
-    gpu = settings.describe(device)
-    if settings.tiling(gpu, dtype, gpu.has_tma).overlapped:
+    gpu = tuning.describe(device)
+    if tuning.tiling(gpu, dtype, gpu.has_tma).overlapped:
         return "Gluon, warp-specialised for Hopper"
     portable = f"portable, with {'TMA' if gpu.has_tma else 'plain loads'}"
     if device.type != "cuda":

@@ -1,30 +1,22 @@
-"""`linear_logprobs`: log-probabilities from hidden states, without the logits."""
-
-import functools
+"""`linear_logprobs` and `token_logprobs`: log-probabilities from hidden states, or from logits."""
 
 import torch
 from torch import Tensor
 
-from policyhead._head import from_logits
-from policyhead._head.from_hidden import HiddenSource
-from policyhead._head.job import Call, Job
-from policyhead._head.records import Compute, Head, LogProbs, checked_compute, spread
-from policyhead._head.request import Query
-from policyhead._head.scoring import Score
-from policyhead._head.softmax import Scores
-from policyhead._runtime import checks
-from policyhead._runtime.live import DeviceChecks
+from policyhead._head import execute
+from policyhead._head.problem import HeadArgs, as_head, check_args, prepare
+from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
 from policyhead._runtime.torch_modes import eager_unless_fullgraph
 
 
-def scores_of(call: Call, job: Job) -> Scores:
-    return Scores(*Score.apply(functools.partial(HiddenSource, job), *call.inputs))
+def logprobs_of(args: HeadArgs) -> LogProbs:
+    if torch.compiler.is_compiling():
+        from policyhead._head import custom_ops
 
-
-def traced(call: Call) -> LogProbs:
-    from policyhead._head import ops
-
-    return ops.logprobs(call.inputs[0], call.head, call.query, call.compute, call.dtype)
+        return custom_ops.logprobs(args)
+    problem = prepare(args)
+    outputs = execute.score(problem, args.inputs)
+    return as_logprobs(problem.live, outputs, args.support is not None, problem.dropped_share)
 
 
 @eager_unless_fullgraph
@@ -64,12 +56,8 @@ def linear_logprobs(
         >>> linear_logprobs(hidden, weight, torch.tensor([0])).logp
         tensor([-0.3133])
     """
-    query = Query(targets, mask, temperature, entropy, support, extra_ids)
-    call = Call(hidden, head, query, compute)
-    if torch.compiler.is_compiling():
-        return traced(call)
-    job = call.job(DeviceChecks.of(targets, mask))
-    return spread(job.live, scores_of(call, job), job.restricted, job.dropped)
+    tokens = (targets, mask, temperature, entropy, support, extra_ids)
+    return logprobs_of(check_args(hidden, as_head(head), *tokens, compute))
 
 
 @eager_unless_fullgraph
@@ -101,15 +89,5 @@ def token_logprobs(
         >>> token_logprobs(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), temperature=2.0).logp
         tensor([-0.3133])
     """
-    query = Query(targets, mask, temperature, entropy, support, extra_ids)
-    compute = checked_compute(compute)
-    from_logits.check_shapes(logits, query, compute)
-    if torch.compiler.is_compiling():
-        from policyhead._head import ops
-
-        return ops.logprobs(logits, None, query, compute, logits.dtype)
-    live, bind = from_logits.prepare(logits, query, compute)
-    dropped = (
-        logits.new_zeros((), dtype=checks.accum_dtype(logits.dtype)) if compute.tolerance else None
-    )
-    return spread(live, Scores(*Score.apply(bind, logits)), support is not None, dropped)
+    tokens = (targets, mask, temperature, entropy, support, extra_ids)
+    return logprobs_of(check_args(logits, None, *tokens, compute))

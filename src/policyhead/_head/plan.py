@@ -1,48 +1,85 @@
-"""Chooses chunk and tile sizes from a call's shape and its workspace. Pure arithmetic."""
+"""Decides how a call runs, from its shape and its workspace alone. It is pure arithmetic.
 
+`Budget` says what fits in memory. `plan` turns that into a `Schedule`, which `execute.py` follows.
+To see each call's schedule, set the logger `policyhead` to the level `DEBUG`.
+"""
+
+import functools
+import itertools
+import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from policyhead._backends.matmul import padded_width
+from policyhead._backends.matmul import padded_width, size, spans
 
 MIB = 1 << 20
+_log = logging.getLogger("policyhead")
 
 
 class Limits(NamedTuple):
-    workspace: int  # the least that the default workspace is
-    spare: int  # for a backend's own temporaries
+    """A device's tuning. Work is counted in multiply-adds: rows * columns * H."""
+
+    workspace: int  # the default workspace, unless the single pass needs more
+    backend_bytes: int  # the part of it for a backend's own temporaries
     chunk: int  # rows of stored odds at which the matmuls reach full speed
     least_chunk: int  # below this, adding to d weight costs more than a fourth matmul
     tile: int  # rows and columns of a recomputed tile
-    skip_work: int  # the rows * V * H from which finding zero gradients repays a host sync
-    lead_work: int  # the rows * columns * H of a matmul that lasts as long as that sync
-    odds: int = 0  # a chunk grows to hold this many, so that it outlasts the host's work on it
+    skip_work: int  # the work from which finding the rows with no gradient repays a host sync
+    overlap_work: int  # the work of a matmul that lasts as long as that sync
+    chunk_odds: int = 0  # a chunk grows to hold this many, so that it outlasts the host's work
+    most_workspace: int = 1 << 62  # the default workspace is never larger
 
 
-# Whole waves of 128-row tiles on 132 processors. For other sizes cuBLAS may pick a slower tile.
-_WAVE = 132 * 128
-GPU = Limits(4096 * MIB, 96 * MIB, 4096, 1024, 8192, 1 << 38, _WAVE << 23, 600 * MIB)
-CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, 0, 0)
+# Tuned on an H200, whose matmuls do about 330 T multiply-adds a second. Each comment names the
+# cases of `python -m benchmarks` that show the effect of that constant.
+GPU = Limits(
+    workspace=4096 * MIB,  # frozen, trl-memory-4096: it keeps the odds of about 12,000 tokens
+    backend_bytes=96 * MIB,  # score-4096: the partial sums of 16,384 rows fit in one launch
+    chunk=4096,  # dense-4096
+    least_chunk=1024,  # small-workspace
+    tile=8192,  # long
+    skip_work=1 << 38,  # rollout: 0.8 ms of matmul
+    overlap_work=132 * 128 << 23,  # rollout: 0.4 ms, in whole waves of tiles on 132 processors
+    chunk_odds=600 * MIB,  # vocab-50k
+)
+# The case `small`. A CPU has no queue of work to keep full, so a sync costs nothing.
+CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, skip_work=0, overlap_work=0)
+
+# The host takes about as long as this many syncs to launch an objective and its gradient (`short`).
+_OBJECTIVE_SYNCS = 12
+# Two passes that keep every row's odds need no accumulators for d weight and are the faster, so
+# they may take this much more memory than the single pass would (`rollout`).
+_KEPT_ODDS_ALLOWANCE = 5 / 4
+# The share of the columns above which moving them costs more than pruning saves (`tolerance-flat`).
+_MOST_KEPT_COLUMNS = 2 / 3
+_TILE_ROWS = 128  # of the matmul kernels; chunks are whole tiles where they can be
 
 
+@functools.cache
 def limits_for(device: torch.device) -> Limits:
-    return CPU if device.type == "cpu" else GPU
+    if device.type == "cpu":
+        return CPU
+    if device.type == "mps":
+        return fitted(GPU, torch.mps.recommended_max_memory())
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return GPU if properties is None else fitted(GPU, properties(device).total_memory)
 
 
-def require_workspace(workspace: int | None, smallest: int) -> None:
-    if workspace is not None and workspace < smallest:
-        raise ValueError(
-            f"workspace_bytes={workspace} is too small for this call; the smallest that will do "
-            f"is {smallest}"
-        )
+def fitted(limits: Limits, memory: int) -> Limits:
+    """The default workspace is a sixteenth of a device's memory, and at most a sixth.
+
+    Those shares are a judgement, not a measurement: they leave a small card room for its model.
+    """
+    return limits._replace(
+        workspace=min(limits.workspace, memory // 16), most_workspace=memory // 6
+    )
 
 
-class Wanted(NamedTuple):
-    """Which gradients somebody needs."""
-
+class NeedsGrad(NamedTuple):
     hidden: bool
     weight: bool
     bias: bool
@@ -52,40 +89,32 @@ class Wanted(NamedTuple):
         return self.weight or self.bias
 
 
-class Tiles(NamedTuple):
-    rows: int
-    columns: int
-    joint: bool  # one recomputation serves both d hidden and d weight
-
-
-class Backlog(NamedTuple):
-    """What the backward of two passes has before it."""
-
-    rows: int  # to recompute
-    held: int  # bytes that the forward saved
-    gathered: bool  # their hidden states must be copied
-    direct: bool  # one chunk's matmul could write d weight itself
-
-
 @dataclass(frozen=True)
-class Costs:
-    """A call's sizes, in elements and in bytes."""
+class Shape:
+    """All that planning reads of a call but its number of rows, which takes a host sync."""
 
-    vocab: int
+    vocab: int  # on this rank
     width: int  # H
-    odds_size: int  # bytes of one stored odd
-    sum_size: int  # bytes of one accumulator
-    copies: int  # a cast or contiguous copy of the weight, and the bias's accumulators
-    accumulators: int  # fp32 d weight, unless that is the gradient returned
-    fused: bool  # the backend recomputes a tile with no temporaries of its own
+    needs_grad: NeedsGrad
+    odds_dtype: torch.dtype
+    sum_size: int = 4  # bytes of one accumulator
+    copies: int = 0  # bytes of a cast or contiguous copy of the weight, and of d bias
+    accumulators: int = 0  # bytes of d weight in fp32, unless that is the gradient returned
+    fused: bool = True  # the backend recomputes a tile with no temporaries of its own
+    fp16_hidden: bool = False
+    support: bool = False
+    extra_ids: bool = False
+    sharded: bool = False
+    from_logits: bool = False  # the logits exist already, so there is no matmul to plan
 
     @property
     def stored_row(self) -> int:
-        """A row's odds, and its hidden state as gathered or as scaled."""
-        return (padded_width(self.vocab) + self.width) * self.odds_size
+        """Bytes of a row's odds, and of its hidden state as gathered or as scaled."""
+        return (padded_width(self.vocab) + self.width) * self.odds_dtype.itemsize
 
     @property
     def summed_row(self) -> int:
+        """Bytes of the accumulators for one row of d hidden or of d weight."""
         return self.width * self.sum_size
 
     @property
@@ -93,131 +122,272 @@ class Costs:
         return self.stored_row + self.summed_row
 
     def tile(self, rows: int, columns: int) -> int:
-        """The gradient tile, its hidden states, and the accumulators along both sides."""
-        tile = rows * (padded_width(columns) + self.width) * self.odds_size
+        """Bytes of a gradient tile, its hidden states, and the accumulators along both sides."""
+        tile = rows * (padded_width(columns) + self.width) * self.odds_dtype.itemsize
         return tile + (rows + columns) * self.summed_row
 
 
-class Plan:
-    def __init__(self, costs: Costs, limits: Limits, workspace: int | None, thins: bool) -> None:
-        self.costs, self.limits = costs, limits
-        # The spare quarter must hold one row's partial sums, and the rest a one-element tile.
-        smallest = costs.copies + 16 * costs.sum_size * max(costs.width, 16) + costs.vocab
-        require_workspace(workspace, smallest)
-        self.chunk = limits.chunk * min(4, max(1, limits.odds // (limits.chunk * costs.vocab or 1)))
-        spares = 1 + thins  # thinning gathers rows of the weight into the second
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    joint: bool  # one recomputation serves both d hidden and d weight
+
+
+class RecomputeWork(NamedTuple):
+    """The rows whose odds a backward must form again. Only then is their number known."""
+
+    rows: int
+    held: int  # bytes that the forward saved
+    gathered: bool  # their hidden states must be copied
+    direct: bool  # one chunk's matmul could write d weight itself
+
+
+def _require_workspace(workspace: int | None, smallest: int) -> None:
+    if workspace is not None and workspace < smallest:
+        raise ValueError(
+            f"workspace_bytes={workspace} is too small for this call; the smallest that will do "
+            f"is {smallest}"
+        )
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A call's workspace, divided up; and how many rows or columns of each kind fit in it."""
+
+    shape: Shape
+    limits: Limits
+    backend_bytes: int
+    free_bytes: int = 0  # for odds, tiles and accumulators
+    chunk: int = 0  # the most rows worth storing at a time
+    prunes: bool = False
+
+    @classmethod
+    def of(cls, shape: Shape, limits: Limits, workspace: int | None, prunes: bool) -> "Budget":
+        # The backend's quarter must hold one row's partial sums, and the rest a one-element tile.
+        smallest = shape.copies + 16 * shape.sum_size * max(shape.width, 16) + shape.vocab
+        _require_workspace(workspace, smallest)
+        growth = limits.chunk_odds // (limits.chunk * shape.vocab or 1)
+        chunk = limits.chunk * min(4, max(1, growth))
         if workspace is None:
-            single_pass = costs.accumulators + self.chunk * costs.working_row
-            workspace = costs.copies + max(limits.workspace, spares * limits.spare + single_pass)
-        self.spare = min(limits.spare, (workspace - costs.copies) // 4)
-        self.thins = thins and self.spare >= 64 * costs.vocab + 8 * costs.summed_row
-        self.room = workspace - costs.copies - (1 + self.thins) * self.spare
+            # Pruning gathers rows of the weight, into as much memory again as the backend has.
+            single_pass = shape.accumulators + chunk * shape.working_row
+            wanted = max(limits.workspace, (1 + prunes) * limits.backend_bytes + single_pass)
+            workspace = shape.copies + min(wanted, limits.most_workspace)
+        backend_bytes = min(limits.backend_bytes, (workspace - shape.copies) // 4)
+        prunes = prunes and backend_bytes >= 64 * shape.vocab + 8 * shape.summed_row
+        free_bytes = workspace - shape.copies - (1 + prunes) * backend_bytes
+        return cls(shape, limits, backend_bytes, free_bytes, chunk, prunes)
+
+    @classmethod
+    def for_logits(cls, shape: Shape, limits: Limits, workspace: int | None) -> "Budget":
+        """Logits that exist already are read in place, so only the backend needs memory."""
+        _require_workspace(workspace, 256)
+        return cls(shape, limits, min(limits.backend_bytes, workspace or limits.backend_bytes))
+
+    def _work(self, rows: int) -> int:
+        return rows * self.shape.vocab * self.shape.width
 
     def skipping_pays(self, rows: int) -> bool:
-        return rows * self.costs.vocab * self.costs.width >= self.limits.skip_work
+        return self._work(rows) >= self.limits.skip_work
 
-    def thinning_pays(self, rows: int) -> bool:
-        return self.thins and self.skipping_pays(rows)
+    def is_host_bound(self, rows: int) -> bool:
+        """Whether a chunk's first matmul ends before the host can have launched the objective."""
+        return self._work(rows) < _OBJECTIVE_SYNCS * self.limits.overlap_work and not self.prunes
+
+    def overlap_columns(self, rows: int) -> int:
+        """The rows of d weight to compute while the host waits to learn which tokens to skip."""
+        columns = min(self.limits.overlap_work // (rows * self.shape.width), self.shape.vocab // 4)
+        return _whole_tiles(columns) if self.skipping_pays(rows) and not self.prunes else 0
 
     @property
-    def most_thin_columns(self) -> int:
-        """Above this many, moving the kept columns costs more than it saves."""
-        return self.costs.vocab * 2 // 3
+    def most_kept_columns(self) -> int:
+        return int(self.shape.vocab * _MOST_KEPT_COLUMNS)
 
-    def thin_columns(self, element_size: int) -> int:
+    def pruned_slab(self, element_size: int) -> int:
         """How many kept rows of the weight, or of its gradient, to gather at a time."""
-        return _aligned((self.spare - 32 * self.costs.vocab) // (self.costs.width * element_size))
+        room = self.backend_bytes - 32 * self.shape.vocab  # the columns' masses and order
+        return _whole_tiles(room // (self.shape.width * element_size))
 
-    def lead(self, rows: int) -> int:
-        """The columns of d weight to compute while waiting to learn which rows to skip."""
-        columns = min(self.limits.lead_work // (rows * self.costs.width), self.costs.vocab // 4)
-        return _aligned(columns) if self.skipping_pays(rows) and not self.thins else 0
-
-    def outruns_host(self, rows: int) -> bool:
-        """Whether a chunk's first matmul ends before the host can have launched the objective."""
-        work = rows * self.costs.vocab * self.costs.width
-        return work < 12 * self.limits.lead_work and not self.thins
-
-    def early_jacobian(self, n: int) -> bool:
-        """Whether to save d logp / d hidden beside all odds, which keeps the device busy."""
-        return self.outruns_host(n) and 2 * n * self.costs.working_row <= self.room
-
-    def scoring_rows(self, stored_rows: int = 0) -> int:
+    def scoring_rows(self, kept_rows: int = 0) -> int:
         """Rows per chunk when odds are only summed. Their hidden states may need gathering."""
-        room = self.room - stored_rows * self.costs.stored_row
-        return max(1, min(4 * self.limits.chunk, room // self.costs.summed_row))
+        room = self.free_bytes - kept_rows * self.shape.stored_row
+        return max(1, min(4 * self.limits.chunk, room // self.shape.summed_row))
 
-    def _chunk(self, n: int, held: int) -> int | None:
-        fit = (self.room - held) // self.costs.working_row
+    def stored_rows(self, n: int, held: int, row_bytes: int) -> int | None:
+        """Rows per chunk of `n` beside `held` bytes, or None if too few fit to be worth it."""
+        fit = (self.free_bytes - held) // row_bytes
         if fit < min(n, self.limits.least_chunk):
             return None
         most = min(fit, self.chunk)
-        even = -(-n // -(-n // most))  # no short last chunk
-        return min(most, -(-even // 128) * 128)
-
-    def jacobian_rows(self, n: int) -> int | None:
-        """Rows per chunk if d logp / d hidden should be saved instead of odds."""
-        if n <= self.chunk and self.kept_rows(n) == n:
-            return None
-        return self._chunk(n, n * self.costs.summed_row)
-
-    def single_pass_rows(self, n: int, longest: int = 1) -> int | None:
-        """Rows per chunk of the single pass, or None if two passes are better or must do."""
-        costs = self.costs
-        # Keeping every row's odds needs no accumulators and is faster, so it may take a bit more.
-        peak = self.chunk * costs.stored_row + costs.accumulators
-        cheaper = n * costs.stored_row + costs.accumulators // 2 <= peak * 5 // 4
-        if cheaper and self.kept_rows(n) == n:
-            return None
-        rows = self._chunk(n, costs.accumulators)
-        if rows is None or longest * costs.working_row > self.room - costs.accumulators:
-            return None
-        return max(rows, longest)
+        even = _ceil_div(n, _ceil_div(n, most))  # no short last chunk
+        return min(most, _ceil_div(even, _TILE_ROWS) * _TILE_ROWS)
 
     def kept_rows(self, n: int) -> int:
-        """How many rows' odds the forward keeps for the backward."""
-        costs, side = self.costs, self.limits.tile
-        least = costs.tile(1, 1)
-        tile = max(least, min(self.room // 8, costs.tile(min(n, side), min(costs.vocab, side))))
-        if n * costs.stored_row + tile <= self.room:
+        """How many rows' odds a forward can keep for the backward."""
+        shape, side, free = self.shape, self.limits.tile, self.free_bytes
+        least = shape.tile(1, 1)
+        tile = max(least, min(free // 8, shape.tile(min(n, side), min(shape.vocab, side))))
+        if n * shape.stored_row + tile <= free:
             return n
-        # Each row that is not kept needs accumulators for d hidden instead.
-        free = self.room - tile - max(n * costs.summed_row * 4 // 3, least)
-        rows = free // costs.stored_row
+        # Each row that is not kept needs accumulators for d hidden instead, and `tiles` takes a
+        # joint tile only if these leave a quarter of its room.
+        rows = (free - tile - max(n * shape.summed_row * 4 // 3, least)) // shape.stored_row
         # A few kept rows save less than the accumulators that they force on d weight cost.
-        return _aligned(rows) if rows >= max(self.limits.least_chunk, n // 32) else 0
+        return _whole_tiles(rows) if rows >= max(self.limits.least_chunk, n // 32) else 0
 
     def hidden_rows(self, held: int) -> int:
         """Rows of d hidden to sum at a time from kept odds."""
-        return _aligned(max(1, (self.room - held) // self.costs.summed_row))
+        return _whole_tiles(max(1, (self.free_bytes - held) // self.shape.summed_row))
 
-    def tiles(self, backlog: Backlog, wanted: Wanted) -> Tiles:
+    def tiles(self, work: RecomputeWork) -> Tiles:
         """Of the tiles that fit, the one that passes over accumulators least often."""
-        costs, n = self.costs, max(backlog.rows, 1)
-        room = self.room - backlog.held + self.spare * costs.fused
-        left = room - backlog.rows * costs.summed_row
-        joint = wanted.hidden and wanted.head and left >= max(room // 4, costs.tile(1, 1))
-        room = left if joint else room
-        per_row = costs.width * costs.odds_size * backlog.gathered
-        per_row += costs.summed_row * (wanted.hidden and not joint)
+        shape, needs, n = self.shape, self.shape.needs_grad, max(work.rows, 1)
+        room = self.free_bytes - work.held + self.backend_bytes * shape.fused
+        left = room - work.rows * shape.summed_row
+        joint = needs.hidden and needs.head and left >= max(room // 4, shape.tile(1, 1))
+        room, odds_size = left if joint else room, shape.odds_dtype.itemsize
+        per_row = shape.width * odds_size * work.gathered
+        per_row += shape.summed_row * (needs.hidden and not joint)
         options = [(math.inf, 1, 1)]
         for halvings in range(n.bit_length() + 1):
-            rows = -(-n // (1 << halvings))
-            rows = min(n, -(-rows // 128) * 128) if rows > 128 else rows
-            summed = wanted.weight and not (backlog.direct and rows == n)
-            fit = (room - rows * per_row) // (rows * costs.odds_size + summed * costs.summed_row)
+            rows = _ceil_div(n, 1 << halvings)
+            rows = min(n, _ceil_div(rows, _TILE_ROWS) * _TILE_ROWS) if rows > _TILE_ROWS else rows
+            summed = needs.weight and not (work.direct and rows == n)
+            fit = (room - rows * per_row) // (rows * odds_size + summed * shape.summed_row)
             columns = min(fit, 2 * self.limits.tile**2 // max(rows, self.limits.tile // 2))
-            columns = costs.vocab if columns >= padded_width(costs.vocab) else _slab(columns)
+            columns = shape.vocab if columns >= padded_width(shape.vocab) else _slab(columns)
             if columns:
+                # Traffic per logit: a tile reads its slab of the weight and may add to that of
+                # d weight, which its rows share; and it reads and writes its rows of d hidden.
                 options.append(((1 + summed) / rows + 2 / columns, rows, columns))
         return Tiles(*min(options)[1:], joint)
 
 
-def _aligned(length: int) -> int:
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _whole_tiles(length: int) -> int:
     """Rounded down to whole matmul tiles, if it holds one."""
-    return length // 128 * 128 or length
+    return length // _TILE_ROWS * _TILE_ROWS or length
 
 
 def _slab(columns: int) -> int:
     """Rounded down so that slabs start on aligned addresses, and a tile's rows need no padding."""
     return max(0, columns // 256 * 256 or columns // 8 * 8)
+
+
+class KnownLoss(NamedTuple):
+    """What planning needs of a loss that can be evaluated during the forward."""
+
+    scope: str  # what one token's terms depend on: "token", "sequence" or "batch"
+    logp_only: bool  # no gradient is expected for the entropy; a wrong guess only costs time
+    # The rows at which sequences start, then their end; or None if chunks cannot follow them.
+    # It takes a host sync, so it is called only if the answer matters.
+    sequence_bounds: Callable[[], list[int] | None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a call's forward runs. It takes this many N x H x V matmuls, backward included:
+
+    sums_only     1      Odds are summed and dropped. A backward, if any, recomputes them all.
+    frozen_head   2      Each chunk's jacobian is saved, and the backward only scales its rows.
+    single_pass   3      Each chunk's odds, loss and gradients are formed at once.
+    kept_odds     3 to 5 The first chunk's odds are kept, and the backward recomputes the others.
+    """
+
+    kind: Literal["sums_only", "frozen_head", "single_pass", "kept_odds"]
+    reason: str
+    chunks: list[slice]
+    early_jacobian: bool = False  # form the first chunk's, to keep the GPU busy during the loss
+    overlap_columns: int = 0  # see `Budget.overlap_columns`
+
+    @property
+    def height(self) -> int:
+        return max(map(size, self.chunks), default=0)
+
+    def __str__(self) -> str:
+        rows = " + ".join(str(size(chunk)) for chunk in self.chunks) or "0"
+        early = ", with an early jacobian" if self.early_jacobian else ""
+        return f"{self.kind} over {rows} rows{early}: {self.reason}"
+
+
+def plan(budget: Budget, n: int, loss: KnownLoss | None = None) -> Schedule:
+    """The schedule for `n` live rows. Without `loss`, that is not known until the backward."""
+    schedule = _choose(budget, n, loss)
+    _log.debug("%s", schedule)
+    return schedule
+
+
+def _choose(budget: Budget, n: int, loss: KnownLoss | None) -> Schedule:
+    shape, needs = budget.shape, budget.shape.needs_grad
+    for applies, reason in (
+        (not (n and any(needs)), "no gradient is needed"),
+        (shape.odds_dtype == torch.float16, "fp16 lacks the range to store odds"),
+        (shape.support, "with a support, only the entropy spans the vocabulary"),
+    ):
+        if applies:
+            return Schedule("sums_only", reason, spans(n, budget.scoring_rows()))
+
+    kept, plain = budget.kept_rows(n), not (shape.extra_ids or shape.sharded)
+    chunks = _single_pass_chunks(budget, n, kept, loss)
+    if not isinstance(chunks, str):
+        height = max(map(size, chunks))
+        early = plain and needs.hidden and budget.is_host_bound(height)
+        reason = "the loss can be formed a chunk at a time"
+        early = early and loss is not None and loss.logp_only
+        return Schedule("single_pass", reason, chunks, early, budget.overlap_columns(height))
+
+    if plain and not needs.head and not (n <= budget.chunk and kept == n):
+        step = budget.stored_rows(n, n * shape.summed_row, shape.working_row)
+        if step is not None:
+            return Schedule("frozen_head", f"{chunks}, and only d hidden is needed", spans(n, step))
+
+    rest = spans(n, budget.scoring_rows(kept), start=kept)
+    if not kept:
+        return Schedule("sums_only", f"{chunks}, and too few odds fit to be worth keeping", rest)
+    early = plain and needs.hidden and budget.is_host_bound(n)
+    early = early and 2 * n * shape.working_row <= budget.free_bytes
+    return Schedule("kept_odds", chunks, [slice(0, kept), *rest], early)
+
+
+def _single_pass_chunks(
+    budget: Budget, n: int, kept: int, loss: KnownLoss | None
+) -> list[slice] | str:
+    """The chunks of the single pass, or why it is not taken."""
+    shape = budget.shape
+    if loss is None:
+        return "the loss is not known until the backward"
+    peak = budget.chunk * shape.stored_row + shape.accumulators
+    # d weight in 16 bits is half as large as its accumulators.
+    lighter = n * shape.stored_row + shape.accumulators // 2 <= peak * _KEPT_ODDS_ALLOWANCE
+    step = budget.stored_rows(n, shape.accumulators, shape.working_row)
+    for applies, reason in (
+        (loss.scope == "batch", "the objective needs the whole batch"),
+        (shape.sharded, "the ranks of the head must join their results first"),
+        (shape.fp16_hidden, "an fp16 d hidden would underflow before the loss scale arrives"),
+        (lighter and kept == n, "keeping all the odds is faster, in about as much memory"),
+    ):
+        if applies:
+            return reason
+    if step is None:
+        return "the workspace cannot hold a chunk beside the accumulators of d weight"
+    fit = (budget.free_bytes - shape.accumulators) // shape.working_row
+    return _cut(n, step, fit, loss)
+
+
+def _cut(n: int, step: int, fit: int, loss: KnownLoss) -> list[slice] | str:
+    """Chunks of about `step` rows and at most `fit` that the loss allows, or why there are none."""
+    if loss.scope == "token":
+        return spans(n, step)
+    if (bounds := loss.sequence_bounds()) is None:
+        return "chunks cannot follow these sequences"
+    sequences = list(itertools.pairwise(dict.fromkeys(bounds)))
+    if (longest := max(end - start for start, end in sequences)) > fit:
+        return "a sequence is longer than any chunk that fits"
+    cuts = [0]
+    for start, end in sequences:
+        if end - cuts[-1] > max(step, longest):
+            cuts.append(start)
+    return list(itertools.starmap(slice, itertools.pairwise([*cuts, n])))

@@ -1,11 +1,11 @@
 """The head's public records."""
 
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from torch import Tensor
 
-from policyhead._head.softmax import Scores
+from policyhead._head.softmax import RowOutputs
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.live import LiveIndex
 
@@ -37,7 +37,8 @@ class Head:
     vocab_size: int | None = None
     group: "collectives.ProcessGroup | None" = None
     vocab_start: int = 0
-    _compute: "Compute | None" = field(default=None, init=False, repr=False)
+    # What `patch(compute=...)` was given, for the calls on this head that bring none of their own.
+    _compute: "Compute | None" = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         checks.number("logit_scale", self.logit_scale, above=0)
@@ -110,8 +111,11 @@ class LogProbs:
     _unrestricted: bool = field(default=False, repr=False)  # known to have had no support
 
 
-def spread(live: LiveIndex, scores: Scores, restricted: bool, dropped: Tensor | None) -> LogProbs:
-    return LogProbs(*scores.map(live.spread), dropped_share=dropped, _unrestricted=not restricted)
+def as_logprobs(
+    live: LiveIndex, outputs: RowOutputs, has_support: bool, dropped_share: Tensor | None
+) -> LogProbs:
+    results = outputs.map(live.scatter)
+    return LogProbs(*results, dropped_share=dropped_share, _unrestricted=not has_support)
 
 
 _DEFAULT = Compute()
@@ -122,10 +126,3 @@ def checked_compute(compute: Compute | None) -> Compute:
         return _DEFAULT
     checks.instance("compute", compute, Compute)
     return compute
-
-
-def with_default_compute(head: Head, compute: Compute | None) -> Head:
-    """A head whose calls use `compute` unless they are given their own."""
-    bound = replace(head)
-    object.__setattr__(bound, "_compute", compute)
-    return bound

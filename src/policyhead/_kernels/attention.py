@@ -15,7 +15,7 @@ sum has a fixed order, in fp32.
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import INTERPRETED, LOG2E, capped, narrow
+from policyhead._kernels.elementwise import INTERPRETED, LOG2E, capped, round_to
 
 
 @triton.jit
@@ -26,7 +26,9 @@ def _load(source: tl.tensor, head: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store(out: tl.tensor, head: tl.tensor, first: tl.tensor, block: tl.tensor) -> None:
-    out.store([head, first, 0], narrow(block, out.dtype).reshape(1, block.shape[0], block.shape[1]))
+    out.store(
+        [head, first, 0], round_to(block, out.dtype).reshape(1, block.shape[0], block.shape[1])
+    )
 
 
 @triton.jit
@@ -115,7 +117,7 @@ def forward_kernel(
             odds, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(largest - higher)
             largest, total = higher, total * shrink + tl.sum(odds, 1)
             v = _load(value, head // GROUP, first)
-            mixed = _dot(narrow(odds, v.dtype), v, mixed * shrink[:, None])
+            mixed = _dot(round_to(odds, v.dtype), v, mixed * shrink[:, None])
     _store(out, head, tile * TILE, mixed / total[:, None])
     tl.store(normalisers + head * padded_length + rows, largest + tl.log2(total))
 
@@ -165,7 +167,7 @@ def query_grad_kernel(
             d_scores = p * (d_p - delta[:, None])
             if cap is not None:
                 d_scores *= slope
-            d_q = _dot(narrow(d_scores, k.dtype), k, d_q)
+            d_q = _dot(round_to(d_scores, k.dtype), k, d_q)
     _store(d_query, head, tile * TILE, d_q * scale)
 
 
@@ -217,11 +219,11 @@ def key_grad_kernel(
                 products, columns[None, :], rows[:, None], ends, positions, window, cap, masked
             )
             p = tl.exp2(scores * (scale * LOG2E) - normaliser[None, :])
-            d_v = _dot(narrow(p, grad.dtype), grad, d_v)
+            d_v = _dot(round_to(p, grad.dtype), grad, d_v)
             d_scores = p * (d_p - delta[None, :])
             if cap is not None:
                 d_scores *= slope
-            d_k = _dot(narrow(d_scores, q.dtype), q, d_k)
+            d_k = _dot(round_to(d_scores, q.dtype), q, d_k)
     if slot < 0:
         _store(d_key, key_head, tile * TILE, d_k * scale)
         _store(d_value, key_head, tile * TILE, d_v)

@@ -14,7 +14,7 @@ SAFE_SUM = tl.constexpr(operands.SAFE_SUM)
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter's own cast truncates.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import LOG2E, capped, finite, narrow, with_entropy
+from policyhead._kernels.elementwise import LOG2E, capped, finite, round_to, with_entropy
 
 ODDS = tl.constexpr(0)
 MAXIMA = tl.constexpr(1)
@@ -11,13 +11,13 @@ GRADS = tl.constexpr(2)
 
 # Slices of per-row vectors start anywhere, and their alignment must not cost a compilation.
 UNALIGNED = [
-    "targets", "scales", "shifts", "constants", "linears", "at_targets", "needs_mask", "parts",
+    "targets", "scales", "shifts", "constants", "linears", "at_targets", "needs_mask", "partials",
 ]  # fmt: skip
 _LEFT_OUT = tl.constexpr(-1e20)  # a logit with odds of 0; finite, so that 0 times it is 0
 
 
 @triton.jit
-def place(
+def tile_coords(
     tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Walk GROUP row tiles across the vocabulary together, so that they stay in L2."""
@@ -52,7 +52,7 @@ def load_rows(
 
 
 @triton.jit
-def finish(
+def apply_epilogue(
     raw: tl.tensor,
     per_row: tl.tuple,
     columns: tl.tensor,
@@ -67,18 +67,18 @@ def finish(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The tile to store, and two numbers per row. The compiler drops whichever is not used.
 
-    ODDS gives the odds, their sum and their moment. MAXIMA gives the largest logit as its first
-    number. GRADS gives the raw logits' gradient. `masked` is 1 if the tile may hold a target or
-    the vocabulary's end, else 0.
+    ODDS gives the odds, their sum and their weighted sum. MAXIMA gives the largest logit as its
+    first number. GRADS gives the raw logits' gradient. `masked` is 1 if the tile may hold a target
+    or the vocabulary's end, else 0.
     """
     target, scale, shift, constant, linear, at_target = per_row
     scale *= LOG2E
     if bias is not None:
         raw += tl.load(bias + tl.minimum(columns, v - 1)).to(tl.float32)[None, :]
     if ROUNDED:
-        raw = narrow(raw, DTYPE).to(tl.float32)
+        raw = round_to(raw, DTYPE).to(tl.float32)
     if cap is not None:
-        raw, slope = capped(raw, cap)
+        raw, cap_grad = capped(raw, cap)
     if EPILOGUE != GRADS:
         # Masking every tile would cost as much as all the rest of the epilogue. This loop runs
         # once or not at all: an `if` would be compiled to a select, and a mask that did not
@@ -102,13 +102,13 @@ def finish(
             x = finite(x)
         second = tl.sum(result * x, 1)
     if cap is not None:
-        result *= slope
-    return narrow(result, DTYPE), first, second
+        result *= cap_grad
+    return round_to(result, DTYPE), first, second
 
 
 @triton.jit
-def store_parts(
-    parts: tl.tensor,
+def store_partials(
+    partials: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     rows: tl.tensor,
@@ -117,7 +117,7 @@ def store_parts(
     tiles_n: tl.tensor,
     ENTROPY: tl.constexpr,
 ) -> None:
-    """`parts` is [1 + ENTROPY, column tiles, n]."""
-    tl.store(parts + j.to(tl.int64) * n + rows, first, rows < n)
+    """`partials` is [1 + ENTROPY, column tiles, n]."""
+    tl.store(partials + j.to(tl.int64) * n + rows, first, rows < n)
     if ENTROPY:
-        tl.store(parts + (tiles_n + j).to(tl.int64) * n + rows, second, rows < n)
+        tl.store(partials + (tiles_n + j).to(tl.int64) * n + rows, second, rows < n)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from policyhead._head import listed
+from policyhead._head import gathered
 from policyhead._runtime import checks, collectives
 
 
@@ -64,30 +64,35 @@ class Batch:
         ):
             if (value := getattr(self, name)) is not None:
                 checks.shaped(name, check(name, value, device), self.targets.shape)
-        listed.check_shapes(self.targets, self.support, self.extra_ids)
+        if self.support is not None or self.extra_ids is not None:
+            gathered.check_shapes(self.targets, self.support, self.extra_ids)
         if not (self.extras is None or isinstance(self.extras, Mapping)):
             raise TypeError(f"extras must map names to tensors, got {type(self.extras).__name__}")
-        for name, value in flexible(self).items():
-            if not is_per_token(self, name, checks.tensor(name, value, device)):
-                _check_per_sequence(self, name, value)
+        for name, value in per_sequence(self).items():
+            _check_per_sequence(self, name, value)
         collectives.check("group", self.group)
         collectives.check("context_group", self.context_group, local=False)
 
 
-def flexible(batch: Batch) -> dict[str, Tensor]:
-    """The tensors that may be per token or per sequence, by their names in messages."""
-    optional = {"advantages": batch.advantages, "policy_weights": batch.policy_weights}
-    named = {name: value for name, value in optional.items() if value is not None}
-    return named | {extra_name(key): value for key, value in (batch.extras or {}).items()}
+def per_sequence(batch: Batch) -> dict[str, Tensor]:
+    """Of the tensors that may be per token or per sequence, those that are not per token.
+
+    The keys are their names in messages. Only an extra may have more axes after the tokens'.
+    """
+    shape, device = batch.targets.shape, batch.targets.device
+    found = {}
+    for name in ("advantages", "policy_weights"):
+        value = getattr(batch, name)
+        if value is not None and checks.tensor(name, value, device).shape != shape:
+            found[name] = value
+    for key, value in (batch.extras or {}).items():
+        if checks.tensor(extra_name(key), value, device).shape[: len(shape)] != shape:
+            found[extra_name(key)] = value
+    return found
 
 
 def extra_name(key: str) -> str:
     return f"extras[{key!r}]"
-
-
-def is_per_token(batch: Batch, name: str, value: Tensor) -> bool:
-    shape = value.shape[: batch.targets.dim()] if name.startswith("extras") else value.shape
-    return shape == batch.targets.shape
 
 
 def _check_per_sequence(batch: Batch, name: str, value: Tensor) -> None:

@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from policyhead._loss.sequences import check_ids
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.live import DeviceChecks
 
@@ -36,14 +35,17 @@ def read(
     has_sequences = seq_ids is not None or mask.dim() == 2
     if seq_ids is not None:
         ids = checks.integers("seq_ids", seq_ids).cpu().long()
-        check_ids(device_checks, checks.shaped("seq_ids", ids, mask.shape, like="its mask"))
+        device_checks.order_by(checks.shaped("seq_ids", ids, mask.shape, like="its mask"))
         real = (torch.bincount(ids[ids >= 0]) > 0).tolist()
     elif mask.dim() == 2:
-        ids, real = torch.arange(len(mask))[:, None].expand(mask.shape), [True] * len(mask)
+        ids, real = (
+            torch.arange(len(mask), device="cpu")[:, None].expand(mask.shape),
+            [True] * len(mask),
+        )
     else:
-        ids, real = torch.zeros(mask.shape, dtype=torch.int64), [mask.numel() > 0]
+        ids, real = torch.zeros(mask.shape, dtype=torch.int64, device="cpu"), [mask.numel() > 0]
     live = device_checks.sync()
-    lengths = torch.bincount(live.take(ids), minlength=len(real)).tolist()
+    lengths = torch.bincount(live.gather(ids), minlength=len(real)).tolist()
     if num_sequences is not None:
         count = checks.count("num_sequences", num_sequences, at_least=0)
         if not has_sequences:
@@ -52,7 +54,7 @@ def read(
         if any(lengths[count:]) or (seq_ids is not None and len(real) > count):
             raise ValueError(
                 f"num_sequences is {count}, but the micro-batch has positions in sequence "
-                f"{len(real) - 1 if seq_ids is not None else live.take(ids).max()}"
+                f"{len(real) - 1 if seq_ids is not None else live.gather(ids).max()}"
             )
         lengths, real = _padded(lengths[:count], count), [True] * count
     prompts = None
@@ -69,9 +71,13 @@ def _padded(values: list[int], length: int) -> list[int]:
     return values + [0] * (length - len(values))
 
 
-def join_shards(batches: list[MicroBatch], context_group: "collectives.ProcessGroup") -> None:
+def join_shards(
+    batches: list[MicroBatch], context_group: "collectives.ProcessGroup", near: collectives.Device
+) -> None:
     """Make each sequence's length, and whether it counts, span the ranks that share it."""
-    everyone = collectives.gather([(batch.lengths, batch.real) for batch in batches], context_group)
+    everyone = collectives.gather(
+        [(batch.lengths, batch.real) for batch in batches], context_group, near
+    )
     if any(len(theirs) != len(batches) for theirs in everyone):
         raise ValueError(
             "the ranks of context_group must pass equally many masks, but passed "
@@ -107,7 +113,10 @@ def _prompt_lengths(batch: MicroBatch) -> list[tuple[int, int]]:
 
 
 def total(
-    batches: list[MicroBatch], group: "collectives.ProcessGroup | None", owner: bool
+    batches: list[MicroBatch],
+    group: "collectives.ProcessGroup | None",
+    owner: bool,
+    near: collectives.Device,
 ) -> Totals:
     """Of the ranks that share sequences, only the `owner` reports them."""
     mine = (
@@ -116,7 +125,9 @@ def total(
         sum(any(batch.real) for batch in batches),
         [entry for batch in batches for entry in _prompt_lengths(batch)],
     )
-    reports = [report for report in collectives.gather(mine if owner else None, group) if report]
+    reports = [
+        report for report in collectives.gather(mine if owner else None, group, near) if report
+    ]
     tokens, sequences, micro_batches, prompts = zip(*reports, strict=True)
     prompt_tokens: Counter[int] = Counter()
     for entries in prompts:

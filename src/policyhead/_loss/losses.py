@@ -1,22 +1,28 @@
 """`policy_loss` and `linear_policy_loss`."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from policyhead._head.api import scores_of, traced
-from policyhead._head.job import Call
-from policyhead._head.records import Compute, Head, LogProbs, spread
-from policyhead._head.request import Query
-from policyhead._head.single_pass import SinglePass
-from policyhead._head.softmax import Scores
-from policyhead._loss import chunked, early, evaluate
+from policyhead._head import execute
+from policyhead._head.api import logprobs_of
+from policyhead._head.plan import plan
+from policyhead._head.problem import as_head, check_args, prepare
+from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
+from policyhead._head.softmax import RowOutputs
 from policyhead._loss.batch import Batch
-from policyhead._loss.evaluate import Evaluation, LiveBatch
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, check_advantages
+from policyhead._loss.tokens import (
+    ChunkedLoss,
+    Evaluation,
+    TokenBatch,
+    checked_fields,
+    device_checks,
+    objective_grad,
+    private_graph,
+)
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager_unless_fullgraph
 
@@ -40,35 +46,32 @@ class LossOutput:
 
 
 def _output(
-    tokens: LiveBatch, result: Evaluation, scores: Scores, active: Tensor | None
+    tokens: TokenBatch,
+    dropped_share: Tensor | None,
+    result: Evaluation,
+    outputs: RowOutputs,
+    nonzero: Tensor | None,
 ) -> LossOutput:
     # Copies, since these may be the caller's own tensors, or ones that the backward reads.
-    scores = scores.map(lambda x: x.detach().clone())
-    logprobs = spread(tokens.live, scores, tokens.batch.support is not None, tokens.dropped)
-    return LossOutput(result.loss, logprobs, tokens.metrics(result.metrics, scores, active))
+    outputs = outputs.map(lambda x: x.detach().clone())
+    logprobs = as_logprobs(tokens.live, outputs, tokens.batch.support is not None, dropped_share)
+    return LossOutput(result.loss, logprobs, tokens.metrics(result.metrics, outputs, nonzero))
 
 
-def _whole(tokens: LiveBatch, scores: Scores) -> LossOutput:
-    """The loss of all live tokens at once, on the graph of `scores`."""
+def _whole_loss(tokens: TokenBatch, dropped: Tensor | None, outputs: RowOutputs) -> LossOutput:
+    """The loss of all live tokens at once, on the graph of `outputs`."""
+    if torch.compiler.is_compiling():  # no gradient can be formed early, so no `gradient_share`
+        return _output(tokens, dropped, tokens.evaluate(slice(None), outputs), outputs, None)
     # Fresh nodes, so that the early differentiation fires none of the caller's hooks.
-    scores, rows = scores.map(lambda x: x.view_as(x)), slice(0, len(scores.logp))
-    if not (torch.is_grad_enabled() and scores.logp.requires_grad):
-        return _output(tokens, tokens.evaluate(rows, scores), scores, None)
-    with early.private_graph():
-        result = tokens.evaluate(rows, scores)
-    active = early.differentiate(result.loss, scores).active()
+    outputs, rows = outputs.map(lambda x: x.view_as(x)), slice(0, len(outputs.logp))
+    if not (torch.is_grad_enabled() and outputs.logp.requires_grad):
+        return _output(tokens, dropped, tokens.evaluate(rows, outputs), outputs, None)
+    with private_graph():
+        result = tokens.evaluate(rows, outputs)
+    nonzero = objective_grad(result.loss, outputs).nonzero()
     if not result.loss.requires_grad:  # a constant: the backward must still reach the model
-        result = result._replace(loss=result.loss + scores.logp[:0].sum())
-    return _output(tokens, result, scores, active)
-
-
-def _traced(given: Scores, batch: Batch, objective: Objective, dtype: torch.dtype) -> LossOutput:
-    """No gradient can be formed early here, so `gradient_share` is not reported."""
-    from policyhead._loss.traced import TracedBatch
-
-    tokens = TracedBatch(batch, objective, dtype)
-    scores = given.map(lambda x: tokens.live.take(x).to(dtype))
-    return _output(tokens, tokens.evaluate(slice(None), scores), scores, None)
+        result = result._replace(loss=result.loss + outputs.logp[:0].sum())
+    return _output(tokens, dropped, result, outputs, nonzero)
 
 
 def _check(batch: Batch, objective: Objective) -> None:
@@ -77,9 +80,8 @@ def _check(batch: Batch, objective: Objective) -> None:
     check_advantages(objective, batch.advantages)
 
 
-def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> Scores:
+def _given(given: LogProbs, batch: Batch, objective: Objective) -> RowOutputs:
     """Checked, and in the shape of the targets."""
-    given = logprobs if isinstance(logprobs, LogProbs) else LogProbs(logprobs)
     device, shape = batch.targets.device, batch.targets.shape
     checks.shaped("logprobs", checks.floats("logprobs", given.logp, device), shape)
     if given.entropy is not None:
@@ -104,7 +106,7 @@ def _given(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective) -> S
                 f"this {what}, but logprobs has none; pass {option} to linear_logprobs or "
                 "token_logprobs"
             )
-    return Scores(given.logp, given.entropy, given.extra_logp)
+    return RowOutputs(given.logp, given.entropy, given.extra_logp)
 
 
 @eager_unless_fullgraph
@@ -118,16 +120,18 @@ def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective)
         objective: from `policyhead.objectives`, or your own.
     """
     _check(batch, objective)
+    logprobs = logprobs if isinstance(logprobs, LogProbs) else LogProbs(logprobs)
     given = _given(logprobs, batch, objective)
     dtype = checks.accum_dtype(given.logp.dtype)
     if torch.compiler.is_compiling():
-        return _traced(given, batch, objective, dtype)
-    device_checks = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
-    live = evaluate.finish(batch.seq_ids, device_checks)
-    tokens = LiveBatch(
-        batch, objective, device_checks, live, dtype, getattr(logprobs, "dropped_share", None)
-    )
-    return _whole(tokens, given.map(lambda x: live.take(x).to(dtype)))
+        from policyhead._loss import traced
+
+        tokens = traced.token_batch(batch, objective, dtype)
+    else:
+        tokens = TokenBatch(batch, objective, device_checks(*checked_fields(batch)).sync(), dtype)
+    outputs = given.map(lambda x: tokens.live.gather(x).to(dtype))
+    out = _whole_loss(tokens, logprobs.dropped_share, outputs)
+    return out if logprobs.aux_loss is None else replace(out, aux_loss=logprobs.aux_loss)
 
 
 @eager_unless_fullgraph
@@ -143,8 +147,8 @@ def linear_policy_loss(
 ) -> LossOutput:
     """`policy_loss(linear_logprobs(...), ...)`, up to rounding, in three matmuls.
 
-    Where the objective's scope allows, the gradients are formed here, a chunk of tokens at a time,
-    and `backward` only scales them. So evaluate under `torch.no_grad()`.
+    For thousands of tokens and an objective of token or sequence scope, the gradients are formed
+    here, a chunk at a time, and `backward` only scales them. So evaluate under `torch.no_grad()`.
 
     Args:
         hidden: `[..., H]`. Row t scores `batch.targets[t]`.
@@ -158,18 +162,21 @@ def linear_policy_loss(
     checks.flag("entropy", entropy)
     _check(batch, objective)
     entropy = entropy or objective.needs_entropy
-    query = Query(batch.targets, batch.mask, temperature, entropy, batch.support, batch.extra_ids)
-    call = Call(hidden, head, query, compute)
+    args = check_args(
+        hidden, as_head(head), batch.targets, batch.mask, temperature, entropy, batch.support,
+        batch.extra_ids, compute,
+    )  # fmt: skip
     if torch.compiler.is_compiling():
-        return policy_loss(traced(call), batch, objective)
-    device_checks = evaluate.census_of(batch.targets, batch.mask, batch.seq_ids)
-    job = call.job(device_checks, functools.partial(evaluate.finish, batch.seq_ids))
-    tokens = LiveBatch(batch, objective, device_checks, job.live, job.scales.dtype, job.dropped)
-    cuts = chunked.cut(job, hidden, tokens)
-    if cuts is None:
-        return _whole(tokens, scores_of(call, job))
-    work, chunks = SinglePass(job, cuts, not objective.needs_entropy), chunked.Chunks(tokens)
-    work.run(*call.inputs, chunks)
-    result, scores, active = chunks.joined()
-    result = result._replace(loss=work.attach(result.loss, *call.inputs))
-    return _output(tokens, result, scores, active)
+        return policy_loss(logprobs_of(args), batch, objective)
+    problem = prepare(args, device_checks(*checked_fields(batch)))  # the host sync
+    tokens = TokenBatch(batch, objective, problem.live, problem.scales.dtype)
+    schedule = plan(problem.budget, len(problem.live), tokens.known_loss())
+    if schedule.kind != "single_pass":  # the head runs first, and autograd brings it the gradient
+        outputs = execute.score(problem, args.inputs, schedule)
+        return _whole_loss(tokens, problem.dropped_share, outputs)
+    # The head calls the objective for each chunk and forms its gradients there and then.
+    loss = ChunkedLoss(tokens)
+    work = execute.SinglePass(problem, schedule, args.inputs, loss.differentiate)
+    result, outputs, nonzero = loss.joined()
+    result = result._replace(loss=work.attach(result.loss, args.inputs))
+    return _output(tokens, problem.dropped_share, result, outputs, nonzero)

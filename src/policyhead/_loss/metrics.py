@@ -87,10 +87,10 @@ class Metrics(Mapping[str, Tensor]):
         The ranks may hold different names, or none.
         """
         mine = [(name, float(value), tokens) for name, (value, tokens) in self._tallies.items()]
-        total = Metrics()
-        for theirs in collectives.gather(
-            mine, collectives.resolve(group, "whose metrics are merged")
-        ):
+        near = next((value.device for value, _ in self._tallies.values()), None)
+        ranks, total = collectives.resolve(group, "whose metrics are merged"), Metrics()
+        for theirs in collectives.gather(mine, ranks, near):
             for name, value, tokens in theirs:
-                total._add(name, _Tally(torch.tensor(value, dtype=torch.float64), tokens))
+                on_host = torch.tensor(value, dtype=torch.float64, device="cpu")
+                total._add(name, _Tally(on_host, tokens))
         return total

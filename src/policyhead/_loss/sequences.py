@@ -9,17 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from policyhead._runtime import checks, collectives
-from policyhead._runtime.live import DeviceChecks
-
-
-def check_ids(device_checks: DeviceChecks, seq_ids: Tensor) -> None:
-    rule = "seq_ids must be 0, 1, 2, ... at live positions (-1 is for positions in no sequence)"
-    device_checks.reject(seq_ids < 0, seq_ids, rule)
 
 
 class Sequences:
-    def __init__(self, ids: Tensor, count: int, group: "collectives.ProcessGroup | None") -> None:
-        """`ids` holds each live token's sequence, in rising order and below `count`."""
+    def __init__(
+        self, ids: Tensor, count: int | None, group: "collectives.ProcessGroup | None"
+    ) -> None:
+        """`ids` holds each live token's sequence, in rising order and below `count`, if known."""
         self.ids, self.count, self.group = ids, count, group
 
     def part(self, rows: slice) -> "Sequences":
@@ -36,8 +32,11 @@ class Sequences:
 
     @cached_property
     def offsets(self) -> Tensor:
+        count = self.count
+        if count is None:
+            count = int(self.ids[-1]) + 1 if len(self.ids) else 0  # a host sync
         # A rank may hold no token of the last sequences, yet must join their sums.
-        count = max(collectives.gather(self.count, self.group))
+        count = max(collectives.gather(count, self.group, self.ids.device))
         return torch.searchsorted(self.ids, torch.arange(count + 1, device=self.ids.device))
 
     @cached_property

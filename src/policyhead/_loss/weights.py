@@ -158,9 +158,11 @@ def loss_weights(
         raise ValueError(f"reduction={reduction!r} needs seq_ids, unless every mask is 2-D")
     if prompt_ids is not None and any(b.prompts is None and any(b.real) for b in batches):
         raise ValueError("prompt_ids must hold a tensor for every micro-batch that has sequences")
+    near = listed[0].device if listed else None
     if context_group is not None:
-        counting.join_shards(batches, context_group)
-    totals = counting.total(batches, ranks, context_group is None or context_group.rank() == 0)
+        counting.join_shards(batches, context_group, near)
+    owner = context_group is None or context_group.rank() == 0
+    totals = counting.total(batches, ranks, owner, near)
     count: float = rule.count(totals)
     if denominator is not None:
         if isinstance(denominator, Tensor) and denominator.numel() == 1:

@@ -181,7 +181,9 @@ class _TakeRows(torch.autograd.Function):
         ones = grad.new_ones(len(grad), dtype=checks.float64_if_supported(device))
         out = grad.new_empty(ctx.height, grad.shape[1])
         with working_on(device):
-            backends.create(name, limits_for(device).spare).sum_rows(grad, order, ones, starts, out)
+            backends.create(name, limits_for(device).backend_bytes).sum_rows(
+                grad, order, ones, starts, out
+            )
         return out, None, None
 
 

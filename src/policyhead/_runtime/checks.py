@@ -1,4 +1,4 @@
-"""Argument checks that need no tensor's values. Each error names the argument."""
+"""Argument checks that never wait for a device. Each error names the argument."""
 
 import math
 import numbers
@@ -99,6 +99,16 @@ def choice(name: str, value: object, options: Collection[str | None]) -> None:
 def instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a policyhead.{kind.__name__}, got {type(value).__name__}")
+
+
+def marks_unknown(logp: Tensor) -> Tensor:
+    """Servers report an unknown log-probability as -9999, which 16 bits round to within these."""
+    return logp.clamp(-10000, -9984) == logp
+
+
+def unknown_logp_rule(name: str) -> str:
+    remedy = "give NaN there" if name == "sampler_logp" else "mask that token"
+    return f"must not be a server's mark for an unknown log-probability ({remedy})"
 
 
 def float64_if_supported(device: torch.device) -> torch.dtype:

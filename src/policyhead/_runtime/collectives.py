@@ -10,6 +10,7 @@ from torch import Tensor
 
 ProcessGroup: TypeAlias = "dist.ProcessGroup"
 Group: TypeAlias = "dist.ProcessGroup | Literal['local'] | None"
+Device: TypeAlias = torch.device | None
 
 
 def check(name: str, group: object, *, local: bool = True) -> None:
@@ -39,11 +40,13 @@ def resolve(group: Group, purpose: str) -> "ProcessGroup | None":
     return None if group is None or isinstance(group, str) else group
 
 
-def gather_vectors(vector: Tensor, group: "ProcessGroup | None") -> list[Tensor]:
+def gather_vectors(
+    vector: Tensor, group: "ProcessGroup | None", near: Device = None
+) -> list[Tensor]:
     """Every rank's vector, of any length, in rank order. Two collectives."""
     if group is None or group.size() == 1:
         return [vector]
-    device = _device_for(group)
+    device = _device_for(group, near or vector.device)
     lengths = [torch.empty(1, dtype=torch.int64, device=device) for _ in range(group.size())]
     dist.all_gather(lengths, torch.tensor([len(vector)], device=device), group)
     counts = torch.cat(lengths).tolist()
@@ -53,30 +56,31 @@ def gather_vectors(vector: Tensor, group: "ProcessGroup | None") -> list[Tensor]
     return [part[:count].to(vector.device) for part, count in zip(everyone, counts, strict=True)]
 
 
-def _device_for(group: ProcessGroup) -> torch.device:
+def _device_for(group: ProcessGroup, near: torch.device) -> torch.device:
+    """The group's own GPU, or else that of the data: a rank need not have set its current one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or "gloo" in str(dist.get_backend(group)):
         return torch.device("cpu")
-    return accelerator
+    return group.bound_device_id or (near if near.type == accelerator.type else accelerator)
 
 
-def gather(value: Any, group: "ProcessGroup | None") -> list[Any]:
-    """Every rank's JSON value. `all_gather_object` would need NumPy."""
+def gather(value: Any, group: "ProcessGroup | None", near: Device = None) -> list[Any]:
+    """Every rank's JSON value, about data on the device `near`. `all_gather_object` needs NumPy."""
     if group is None or group.size() == 1:
         return [value]
-    return [json.loads(part) for part in _gather_bytes(json.dumps(value).encode(), group)]
+    return [json.loads(part) for part in _gather_bytes(json.dumps(value).encode(), group, near)]
 
 
-def gather_tensors(nest: Any, group: "ProcessGroup") -> list[Any]:
+def gather_tensors(nest: Any, group: "ProcessGroup", near: Device) -> list[Any]:
     """Every rank's dict or list of host tensors, in one exchange however many they are."""
     file = io.BytesIO()
     torch.save(nest, file)
-    parts = _gather_bytes(file.getvalue(), group)
+    parts = _gather_bytes(file.getvalue(), group, near)
     return [torch.load(io.BytesIO(part), weights_only=True) for part in parts]
 
 
-def _gather_bytes(mine: bytes, group: "ProcessGroup") -> list[bytearray]:
-    parts = gather_vectors(torch.frombuffer(bytearray(mine), dtype=torch.uint8), group)
+def _gather_bytes(mine: bytes, group: "ProcessGroup", near: Device) -> list[bytearray]:
+    parts = gather_vectors(torch.frombuffer(bytearray(mine), dtype=torch.uint8), group, near)
     everyone = [bytearray(len(part)) for part in parts]
     for buffer, part in zip(everyone, parts, strict=True):
         torch.frombuffer(buffer, dtype=torch.uint8).copy_(part)
@@ -87,6 +91,6 @@ def summed(tensor: Tensor, group: "ProcessGroup | None") -> Tensor:
     """The sum of every rank's tensor."""
     if group is None or group.size() == 1:
         return tensor
-    total = tensor.to(_device_for(group), copy=True)
+    total = tensor.to(_device_for(group, tensor.device), copy=True)
     dist.all_reduce(total, group=group)
     return total.to(tensor.device)

@@ -1,7 +1,6 @@
 """Finds a call's live tokens and checks their values, in one read from the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -13,39 +12,44 @@ from policyhead._runtime.operands import Partition
 IGNORE_INDEX = -100
 
 
-@dataclass(frozen=True)
 class LiveIndex:
     """The live tokens of a batch, in the order in which they are worked on."""
 
-    shape: torch.Size  # of the batch's token tensors
-    device: torch.device
-    chosen: Tensor | None  # their flat positions; None if all are live and in their own place
-    ids: Tensor | None = None  # their token ids, if the census has gathered them
+    def __init__(
+        self,
+        shape: torch.Size,
+        device: torch.device,
+        positions: Tensor | None,
+        ids: Tensor | None = None,
+    ) -> None:
+        """`positions` are flat; None means that all tokens are live and in their own place."""
+        self.shape, self.device = shape, device  # of the batch's token tensors
+        self.dense, self._positions = positions is None, positions
+        self.ids = ids  # the live token ids, if the check of their range has gathered them
+        self.sequence_count: int | None = None  # if there are `seq_ids` and the host has read them
 
     def __len__(self) -> int:
-        return self.shape.numel() if self.chosen is None else self.chosen.shape[0]
+        return self.shape.numel() if self._positions is None else self._positions.shape[0]
 
     @property
-    def dense(self) -> bool:
-        return self.chosen is None
+    def positions(self) -> Tensor:
+        if self._positions is None:  # by hand, since Dynamo cannot trace a cached property
+            self._positions = torch.arange(len(self), device=self.device)
+        return self._positions
 
-    @cached_property
-    def index(self) -> Tensor:
-        return torch.arange(len(self), device=self.device) if self.chosen is None else self.chosen
-
-    def take(self, values: Tensor) -> Tensor:
+    def gather(self, values: Tensor) -> Tensor:
         """`[*shape, ...]` to `[live, ...]`."""
         flat = values.reshape(self.shape.numel(), *values.shape[len(self.shape) :])
         # Autograd cannot save a tensor that was made under inference_mode, but can save a copy.
         if self.dense and not flat.is_inference():
             return flat
-        return flat.index_select(0, self.index)
+        return flat.index_select(0, self.positions)
 
-    def spread(self, values: Tensor) -> Tensor:
+    def scatter(self, values: Tensor) -> Tensor:
         """`[live, ...]` to `[*shape, ...]`, with 0 where masked."""
         if not self.dense:
             zeros = values.new_zeros(self.shape.numel(), *values.shape[1:])
-            values = zeros.index_copy(0, self.index, values)
+            values = zeros.index_copy(0, self.positions, values)
         return values.reshape((*self.shape, *values.shape[1:]))
 
 
@@ -55,10 +59,9 @@ class DeviceChecks:
     def __init__(self, mask: Tensor, name: str = "mask") -> None:
         self._given, self._name = mask, name
         self._rules: list[tuple[Tensor, Tensor, str]] = []
-        self._questions: dict[str, Tensor] = {}
         self._ids: tuple[Tensor, int, str] | None = None
         self._partition: Callable[[Tensor, Tensor, int], Partition] | None = None
-        self.answers: dict[str, int] = {}
+        self._seq_ids: Tensor | None = None
 
     @cached_property
     def mask(self) -> Tensor:
@@ -68,17 +71,12 @@ class DeviceChecks:
     def of(cls, targets: Tensor, mask: Tensor | None) -> "DeviceChecks":
         if mask is None:
             return cls(targets.long() != IGNORE_INDEX)
-        return cls(
-            checks.shaped("mask", checks.tensor("mask", mask, targets.device), targets.shape)
-        )
+        mask = checks.tensor("mask", mask, targets.device)
+        return cls(checks.shaped("mask", mask, targets.shape))
 
     def reject(self, wrong: Tensor, values: Tensor, rule: str) -> None:
-        """Raise from `finish` if `wrong` is set at a live token."""
+        """Have `sync` raise if `wrong` is set at a live token."""
         self._rules.append((wrong & self.mask, values, rule))
-
-    def fetch(self, name: str, integer: Tensor) -> None:
-        """Have `finish` put this scalar in `answers`."""
-        self._questions[name] = integer
 
     def require_ids(
         self,
@@ -90,6 +88,33 @@ class DeviceChecks:
         """Live `ids` must lie in `[0, vocab)`. A backend's `partition` checks that faster."""
         self._ids, self._partition = (ids, vocab, rule), partition
 
+    def order_by(self, seq_ids: Tensor) -> None:
+        """Have `sync` count the sequences, and put each one's tokens together."""
+        rule = "seq_ids must be 0, 1, 2, ... at live positions (-1 is for positions in no sequence)"
+        self.reject(seq_ids < 0, seq_ids, rule)
+        self._seq_ids = seq_ids if seq_ids.numel() else None
+
+    def sync(self) -> LiveIndex:
+        """Wait for the device, since the count sizes the work and a wrong id must raise."""
+        shape, device, total = self._given.shape, self._given.device, self._given.numel()
+        ids, faults = None, 1
+        if self._partition is not None and self._ids is not None and total:
+            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1])
+            (count, faults), (sequences, unordered) = self._read(found.numbers)
+            positions, ids = found.order[:count], found.ids[:count]
+        if faults:  # the fast way does not say what is wrong, or there is none
+            self._add_own_rules()
+            (count,), (sequences, unordered) = self._read(self.mask.sum().view(1))
+            if count < total or unordered:
+                positions = _nonzero(self.mask.reshape(-1), count)
+        if unordered and self._seq_ids is not None:
+            positions = positions[self._seq_ids.reshape(-1)[positions].argsort(stable=True)]
+            live = LiveIndex(shape, device, positions)
+        else:
+            live = LiveIndex(shape, device, None if count == total else positions, ids)
+        live.sequence_count = sequences
+        return live
+
     def _add_own_rules(self) -> None:
         others, self._rules = self._rules, []
         if self._given.dtype != torch.bool:
@@ -99,42 +124,32 @@ class DeviceChecks:
             self.reject(ids.long().clamp(0, vocab - 1) != ids, ids, rule)
         self._rules += others
 
-    def _read(self, first: Tensor) -> list[int]:
-        """The count in `first`, and any faults after it, which take precedence over the rules."""
-        numbers = [first]
+    def _read(self, counts: Tensor) -> tuple[list[int], list[int]]:
+        """Read `counts`, and the numbers of sequences and of tokens out of their order.
+
+        `counts` holds the live tokens, and perhaps the faults of their ids and mask. A broken rule
+        raises, unless there are such faults, which may be its cause.
+        """
+        numbers = [counts]
         if self._rules:
             sets = torch.stack([wrong for wrong, _, _ in self._rules])
             numbers.append(sets.reshape(len(sets), self._given.numel()).sum(1))
-        if self._questions:
-            numbers.append(torch.stack(list(self._questions.values())))
-        # The call's one host sync: the count sizes the work, and a wrong id must raise.
-        values = (torch.cat(numbers) if len(numbers) > 1 else first).tolist()
-        own, rest = values[: first.shape[0]], values[first.shape[0] :]
-        for (wrong, found, rule), faults in zip(self._rules, rest, strict=False):
-            if faults and not any(own[1:]):
+        if self._seq_ids is not None:
+            ids = torch.where(self.mask, self._seq_ids.long(), -1).reshape(-1)
+            highest = ids.cummax(0).values
+            numbers.append(torch.stack([highest[-1] + 1, ((highest != ids) & (ids >= 0)).sum()]))
+        values = (torch.cat(numbers) if len(numbers) > 1 else counts).tolist()
+        own, rest = values[: counts.shape[0]], values[counts.shape[0] :]
+        for (wrong, found, rule), broken in zip(self._rules, rest, strict=False):
+            if broken and not any(own[1:]):
                 where = tuple(wrong.nonzero()[0].tolist())
                 raise ValueError(f"{rule}; found {found[where].tolist()} at position {where}")
-        self.answers = dict(zip(self._questions, rest[len(self._rules) :], strict=True))
-        return own
+        return own, rest[len(self._rules) :] or [0, 0]
 
-    def sync(self) -> LiveIndex:
-        shape, device, total = self._given.shape, self._given.device, self._given.numel()
-        if self._partition is not None and self._ids is not None and total:
-            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1])
-            count, faults = self._read(found.numbers)
-            if not faults:  # otherwise, the rules below say what is wrong
-                if count == total:
-                    return LiveIndex(shape, device, None, found.ids)
-                return LiveIndex(shape, device, found.order[:count], found.ids[:count])
-        self._add_own_rules()
-        (count,) = self._read(self.mask.sum().view(1))
-        if count == total:
-            chosen = None
-        elif self.mask.is_cuda:
-            chosen = torch.nonzero_static(self.mask.reshape(-1), size=count)[:, 0]
-        else:
-            chosen = self.mask.reshape(-1).nonzero()[:, 0]
-        return LiveIndex(shape, device, chosen)
+
+def _nonzero(flags: Tensor, count: int) -> Tensor:
+    """On a GPU, plain `nonzero` would wait for the device again."""
+    return (torch.nonzero_static(flags, size=count) if flags.is_cuda else flags.nonzero())[:, 0]
 
 
 class AsyncScalar:

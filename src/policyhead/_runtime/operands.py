@@ -1,7 +1,7 @@
 """The records that the schedules hand to a backend, and get back.
 
 A raw logit is ``a = hidden . weight + bias``. The final one is ``z = scale * a``, or
-``z = scale * cap * tanh(a / cap)`` under a soft cap.
+``z = scale * cap * tanh(a / cap)`` under a soft cap. `_head/softmax.py` derives the method.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from torch import Tensor
 # A row whose odds sum to more than this (logp < -44) is shifted by its maximum instead of its
 # target. That leaves half of fp32's exponent range for the gradient that is divided by the sum.
 SAFE_SUM = 2.0**64
+# This stands in for an exponent of -inf. Its odds are 0 too, but 0 times it is not NaN.
+LOWEST_EXPONENT = -1e4
 
 
 class VocabOperand(NamedTuple):
@@ -51,9 +53,9 @@ class SoftmaxStats(NamedTuple):
     """A row's softmax in four numbers. With ``x = z - scale * shift``, the odds are ``exp(x)``."""
 
     shift: Tensor  # the target's logit or the row's maximum, before the scale
-    gap: Tensor  # x at the target, never above 0
-    others: Tensor  # the sum of exp(x), target left out
-    moment: Tensor  # the sum of x * exp(x), target left out; 0 unless entropy was asked for
+    target_exponent: Tensor  # x at the target, never above 0
+    odds_sum: Tensor  # the sum of exp(x), target left out
+    weighted_odds_sum: Tensor  # the same sum of x * exp(x); 0 unless the entropy was asked for
 
     def part(self, rows: slice | Tensor) -> "SoftmaxStats":
         return SoftmaxStats(*(vector[rows] for vector in self))
@@ -78,6 +80,22 @@ class LogitGradCoefs(NamedTuple):
     def part(self, rows: slice | Tensor) -> "LogitGradCoefs":
         linear = None if self.linear is None else self.linear[rows]
         return LogitGradCoefs(self.constant[rows], linear, self.target[rows])
+
+    def gradient(self, odds: Tensor, x: Tensor, targets: Tensor) -> Tensor:
+        """The formula above, on a tile of odds and their exponents. It writes over both."""
+        if self.linear is None:
+            odds *= self.constant[:, None]
+        else:
+            odds *= x.mul_(self.linear[:, None]).add_(self.constant[:, None])
+        put_in_rows(odds, targets, self.target)
+        return odds
+
+
+def put_in_rows(tile: Tensor, columns: Tensor, values: Tensor | float) -> None:
+    """Set one entry in each row whose column lies in the tile."""
+    nearest = columns.clamp(0, tile.shape[1] - 1)[:, None]
+    entries = torch.where(nearest[:, 0] == columns, values, tile.gather(1, nearest)[:, 0])
+    tile.scatter_(1, nearest, entries[:, None])
 
 
 class Partition(NamedTuple):

@@ -7,7 +7,7 @@ from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
 from policyhead._trainers import trl_step
 from policyhead.integrations import _layers, _layout, _model, _trl
-from policyhead.integrations._finish import Unservable
+from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._sharing import Sharing
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def _patch_model(
     if _trl.has_fused_head(model):  # it belongs to a TRL trainer, which makes only fused calls
         try:
             forward.fused = _trl.read_contract(model)
-        except Unservable as reason:
+        except UnsupportedModel as reason:
             _trl.warn([str(reason)], stacklevel=3)
 
 
@@ -76,16 +76,16 @@ def _patch_trainer(
     for wrapped in _models(trainer):
         try:
             if (model := _layers.unwrapped(wrapped)) is None:
-                raise Unservable(f"a {type(wrapped).__name__} is not a Hugging Face model")
+                raise UnsupportedModel(f"a {type(wrapped).__name__} is not a Hugging Face model")
             if packing and by_step and _trl.predates_fused_head():
                 if getattr(trainer, "loss_type", None) == "luspo":
-                    raise Unservable("before TRL 1.15, its luspo loss reads the padding")
+                    raise UnsupportedModel("before TRL 1.15, its luspo loss reads the padding")
                 continue  # all goes through the trainer's own methods
             fused = _trl.read_contract(model)
             forward = _model.patch(model, compute)
             forward.fused, compute = fused, forward.compute
             forward.sharing = _trl.sharing_for(trainer, packing) if packing else None
-        except Unservable as reason:
+        except UnsupportedModel as reason:
             reasons.append(str(reason))
     if reasons:
         _trl.warn(reasons, stacklevel=3)
@@ -134,7 +134,7 @@ def patch(
     model = _model_in(trainer_or_model)
     try:
         _patch_model(model, compute, packing)
-    except Unservable as reason:
+    except UnsupportedModel as reason:
         raise _model.refusal(model, reason) from reason.__cause__
     return trainer_or_model
 

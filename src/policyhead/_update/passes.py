@@ -24,7 +24,7 @@ from policyhead._update import table as tables
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.table import ID_LISTS
 from policyhead.integrations import _accumulation, _layers, _layout, _model
-from policyhead.integrations._finish import Unservable
+from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._packed import Runner
 from policyhead.integrations._trial import ordinary_ids
 
@@ -54,7 +54,7 @@ def _causal_model(wrapper: object) -> Any:
         )
     try:
         _layers.head_of(model)
-    except Unservable as reason:
+    except UnsupportedModel as reason:
         raise _model.refusal(model, reason) from None
     return model
 
@@ -92,16 +92,17 @@ class Passes:
             (1, 0) if self.group is None else (self.group.size(), self.group.rank())
         )
 
+        self._near = next(model.parameters()).device  # where the ranks exchange
         self.require_equal(packing=self.packing, temperature=self.temperature, entropy=entropy)
 
-        self.table = table = tables.gathered(rollouts._table, self.group)
+        self.table = table = tables.gathered(rollouts._table, self.group, self._near)
         first = sum(table.rank_sizes[: self.rank])
         self.own = slice(first, first + len(rollouts))
         self.layout = layout = _layout.layout_of(wrapper, model, self.group)
         self.positions = _layout.Positions.of(model)
         inputs = _layers.token_embedding(model).num_embeddings
         table.check_against(inputs, layout.outputs, self.positions.table)
-        self.runner = Runner(wrapper, model, self.compute, layout.finish, layout.recurrent)
+        self.runner = Runner(wrapper, model, self.compute, layout.transform, layout.recurrent)
         self._regimes = [self.positions.regime(length) for length in table.lengths.tolist()]
 
         self._dropped: Tensor | None = None
@@ -116,7 +117,8 @@ class Passes:
 
     def require_equal(self, **settings: object) -> None:
         """Or the ranks would make different plans, and run some rollouts twice and others never."""
-        everyone = collectives.gather({name: repr(x) for name, x in settings.items()}, self.group)
+        mine = {name: repr(x) for name, x in settings.items()}
+        everyone = collectives.gather(mine, self.group, self._near)
         for name in settings:
             if len(values := dict.fromkeys(theirs[name] for theirs in everyone)) > 1:
                 raise ValueError(

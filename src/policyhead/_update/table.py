@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._packing.packs import ranges
-from policyhead._runtime import collectives
+from policyhead._runtime import checks, collectives
 
 ID_LISTS = ("support", "extra_ids")
-# Servers report a log-probability that they do not know as -9999, which bf16 rounds to this.
-_UNKNOWN_LOGP = -9984
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +98,8 @@ class Table:
                 wrong = values.isinf() if name == "sampler_logp" else ~values.isfinite()
                 self._forbid_values(name, values, wrong & self.live, "must be finite")
             if name in ("old_logp", "ref_logp", "sampler_logp"):
-                rule = "that is a server's mark for an unknown value, not a log-probability. "
-                rule += "Give NaN there" if name == "sampler_logp" else "Mask that token"
-                self._forbid_values(name, values, (values <= _UNKNOWN_LOGP) & self.live, rule)
+                unknown = checks.marks_unknown(values) & self.live
+                self._forbid_values(name, values, unknown, checks.unknown_logp_rule(name))
         if "support" in self.columns:
             absent = (self.columns["support"] != self.targets[:, None]).all(1) & self.live
             rule = "its support lacks that id, so the sampler could not have drawn it"
@@ -131,12 +128,14 @@ class Table:
             self._refuse(int(self.lengths.argmax()), fault)
 
 
-def gathered(mine: Table, group: "collectives.ProcessGroup | None") -> Table:
+def gathered(
+    mine: Table, group: "collectives.ProcessGroup | None", near: collectives.Device
+) -> Table:
     """The rollouts of all ranks in rank order, off any graph that `extras` are on."""
     tables = [mine]
     if group is not None and group.size() > 1:
         nest = {field.name: getattr(mine, field.name) for field in fields(mine)}
-        tables = [Table(**theirs) for theirs in collectives.gather_tensors(nest, group)]
+        tables = [Table(**theirs) for theirs in collectives.gather_tensors(nest, group, near)]
     filled = [table for table in tables if len(table)] or tables[:1]
 
     def optional_fields(table: Table) -> list[str]:

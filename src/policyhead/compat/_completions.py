@@ -8,14 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead._backends import interface as backends
-from policyhead._head import softmax
 from policyhead._head.api import token_logprobs
 from policyhead._head.records import Compute
+from policyhead._loss.static import PaddedLoss, StaticLoss, StaticScores
 from policyhead._runtime import checks
 from policyhead._runtime.live import DeviceChecks
-from policyhead._runtime.operands import SoftmaxStats
-from policyhead.compat._fused import Fused, Loss, Scored, faulty
 
 
 def scored_shape(logits: Tensor) -> torch.Size:
@@ -61,10 +58,8 @@ class Completions:
         ids = checks.integers(names[0], self.per_token(names[0], ids))
         self.mask = None if mask is None else self.per_token(names[1], mask)
         self._values = _Values(ids, self.mask, logits.shape[2], names)
-        scale, self._scored = 1 / checks.number("temperature", temperature, above=0), None
-        fused = backends.choose("auto", self.device, logits.dtype) == "triton"
-        if fused and logits.is_contiguous() and self.shape.numel():
-            self._scored = Scored.of(logits, ids, self.mask, scale)
+        scale = 1 / checks.number("temperature", temperature, above=0)
+        self._scored = StaticScores.of(logits, ids, self.mask, scale)
 
     def per_token(self, name: str, value: Tensor) -> Tensor:
         return checks.shaped(name, checks.tensor(name, value, self.device), self.shape, "[B, T]")
@@ -96,20 +91,16 @@ class Completions:
             return scores.logp[:, :-1].contiguous()
         if self._recording:
             return self.results(_Logp(), [], overwrite)[0]
-        sums = SoftmaxStats(*self._scored.table[1:5].unbind())
-        logp = softmax.scores(sums, False)[0]
-        if faulty(sums):  # the call's one host sync
-            self._values.check()
-        return logp
+        return self._scored.logp(self._values.check)
 
     def results(
-        self, loss: Loss, inputs: Sequence[Tensor], overwrite: bool, fusable: bool = True
+        self, loss: PaddedLoss, inputs: Sequence[Tensor], overwrite: bool, fusable: bool = True
     ) -> Sequence[Tensor]:
-        """`fusable` says that the loss keeps to `Loss`'s rule on what its results depend on."""
+        """`fusable` says that the loss keeps to `PaddedLoss`'s rule for its results."""
         if self._scored is None or not fusable:
             constants = [x.detach().to(self.dtype) for x in inputs]
             return loss(self.logp(overwrite), self.live, constants)
-        return Fused.apply(
+        return StaticLoss.apply(
             self.logits, self._scored, loss, inputs, overwrite, self._values.check, self._recording
         )
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from policyhead import objectives
-from policyhead._loss.objective import Objective, Reduction, Terms, Tokens, terms_of
+from policyhead._loss.objective import Objective, Reduction, Terms, Tokens, loss_of, terms_of
+from policyhead._loss.static import padded_terms
 from policyhead._runtime import checks, collectives
 from policyhead.objectives._clipped import Clipped
 from policyhead.objectives._modified import Modifier, reporting
@@ -173,3 +175,31 @@ def divisors(
     else:
         count = live.new_full((), rows, dtype=dtype)
     return count.clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A `PaddedLoss`: the loss, the KL if there is one, and the clips; per token or reduced."""
+
+    objective: Objective
+    names: tuple[str, ...]  # of the inputs: fields of `Batch`, and perhaps "divisors"
+    reduce: bool
+    differentiable: int = 1
+
+    def __call__(self, logp: Tensor, live: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        fields = dict(zip(self.names, inputs, strict=True))
+        by = fields.pop("divisors", None)
+        terms = padded_terms(self.objective, logp, live, fields)
+        loss = loss_of(terms)
+        metrics = {"clip_fraction": torch.zeros_like(loss), **(terms.metrics or {})}
+        names = [name for name in ("kl", "clip_fraction") if name in metrics]
+        reports = [metrics[name].detach().to(loss.dtype).view(live.shape) for name in names]
+        loss = loss.view(live.shape)
+        if not self.reduce:
+            return [loss, *reports]
+        reduction = self.objective.reduction
+        by = (
+            divisors(reduction, live, loss.dtype, None, None) if by is None else by.where(live, 1.0)
+        )
+        count = live.sum().clamp(min=1)
+        return [(loss / by).sum(), *(report.sum() / count for report in reports)]

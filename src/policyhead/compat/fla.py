@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from policyhead._loss.aggregate import ratio_clip_aggregate
+from policyhead._loss.ratio_clip import ratio_clip_aggregate
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager
 from policyhead.advantages import group_relative

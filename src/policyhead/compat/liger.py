@@ -15,7 +15,6 @@ from policyhead._runtime.torch_modes import eager
 from policyhead.compat import _liger_losses as losses
 from policyhead.compat._arguments import renaming
 from policyhead.compat._completions import Completions, last_columns
-from policyhead.compat._padded import PaddedLoss
 
 __all__ = [
     "LigerFusedLinearGRPOFunction",
@@ -339,7 +338,7 @@ def triton_grpo_loss(
             objective.reduction, given.live, given.dtype, max_completion_length, num_items_in_batch
         ).expand(given.shape)
     fusable = bool(reduce) or objective.scope == "token"
-    padded = PaddedLoss(objective, tuple(inputs), bool(reduce))
+    padded = losses.Padded(objective, tuple(inputs), bool(reduce))
     loss, *reports = given.results(padded, list(inputs.values()), bool(inplace), fusable)
     return (loss, reports) if reduce else (loss, reports[0] if beta else None, reports[-1])
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Head
-from policyhead._loss import aggregate
+from policyhead._loss import ratio_clip
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.torch_modes import eager
 from policyhead.advantages import group_relative
@@ -71,7 +71,7 @@ def _groups(
         if count % size:
             raise ValueError(f"samples_per_prompt={size} does not divide the {count} rewards")
         return size
-    listed = checks.integers("group_boundaries", torch.as_tensor(boundaries))
+    listed = checks.integers("group_boundaries", torch.as_tensor(boundaries, device="cpu"))
     offsets = listed.tolist() if listed.dim() == 1 else []
     sizes = [end - start for start, end in itertools.pairwise(offsets)]
     if not sizes or min(sizes) < 1 or (offsets[0], offsets[-1]) != (0, count):
@@ -145,7 +145,7 @@ def apply(
     clip_eps, beta = checks.number("clip_eps", clip_eps, at_least=0), checks.number("beta", beta)
     with renaming(attention_mask="completion_mask"):
         ratio, kl = ratio_kl(policy_logits, ref_logits, action_ids, completion_mask, old_logps)
-    return aggregate.ratio_clip_aggregate(
+    return ratio_clip.ratio_clip_aggregate(
         ratio,
         advantages.to(ratio.dtype).to(ratio.device, non_blocking=ratio.is_cuda),
         completion_mask,
@@ -276,7 +276,7 @@ def ratio_clip_aggregate(
     if checks.number("clip_low", clip_low) >= 1:
         raise ValueError(f"clip_low must be below 1, got {clip_low}")
     coef = checks.number("penalty_coef", penalty_coef)
-    return aggregate.ratio_clip_aggregate(
+    return ratio_clip.ratio_clip_aggregate(
         ratio,
         advantages,
         mask,

@@ -7,24 +7,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from policyhead._head.records import Compute, Head, with_default_compute
+from policyhead._head.records import Compute, Head
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager
-from policyhead.integrations import _detour, _finish, _layers, _outputs
-from policyhead.integrations._finish import Finish, Unservable
+from policyhead.integrations import _finish, _hook_bridge, _layers, _outputs
+from policyhead.integrations._finish import LogitTransform, UnsupportedModel
 
 Fn = Callable[[Tensor, Head], Any]
 
 
-class HeadCall:
+class HeadInterceptor:
     """One forward's worth of state."""
 
     is_head_call = True
     # `installed` binds this object as a method, and whoever inspects a method expects a name.
     __name__ = "forward"
 
-    def __init__(self, fn: Fn, finish: Finish, compute: Compute | None) -> None:
-        self.fn, self.finish, self.compute = fn, finish, compute
+    def __init__(self, fn: Fn, transform: LogitTransform, compute: Compute | None) -> None:
+        self.fn, self.transform, self.compute = fn, transform, compute
         self.results: list[Any] = []
         self.tensor_parallel = self.running = False
 
@@ -60,45 +60,49 @@ class HeadCall:
         self.running = False
         _outputs.check(result)
         self.results.append(result)
-        stand_in = _detour.fork(_finish.ramp(layer.out_features, hidden.device), result)
+        stand_in = _hook_bridge.fork(
+            _finish.probe_logits(layer.out_features, hidden.device), result
+        )
         return stand_in if mesh is None else DTensor.from_local(stand_in, mesh, everywhere)
 
     def _head(self, layer: nn.Linear) -> Head:
         weight: Any = layer.weight
         if len(weight) != layer.out_features:
-            raise Unservable(
+            raise UnsupportedModel(
                 f"its head's weight has {len(weight)} of {layer.out_features} rows inside the "
                 "head's own call. Call a sharded model through its outermost wrapper"
             )
         group = None
         if self.tensor_parallel and checks.is_dtensor(weight):
             if weight.device_mesh.ndim != 1 or not weight.placements[0].is_shard(0):
-                raise Unservable(
+                raise UnsupportedModel(
                     f"its head is placed as {tuple(weight.placements)}; make it column-wise "
                     "parallel, over a mesh of one dimension"
                 )
             group = weight.device_mesh.get_group()
-        scale, softcap, vocab = self.finish
-        head = Head(
+        scale, softcap, vocab = self.transform
+        return Head(
             weight,
             bias=layer.bias,
             logit_scale=scale,
             softcap=softcap,
             vocab_size=vocab if vocab < layer.out_features else None,
             group=group,
+            _compute=self.compute,
         )
-        return with_default_compute(head, self.compute)
 
     @eager
-    def collect(self, stand_in: Any, expected: Finish | None) -> Any:
+    def collect(self, stand_in: Any, expected: LogitTransform | None) -> Any:
         """`fn`'s result, given what has become of the head's output, and what should have."""
         if len(self.results) != 1:
-            raise Unservable(f"its forward called its head {len(self.results)} times, not once")
+            raise UnsupportedModel(
+                f"its forward called its head {len(self.results)} times, not once"
+            )
         if checks.is_dtensor(stand_in):
             stand_in = stand_in.full_tensor()
         if self.tensor_parallel:
             stand_in = stand_in.clone()  # a gather stays pending until its result is read
-        left_in_shards = self.tensor_parallel and stand_in.shape[-1] < self.finish.vocab_size
+        left_in_shards = self.tensor_parallel and stand_in.shape[-1] < self.transform.vocab_size
         if expected is not None and not left_in_shards:
             expected.confirm(stand_in)  # a host sync
-        return _detour.join(stand_in, self.results.pop())
+        return _hook_bridge.join(stand_in, self.results.pop())

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from policyhead._runtime import checks
-from policyhead.integrations._finish import Unservable
+from policyhead.integrations._finish import UnsupportedModel
 
 # A wrapper's module, its class, and the attribute that holds what it wraps.
 _WRAPPERS = (
@@ -65,10 +65,10 @@ def unwrapped(value: object) -> Any:
 
 def head_of(model: Any) -> nn.Module:
     if getattr(model.config, "is_encoder_decoder", False):
-        raise Unservable("it is an encoder-decoder model, not a causal one")
+        raise UnsupportedModel("it is an encoder-decoder model, not a causal one")
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Module):
-        raise Unservable("it has no language-model head; load it with AutoModelForCausalLM")
+        raise UnsupportedModel("it has no language-model head; load it with AutoModelForCausalLM")
     return head
 
 
@@ -118,12 +118,12 @@ def _is_linear(forward: object) -> bool:
 def _check_plain(layer: nn.Module) -> None:
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
     if kind.startswith("peft."):
-        raise Unservable(
+        raise UnsupportedModel(
             f"its head carries an adapter ({kind}), which the head's weight does not show. Take "
             "the head out of target_modules; to train it, list it in modules_to_save"
         )
     if type(layer).forward is not nn.Linear.forward:
-        raise Unservable(
+        raise UnsupportedModel(
             f"its head is a {kind}, not a plain torch.nn.Linear. If it is quantised, leave the "
             "head out of the quantisation"
         )
@@ -131,12 +131,14 @@ def _check_plain(layer: nn.Module) -> None:
     if getattr(own, "is_head_call", False):
         raise RuntimeError(BUSY)
     if not (own is None or _is_linear(own) or is_cut_by_transformers(layer)):
-        raise Unservable(f"its head's forward was replaced by {own!r}; remove the replacement")
+        raise UnsupportedModel(
+            f"its head's forward was replaced by {own!r}; remove the replacement"
+        )
     # Not `layer.weight`, which makes ZeRO-3 gather it.
     for weight in dict.values(layer._parameters):
         plain = type(weight) in (Tensor, nn.Parameter) or checks.is_dtensor(weight)
         if weight is not None and not (plain and _is_wide_float(weight)):
-            raise Unservable(
+            raise UnsupportedModel(
                 f"its head is quantised ({type(weight).__name__} of {weight.dtype}); leave the "
                 "head out of the quantisation"
             )

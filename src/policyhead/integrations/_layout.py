@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from policyhead._head.records import Compute
 from policyhead._runtime import collectives
 from policyhead.integrations import _accumulation, _layers, _model, _probe, _recurrent
-from policyhead.integrations._finish import Finish, Unservable
+from policyhead.integrations._finish import LogitTransform, UnsupportedModel
 from policyhead.integrations._packed import Runner, own_attention
 from policyhead.integrations._router import RouterLoss
 from policyhead.integrations._trial import Trial
@@ -49,7 +49,7 @@ class Layout:
     kind: Kind
     reason: str  # why it is not the tree
     share: bool  # False if equal tokens get different results
-    finish: Finish | None
+    transform: LogitTransform | None
     recurrent: bool
     own_attention_is_fast: bool  # on rows that need no mask
     router: RouterLoss | None
@@ -133,7 +133,7 @@ def _confirmed_router(trial: Trial, router: RouterLoss | None, outputs: Any) -> 
 
 
 def _examine(runner: Runner, adapters: list[Any]) -> Layout:
-    """Raises Unservable if `runner` has a finish that the model does not bear out."""
+    """Raises UnsupportedModel if `runner` has a transform that the model does not bear out."""
     model, device = runner.model, runner.wrapper.device
     if getattr(model.config, "attention_type", None) == "block_sparse":  # BigBird
         raise ValueError("block-sparse attention is not causal; set attention_type='original_full'")
@@ -153,11 +153,11 @@ def _examine(runner: Runner, adapters: list[Any]) -> Layout:
         kind="alone" if not_rows else "rows" if not_tree else "tree",
         reason=not_rows or not_tree or "",
         share=not (is_random or not_rows),
-        finish=runner.finish,
+        transform=runner.transform,
         recurrent=recurrent,
         own_attention_is_fast=not (trial.has_window or "eager" in own_attention(model)),
         router=router,
-        outputs=alone.states.shape[1] if runner.finish is None else runner.finish.vocab_size,
+        outputs=alone.states.shape[1] if runner.transform is None else runner.transform.vocab_size,
         device=alone.states.device,
         dtype=alone.states.dtype,
     )
@@ -222,9 +222,9 @@ def layout_of(wrapper: Any, model: Any, group: "collectives.ProcessGroup | None"
         return memory.layouts[state]
     notes = []
     try:
-        finish = _probe.measure(model, head, _layers.linear_layers(head)[0])
-        layout = _examine(Runner(wrapper, model, _PLAIN, finish), adapters)
-    except Unservable as reason:
+        transform = _probe.measure(model, head, _layers.linear_layers(head)[0])
+        layout = _examine(Runner(wrapper, model, _PLAIN, transform), adapters)
+    except UnsupportedModel as reason:
         notes.append(f"forms all its logits, which takes more time and memory: {reason}")
         layout = _examine(Runner(wrapper, model, _PLAIN, None), adapters)
     finally:

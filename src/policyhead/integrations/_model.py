@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from policyhead._head.records import Compute
 from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _outputs, _probe
-from policyhead.integrations._finish import Finish, Unservable
-from policyhead.integrations._head_call import Fn, HeadCall
+from policyhead.integrations._finish import LogitTransform, UnsupportedModel
+from policyhead.integrations._head_call import Fn, HeadInterceptor
 
-# The model's attribute that lists its `Forward`s. There are several only if another library hid
-# one inside its own forward and the model was patched again.
+# The model's attribute that lists its `PatchedForward`s. There are several only if another library
+# hid one inside its own forward and the model was patched again.
 _FORWARDS = "_policyhead_forwards"
 
 
-class Forward:
+class PatchedForward:
     """Looks like a bound method, but is an object, so that a model still copies and pickles."""
 
     # A `Sharing`, for the calls that are answered here. The default serves older pickles.
@@ -31,8 +31,8 @@ class Forward:
         self.without_autocast = vars(model).get("_original_forward")  # Accelerate's
         self.active = True
         self.compute: Compute | None = None
-        self.fused: Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any] | None = None
-        self._measured: tuple[object, Finish] | None = None
+        self.fused: Callable[[PatchedForward, tuple[Any, ...], dict[str, Any]], Any] | None = None
+        self._measured: tuple[object, LogitTransform] | None = None
         self._confirmed = False
 
     @property
@@ -81,14 +81,14 @@ class Forward:
             )
         try:
             result, outputs = self.run(fn, args, kwargs)
-        except Unservable as reason:
+        except UnsupportedModel as reason:
             raise refusal(self.model, reason) from reason.__cause__
         if isinstance(aux_loss := getattr(outputs, "aux_loss", None), Tensor):
             result = _outputs.with_aux_loss(result, aux_loss)
-        return _outputs.visible(result)
+        return _outputs.as_deepspeed_output(result)
 
     @eager
-    def examine(self) -> tuple[list[nn.Linear], Finish]:
+    def examine(self) -> tuple[list[nn.Linear], LogitTransform]:
         """On every call, since PEFT, resizing and wrappers change the head after patching."""
         head = _layers.head_of(self.model)
         layers = _layers.linear_layers(head)
@@ -105,17 +105,20 @@ class Forward:
 
         `read` flags the hidden states that `fn` reads, if that is known.
         """
-        layers, finish = self.examine()
+        layers, transform = self.examine()
         kwargs = kwargs | {"return_dict": True}
         if kwargs.get("use_cache") is None:
             kwargs["use_cache"] = False  # nobody could get at the cache
-        call = HeadCall(fn, finish, self.compute)
+        call = HeadInterceptor(fn, transform, self.compute)
         shared = self.sharing and self.sharing.installed(self.model, self.compute, read)
         with call.installed(layers), shared or contextlib.nullcontext():
             outputs = self.inner(*args, **kwargs)
-        result = call.collect(outputs.logits, None if self._confirmed else finish)
+        result = call.collect(outputs.logits, None if self._confirmed else transform)
         self._confirmed = True
         return result, outputs
+
+
+Forward = PatchedForward  # its name in the pickles of format 1
 
 
 def numbers(model: Any) -> list[tuple[str, float]]:
@@ -124,7 +127,7 @@ def numbers(model: Any) -> list[tuple[str, float]]:
     return [item for x in holders for item in vars(x).items() if type(item[1]) in (int, float)]
 
 
-def refusal(model: Any, reason: Unservable) -> ValueError:
+def refusal(model: Any, reason: UnsupportedModel) -> ValueError:
     return ValueError(
         f"policyhead cannot serve this {type(model).__name__}: {reason}. token_logprobs takes the "
         "logits of any model"
@@ -138,17 +141,17 @@ def decorators(forward: object) -> Iterator[Any]:
         forward = getattr(forward, "__wrapped__", None)
 
 
-def installed(model: Any) -> Forward | None:
+def installed(model: Any) -> PatchedForward | None:
     for forward in decorators(vars(model).get("forward")):
         if (index := getattr(forward, "policyhead_index", None)) is not None:
             return vars(model)[_FORWARDS][index]
     return None
 
 
-def patch(model: Any, compute: Compute | None) -> Forward:
-    forwards: list[Forward] = vars(model).get(_FORWARDS, [])
+def patch(model: Any, compute: Compute | None) -> PatchedForward:
+    forwards: list[PatchedForward] = vars(model).get(_FORWARDS, [])
     known = installed(model)
-    forward = known or Forward(model, len(forwards))
+    forward = known or PatchedForward(model, len(forwards))
     forward.examine()
     if known is None:
         forward.compute = forwards[-1].compute if forwards else None
@@ -160,7 +163,7 @@ def patch(model: Any, compute: Compute | None) -> Forward:
 
 
 def unpatch(model: Any) -> None:
-    forwards: list[Forward] = vars(model).get(_FORWARDS, [])
+    forwards: list[PatchedForward] = vars(model).get(_FORWARDS, [])
     # One that lies under another library's decorator has to stay, and only passes calls on.
     for forward in forwards:
         forward.active, forward.compute, forward.fused, forward.sharing = False, None, None, None

@@ -84,7 +84,7 @@ def _map_records(change: Callable[[Any], Any], result: Any) -> Any:
     return pytree.tree_map(lambda x: change(x) if _is_record(x) else x, result, is_leaf=_is_record)
 
 
-def visible(result: Any) -> Any:
+def as_deepspeed_output(result: Any) -> Any:
     """DeepSpeed looks only into tuples, lists and dicts. Finding nothing, it gives no gradients."""
     if "deepspeed.runtime.engine" not in sys.modules:
         return result
@@ -104,7 +104,7 @@ def _register(record: type[Any], twin: type[Any]) -> None:
         return record(**dict(zip(names, values, strict=True)))
 
     pytree.register_pytree_node(record, flatten, rebuild)
-    pytree.register_pytree_node(twin, flatten, lambda *parts: visible(rebuild(*parts)))
+    pytree.register_pytree_node(twin, flatten, lambda *parts: as_deepspeed_output(rebuild(*parts)))
 
 
 _register(LogProbs, _LogProbs)

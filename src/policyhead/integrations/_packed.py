@@ -14,8 +14,8 @@ from policyhead._packing.attention import tree_attention
 from policyhead._packing.packs import Pack, Tree
 from policyhead._runtime.operands import AttentionRules, upload
 from policyhead.integrations import _layers, _recurrent
-from policyhead.integrations._finish import Finish
-from policyhead.integrations._head_call import HeadCall
+from policyhead.integrations._finish import LogitTransform
+from policyhead.integrations._head_call import HeadInterceptor
 
 # Takes `[rows, width, H]` hidden states and the head, or logits and None.
 Fn = Callable[[Tensor, Head | None], Any]
@@ -129,9 +129,8 @@ class Runner:
     wrapper: Any  # what the caller passed
     model: Any  # the `PreTrainedModel` inside it
     compute: Compute
-    finish: (
-        Finish | None
-    )  # None to take the model's first output: its logits, or a backbone's states
+    # None takes the model's first output as it is: its logits, or a backbone's states.
+    transform: LogitTransform | None
     recurrent: bool = False  # it has layers that `_recurrent.py` must wrap
 
     @contextlib.contextmanager
@@ -178,10 +177,10 @@ class Runner:
             return fn(states if states.shape[1] == width else states[:, -width:], head)
 
         with _without_autocast_cache():
-            if self.finish is None:
+            if self.transform is None:
                 outputs = wrapper(**inputs)
                 return on_own_tokens(outputs[0], None), outputs
-            call = HeadCall(on_own_tokens, self.finish, self.compute)
+            call = HeadInterceptor(on_own_tokens, self.transform, self.compute)
             with call.installed(_layers.linear_layers(_layers.head_of(self.model))):
                 outputs = wrapper(**inputs)
-        return call.collect(outputs.logits, self.finish if confirm else None), outputs
+        return call.collect(outputs.logits, self.transform if confirm else None), outputs

@@ -1,4 +1,4 @@
-"""Finds out a model's `Finish`: its scale, soft cap and real vocabulary.
+"""Finds out a model's `LogitTransform`: its scale, soft cap and real vocabulary.
 
 Configs name these in many ways, and one name divides in one model and multiplies in the next. So we
 measure: the model's own `forward` runs with a head that returns known logits. No weight is read,
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from policyhead.integrations._finish import Finish, Unservable, ramp
+from policyhead.integrations._finish import LogitTransform, UnsupportedModel, probe_logits
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 
@@ -55,7 +55,7 @@ class _Probe:
 
     def answer(self, module: nn.Module, first: object) -> Any:
         if self.head_calls:
-            raise Unservable(f"it runs a {type(module).__name__} after its head")
+            raise UnsupportedModel(f"it runs a {type(module).__name__} after its head")
         if module is self.head:
             self.head_calls += 1
             unchanged = isinstance(first, Tensor) and bool((first == 1).all())
@@ -83,13 +83,13 @@ class _Stub:
 
 def measure(
     model: nn.Module, head: nn.Module, layer: nn.Linear, replaced: Callable[..., Any] | None = None
-) -> Finish:
+) -> LogitTransform:
     """`head` is the module that `model` calls, and `layer` the linear layer in it.
 
     `replaced` is the class's own forward, if another has taken its place that hands the backbone's
     output straight to the head.
     """
-    known = ramp(layer.out_features, "cpu").double()
+    known = probe_logits(layer.out_features, "cpu").double()
     logits = torch.cat([known, torch.full_like(known, _TINY), torch.full_like(known, _HUGE)], 1)
     probe = _Probe(head, layer.in_features, logits)
     ids = torch.zeros(logits.shape[:2], dtype=torch.long, device="cpu")
@@ -97,19 +97,19 @@ def measure(
         with torch.no_grad():
             twin, forward = probe.twin(model), replaced or type(model).forward
             final = forward(twin, input_ids=ids, use_cache=False, return_dict=True).logits
-    except Unservable:
+    except UnsupportedModel:
         raise
     except Exception as error:
-        raise Unservable(
+        raise UnsupportedModel(
             f"its forward could not be traced from token ids to logits ({error!r})"
         ) from error
     if not probe.head_calls or final.shape[:-1] != ids.shape:
-        raise Unservable("its forward does not get one row of logits per token from its head")
+        raise UnsupportedModel("its forward does not get one row of logits per token from its head")
     if replaced and not probe.follows_backbone:
-        raise Unservable("it changes its hidden states between its backbone and its head")
+        raise UnsupportedModel("it changes its hidden states between its backbone and its head")
     # The slope at 0, less float64's rounding; and the value far out.
     scale, limit = float(f"{final[0, 1, 0] / _TINY:.12g}"), float(final[0, 2, 0])
     capped = limit < scale * _HUGE / 2
-    finish = Finish(scale, limit if capped else None, final.shape[-1])
-    finish.check(final[:, :1], 1e-5)
-    return finish
+    transform = LogitTransform(scale, limit if capped else None, final.shape[-1])
+    transform.check(final[:, :1], 1e-5)
+    return transform

@@ -17,7 +17,7 @@ from policyhead._head.records import Head, LogProbs
 from policyhead._packing.plan import Packing
 from policyhead._runtime.live import IGNORE_INDEX
 from policyhead.integrations import _model
-from policyhead.integrations._finish import Unservable
+from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._sharing import Sharing
 from policyhead.integrations._trl_statistics import STATISTICS, statistics
 
@@ -58,17 +58,17 @@ class FusedHead:
     statistics: frozenset[str] = frozenset()
 
     def __call__(
-        self, forward: _model.Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, forward: _model.PatchedForward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         try:
             return self._answer(forward, args, kwargs)
-        except Unservable as reason:
+        except UnsupportedModel as reason:
             forward.fused = None
             warn([str(reason)], stacklevel=2)
         return forward.inner(*args, **kwargs)
 
     def _answer(
-        self, forward: _model.Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, forward: _model.PatchedForward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         inputs = {name: x for name, x in kwargs.items() if name not in _KEYWORDS}
         inputs["use_cache"] = False
@@ -84,7 +84,7 @@ class FusedHead:
 
         def score(hidden: Tensor, head: Head) -> tuple[LogProbs, dict[str, Tensor]]:
             if self.statistics and (head.group is not None or support is not None):
-                raise Unservable(
+                raise UnsupportedModel(
                     f"its trainer asks a sharded or restricted head for {min(self.statistics)}"
                 )
             hidden, device = hidden[:, :-1] if shift else hidden, hidden.device
@@ -138,7 +138,7 @@ def _router_logits(model: Any) -> Iterator[list[Tensor]]:
 
     def take(module: Any, args: Any, outputs: Any) -> Any:
         if not hasattr(outputs, "router_logits"):
-            raise Unservable("its backbone's output leaves out the router's logits")
+            raise UnsupportedModel("its backbone's output leaves out the router's logits")
         found.extend(outputs.router_logits or ())
         return type(outputs)(**{name: x for name, x in outputs.items() if name != "router_logits"})
 
@@ -184,7 +184,7 @@ def has_fused_head(model: Any) -> bool:
 def read_contract(model: Any) -> FusedHead:
     """The options come from TRL's forward itself, so they are the ones that it would use."""
     if (function := _trls_forward(model)) is None:
-        raise Unservable(
+        raise UnsupportedModel(
             "the model's forward is not the one that TRL's add_fused_lm_head installs. Either this "
             "TRL is not one that policyhead knows (1.15 to 1.20), or something has replaced that "
             "forward"
@@ -202,10 +202,10 @@ def read_contract(model: Any) -> FusedHead:
         | (_FIELDS - fields)
     )
     if changes:
-        raise Unservable(f"this TRL's fused head differs from 1.20's in {sorted(changes)}")
+        raise UnsupportedModel(f"this TRL's fused head differs from 1.20's in {sorted(changes)}")
     asked = frozenset(options["outputs"]) - {"log_probs", "entropy"}
     if unknown := asked - STATISTICS:
-        raise Unservable(f"the trainer asks its head for {sorted(unknown)}")
+        raise UnsupportedModel(f"the trainer asks its head for {sorted(unknown)}")
     return FusedHead(
         temperature=options["temperature"],
         in_fp32=options["cast_lm_head_to_fp32"],

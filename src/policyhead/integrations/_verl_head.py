@@ -17,8 +17,8 @@ from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head, LogProbs
 from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _probe
-from policyhead.integrations._finish import Finish, Unservable
-from policyhead.integrations._head_call import Fn, HeadCall
+from policyhead.integrations._finish import LogitTransform, UnsupportedModel
+from policyhead.integrations._head_call import Fn, HeadInterceptor
 from policyhead.integrations._sharing import Sharing
 
 _verls_head = FusedLinearForPPO.forward
@@ -32,21 +32,22 @@ class _Backend(str):
 
     model: Any
     own_forward: Callable[..., Any]
-    finish: Finish | None = None
+    transform: LogitTransform | None = None
 
-    def _measure(self, head: nn.Module, layer: nn.Linear) -> Finish:
+    def _measure(self, head: nn.Module, layer: nn.Linear) -> LogitTransform:
         if type(self.model).forward is not dense_common.forward_with_torch_backend:
-            return Finish.none(layer)  # verl wrote this forward for the family, which has none
+            # verl wrote this forward for the model's family, which has no scale and no soft cap.
+            return LogitTransform.none(layer)
         return _probe.measure(self.model, head, layer, self.own_forward)
 
     def run(self, fn: Fn, hidden: Tensor) -> LogProbs:
         head = _layers.head_of(self.model)
         layers = _layers.linear_layers(head)
-        call = HeadCall(fn, self.finish or self._measure(head, layers[0]), None)
+        call = HeadInterceptor(fn, self.transform or self._measure(head, layers[0]), None)
         with call.installed(layers):
             stand_in = head(hidden)
-        result = call.collect(stand_in, None if self.finish else Finish.none(layers[0]))
-        self.finish = call.finish
+        result = call.collect(stand_in, None if self.transform else LogitTransform.none(layers[0]))
+        self.transform = call.transform
         return result
 
 
@@ -93,7 +94,7 @@ def _head(
         return out.logp, out.entropy
     try:
         out = backend.run(score, hidden_states)
-    except Unservable as reason:
+    except UnsupportedModel as reason:
         raise ValueError(
             f"policyhead cannot serve this {type(backend.model).__name__}: {reason}. With "
             "use_fused_kernels=False, verl takes the model's own logits"

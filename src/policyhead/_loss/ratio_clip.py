@@ -114,7 +114,7 @@ def ratio_clip_aggregate(
     with working_on(device):
         if name == "torch" or not ratio.numel():
             return _in_torch(ratio, advantages, mask, penalty_terms, by, (low, high, coef))
-        from policyhead._kernels.aggregate import Aggregate, Settings
+        from policyhead._kernels.ratio_clip import Aggregate, Settings
 
         inputs = (ratio, advantages.expand(shape), mask, penalty_terms)
         matrices = (None if x is None else torch.atleast_2d(x) for x in inputs)

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from policyhead._kernels.elementwise import INTERPRETED
-from policyhead._kernels.epilogue import UNALIGNED, finish, load_rows, place, store_parts
+from policyhead._kernels.epilogue import (
+    UNALIGNED,
+    apply_epilogue,
+    load_rows,
+    store_partials,
+    tile_coords,
+)
 
 
 @triton.jit
@@ -42,9 +48,9 @@ def tile_kernel(
     constants: tl.tensor,
     linears: tl.tensor,
     at_targets: tl.tensor,
-    flags: tl.tensor,
+    overflows: tl.tensor,
     needs_mask: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     n: tl.tensor,
     v: tl.tensor,
@@ -64,22 +70,22 @@ def tile_kernel(
     GROUP: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """One matmul, then `finish`. A pointer that the epilogue does not use is None.
+    """One matmul, then `apply_epilogue`. A pointer that the epilogue does not use is None.
 
-    `needs_mask` is [row tiles, column tiles]. With `flags`, only the row tiles whose
-    `flags[1 + tile]` is set run; `flags[0]` says if any is.
+    `needs_mask` is [row tiles, column tiles]. With `overflows`, only the row tiles whose
+    `overflows[1 + tile]` is set run; `overflows[0]` says if any is.
     """
     tl.assume(k > 0)
     tiles_m = tl.cdiv(n, BM)
     tiles_n = tl.cdiv(v, BN)
     tiles = tiles_m * tiles_n
-    if flags is not None:
-        tiles *= tl.load(flags)
+    if overflows is not None:
+        tiles *= tl.load(overflows)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        m, j = place(tile, tiles_m, tiles_n, GROUP)
+        m, j = tile_coords(tile, tiles_m, tiles_n, GROUP)
         wanted = True
-        if flags is not None:
-            wanted = tl.load(flags + 1 + m) != 0
+        if overflows is not None:
+            wanted = tl.load(overflows + 1 + m) != 0
         if wanted:
             rows = m * BM + tl.arange(0, BM)
             per_row = load_rows(rows, n, targets, scales, shifts, constants, linears, at_targets)
@@ -94,11 +100,11 @@ def tile_kernel(
                 raw = tl.dot(left, right.T, raw, input_precision=PRECISION)
 
             columns = j * BN + tl.arange(0, BN)
-            result, first, second = finish(
+            result, first, second = apply_epilogue(
                 raw, per_row, columns, v, masked, bias, cap, EPILOGUE, ENTROPY, ROUNDED, DTYPE
             )
-            if parts is not None:
-                store_parts(parts, first, second, rows, n, j, tiles_n, ENTROPY)
+            if partials is not None:
+                store_partials(partials, first, second, rows, n, j, tiles_n, ENTROPY)
             if out is not None:
                 if not TMA:
                     inside = (rows < n)[:, None] & (columns < v)[None, :]

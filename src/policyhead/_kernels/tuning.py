@@ -1,15 +1,22 @@
 """Fixed launch settings. They depend on the GPU and the dtype, never on the number of rows."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from policyhead._kernels.elementwise import INTERPRETED
 
-# Gluon's API and lowering still change between releases, and it has no interpreter.
-_GLUON_WAS_TRIED = triton.__version__.startswith("3.6.") and not INTERPRETED
+# The releases of Triton on which `matmul_hopper.py` was timed, and beat the portable kernel. It
+# also compiles on 3.7 to 3.9, but Gluon's lowering changes, so each must earn its place here.
+HOPPER_KERNEL_RELEASES: tuple[str, ...] = ("3.6.",)
+
+
+def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., object]:
+    """`kernel[grid]`, with fused multiply-adds. Triton 3.10 leaves them out unless asked."""
+    return functools.partial(kernel[grid], enable_fp_fusion=True)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -35,7 +42,7 @@ class Tiling(NamedTuple):
     stages: int
     persistent: bool = False  # one program per processor, looping over tiles
     split: bool = False  # store a tile in two halves
-    overlapped: bool = False  # `hopper.py` does all but the fallback
+    overlapped: bool = False  # `matmul_hopper.py` does all but the fallback
 
 
 @functools.cache
@@ -53,9 +60,11 @@ def describe(device: torch.device) -> Gpu:
 def tiling(gpu: Gpu, dtype: torch.dtype, tma: bool) -> Tiling:
     stages = 2 if gpu.vendor == "hip" else 3
     if dtype == torch.float32:
-        return Tiling(128, 64, 32, 4, stages)
+        # TMA also stages the stored tile in shared memory, of which sm_120 has only 99 KiB.
+        return Tiling(128, 64, 32, 4, 2 if tma and gpu.shared_bytes < 160 << 10 else stages)
     if tma and gpu.shared_bytes >= 227 << 10:
-        overlapped = gpu.generation == 9 and _GLUON_WAS_TRIED
+        timed = triton.__version__.startswith(HOPPER_KERNEL_RELEASES)
+        overlapped = gpu.generation == 9 and timed and not INTERPRETED  # Gluon has no interpreter
         return Tiling(128, 256, 64, 8, 4, persistent=True, split=True, overlapped=overlapped)
     return Tiling(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, 8, stages)
 

@@ -14,7 +14,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from policyhead._kernels.epilogue import UNALIGNED, finish, load_rows, place, store_parts
+from policyhead._kernels.epilogue import (
+    UNALIGNED,
+    apply_epilogue,
+    load_rows,
+    store_partials,
+    tile_coords,
+)
+from policyhead._kernels.tuning import launch
 
 ROWS = gl.constexpr(64)  # of one warpgroup
 COLUMNS = gl.constexpr(256)
@@ -24,6 +31,10 @@ STAGES = gl.constexpr(4)
 _WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.value, 16]))
 _HALVED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF.value, 16]))
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+# Gluon renamed the first in Triton 3.7 and the others in 3.8. In 3.9 the old names only raise.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -34,15 +45,15 @@ def _loader(
     tiles_m, tiles_n, steps = sizes
     turn = 0
     for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
-        m, j = place(tile, tiles_m, tiles_n, GROUP)
+        m, j = tile_coords(tile, tiles_m, tiles_n, GROUP)
         for step in range(steps):
             stage = turn & (STAGES - 1)
             mbarrier.wait(empty.index(stage), (turn // STAGES & 1) ^ 1)
             arrival = full.index(stage)
             mbarrier.expect(arrival, (2 * ROWS + COLUMNS) * DEPTH * 2)
             at = step * DEPTH
-            tma.async_copy_global_to_shared(weight, [j * COLUMNS, at], arrival, rights.index(stage))
-            tma.async_copy_global_to_shared(hidden, [m * 2 * ROWS, at], arrival, lefts.index(stage))
+            _tma_load(weight, [j * COLUMNS, at], arrival, rights.index(stage))
+            _tma_load(hidden, [m * 2 * ROWS, at], arrival, lefts.index(stage))
             turn += 1
 
 
@@ -74,7 +85,7 @@ def _finish_half(
     shared: gl.tuple,
     out: gl.tensor,
     bias: gl.tensor,
-    parts: gl.tensor,
+    partials: gl.tensor,
     cap: gl.tensor,
     EPILOGUE: gl.constexpr,
     ENTROPY: gl.constexpr,
@@ -85,20 +96,22 @@ def _finish_half(
     top, j, masked = spot
     buffer, n, v, tiles_n = shared
     start = j * COLUMNS + RIGHT * HALF
-    result, total, moment = finish(
+    result, total, weighted = apply_epilogue(
         raw, per_row, start + gl.arange(0, HALF, gl.SliceLayout(0, _HALVED)), v, masked, bias, cap,
         EPILOGUE, ENTROPY, ROUNDED, buffer.dtype,
     )  # fmt: skip
     if out is not None:
         tma.store_wait(0)
-        gl.thread_barrier()  # only the thread that sent the last store has waited for it
+        _barrier()  # only the thread that sent the last store has waited for it
         buffer.store(result)
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(out, [top, start], buffer)
-    if RIGHT and parts is not None:
+        _tma_store(out, [top, start], buffer)
+    if RIGHT and partials is not None:
         rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, _HALVED))
-        store_parts(parts, earlier[0] + total, earlier[1] + moment, rows, n, j, tiles_n, ENTROPY)
-    return total, moment
+        store_partials(
+            partials, earlier[0] + total, earlier[1] + weighted, rows, n, j, tiles_n, ENTROPY
+        )
+    return total, weighted
 
 
 @gluon.jit
@@ -115,7 +128,7 @@ def _worker(
     linears: gl.tensor,
     at_targets: gl.tensor,
     needs_mask: gl.tensor,
-    parts: gl.tensor,
+    partials: gl.tensor,
     n: gl.tensor,
     v: gl.tensor,
     cap: gl.tensor,
@@ -136,14 +149,14 @@ def _worker(
     spot = (n, n, n)
     turn = 0
     for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
-        m, j = place(tile, tiles_m, tiles_n, GROUP)
+        m, j = tile_coords(tile, tiles_m, tiles_n, GROUP)
         top = (2 * m + SIDE) * ROWS
         running = hopper.warpgroup_mma_init(gl.zeros((ROWS, COLUMNS), gl.float32, _WHOLE))
         running = _start_product(ring, turn, running, SIDE)
         running = _start_product(ring, turn + 1, running, SIDE)
         if HOLD and turn > 0:
             _finish_half(
-                held, spot, per_row, sums, shared, out, bias, parts, cap,
+                held, spot, per_row, sums, shared, out, bias, partials, cap,
                 EPILOGUE, ENTROPY, ROUNDED, 1,
             )  # fmt: skip
         per_row = load_rows(
@@ -163,17 +176,29 @@ def _worker(
         halves = raw.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
         sums = _finish_half(
             gl.convert_layout(halves[0], _HALVED, assert_trivial=True), spot, per_row, sums,
-            shared, out, bias, parts, cap, EPILOGUE, ENTROPY, ROUNDED, 0,
+            shared, out, bias, partials, cap, EPILOGUE, ENTROPY, ROUNDED, 0,
         )  # fmt: skip
         held = gl.convert_layout(halves[1], _HALVED, assert_trivial=True)
         if not HOLD:
             _finish_half(
-                held, spot, per_row, sums, shared, out, bias, parts, cap,
+                held, spot, per_row, sums, shared, out, bias, partials, cap,
                 EPILOGUE, ENTROPY, ROUNDED, 1,
             )  # fmt: skip
     if HOLD:
         _finish_half(
-            held, spot, per_row, sums, shared, out, bias, parts, cap, EPILOGUE, ENTROPY, ROUNDED, 1
+            held,
+            spot,
+            per_row,
+            sums,
+            shared,
+            out,
+            bias,
+            partials,
+            cap,
+            EPILOGUE,
+            ENTROPY,
+            ROUNDED,
+            1,
         )
     tma.store_wait(0)
 
@@ -191,7 +216,7 @@ def overlapped_kernel(
     linears: gl.tensor,
     at_targets: gl.tensor,
     needs_mask: gl.tensor,
-    parts: gl.tensor,
+    partials: gl.tensor,
     n: gl.tensor,
     v: gl.tensor,
     k: gl.tensor,
@@ -216,11 +241,11 @@ def overlapped_kernel(
     gl.warp_specialize(
         [
             (_worker, (ring, sizes, staging, out, bias, targets, scales, shifts, constants, linears,
-                       at_targets, needs_mask, parts, n, v, cap, EPILOGUE, ENTROPY, ROUNDED, GROUP,
-                       0)),
+                       at_targets, needs_mask, partials, n, v, cap, EPILOGUE, ENTROPY, ROUNDED,
+                       GROUP, 0)),
             (_worker, (ring, sizes, staging, out, bias, targets, scales, shifts, constants, linears,
-                       at_targets, needs_mask, parts, n, v, cap, EPILOGUE, ENTROPY, ROUNDED, GROUP,
-                       1)),
+                       at_targets, needs_mask, partials, n, v, cap, EPILOGUE, ENTROPY, ROUNDED,
+                       GROUP, 1)),
             (_loader, (hidden, weight, ring, sizes, GROUP)),
         ],
         [4, 1],
@@ -238,7 +263,7 @@ def _described(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     return descriptor
 
 
-def launch(
+def run(
     programs: int,
     hidden: Tensor,
     weight: Tensor,
@@ -247,13 +272,13 @@ def launch(
     cap: float | None,
     per_row: tuple[Tensor | None, ...],
     needs_mask: Tensor | None,
-    parts: Tensor | None,
+    partials: Tensor | None,
     options: dict[str, Any],
 ) -> None:
-    overlapped_kernel[(programs,)](
+    launch(overlapped_kernel, (programs,))(
         _described(hidden, 2 * ROWS.value, DEPTH.value),
         _described(weight, COLUMNS.value, DEPTH.value),
         None if out is None else _described(out, ROWS.value, HALF.value),
-        bias, *per_row, needs_mask, parts, hidden.shape[0], *weight.shape, cap, **options,
+        bias, *per_row, needs_mask, partials, hidden.shape[0], *weight.shape, cap, **options,
         num_warps=4, maxnreg=168,
     )  # fmt: skip

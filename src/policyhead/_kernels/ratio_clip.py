@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from policyhead._kernels.elementwise import narrow
-from policyhead._kernels.settings import cdiv
+from policyhead._kernels.elementwise import round_to
+from policyhead._kernels.tuning import cdiv, launch
 from policyhead._runtime.torch_modes import first_order
 
 _BLOCK = 4096
@@ -73,10 +73,10 @@ def block_kernel(
         offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         if ratio_grad is not None:
             grad = tl.where(live & ~clipped, -a * (on_policy / tl.load(divisor)), 0.0)
-            tl.store(ratio_grad + offsets, narrow(grad, ratio_grad.dtype.element_ty), offsets < n)
+            tl.store(ratio_grad + offsets, round_to(grad, ratio_grad.dtype.element_ty), offsets < n)
         if penalty_grad is not None:
             grad = tl.where(live, on_penalty / tl.load(divisor), 0.0)
-            grad = narrow(grad, penalty_grad.dtype.element_ty)
+            grad = round_to(grad, penalty_grad.dtype.element_ty)
             tl.store(penalty_grad + offsets, grad, offsets < n)
 
 
@@ -124,7 +124,7 @@ def _launch(
         strides = (None, None) if matrix is None or matrix.is_contiguous() else matrix.stride()
         arguments += [matrix, *strides]
     n, width = arguments[0].numel(), arguments[0].shape[1]
-    block_kernel[(cdiv(n, _BLOCK),)](
+    launch(block_kernel, (cdiv(n, _BLOCK),))(
         *arguments, n, width, *settings, *outputs, BLOCK=_BLOCK, num_warps=8
     )
 
@@ -147,7 +147,7 @@ class Aggregate(torch.autograd.Function):
         *results, divisor = (parts.new_empty(()) for _ in range(5))
         _launch((ratio, advantages, mask, penalty), settings, parts, *[None] * 6)
         by = (denominator, None) if isinstance(denominator, Tensor) else (None, denominator)
-        total_kernel[(1,)](parts, blocks, settings.coef, *by, *results, divisor, BLOCK=256)
+        launch(total_kernel, (1,))(parts, blocks, settings.coef, *by, *results, divisor, BLOCK=256)
         ctx.settings = settings
         ctx.save_for_backward(ratio, advantages, mask, penalty, divisor)
         ctx.set_materialize_grads(False)
