@@ -34,7 +34,7 @@ def train(config: Config) -> Result:
 
     Raises:
         TrainError: for a bad file, folder, model or reward.
-        KeyboardInterrupt: on Ctrl-C or SIGTERM, once a checkpoint is saved.
+        KeyboardInterrupt: on Ctrl-C, SIGTERM or SIGHUP, once a checkpoint is saved.
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a Config, got {type(config).__name__}")
@@ -46,5 +46,5 @@ def train(config: Config) -> Result:
     except torch.OutOfMemoryError as error:
         raise TrainError(
             "the device is out of memory; lower micro_batch_size, pack_length or "
-            "sample_batch_size, or train an adapter with lora_rank"
+            "sample_batch_size, add activation_checkpointing, or train an adapter with lora_rank"
         ) from error

@@ -115,6 +115,10 @@ class Recorder:
         return rewards
 
 
+def samples(folder, name):
+    return list(map(json.loads, (folder / f"samples/{name}.jsonl").read_text().splitlines()))
+
+
 def run(model, folder, **settings):
     """Drawing the plot would take as long as the run. The command's tests draw it."""
     given = {"model": model, "output_dir": folder, "prompts": ROWS, "reward": Recorder()}
@@ -122,11 +126,26 @@ def run(model, folder, **settings):
         return train(Config(**given | SETTINGS | settings))
 
 
-def token_logp(model, prompt, completion, temperature=1.0):
-    """One sequence at a time, from whole logits. Also the entropy."""
+def kept_tokens(logits, top_k, top_p):
+    """What transformers' own samplers leave."""
+    if top_k:
+        logits = transformers.TopKLogitsWarper(top_k)(None, logits)
+    if top_p:
+        logits = transformers.TopPLogitsWarper(top_p)(None, logits)
+    return logits.isfinite()
+
+
+def logits_of(model, prompt, completion, temperature=1.0):
     logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    table = (logits / temperature).log_softmax(-1)
-    return table[range(len(completion)), completion], -(table.exp() * table).sum(-1)
+    return logits / temperature
+
+
+def token_logp(model, prompt, completion, temperature=1.0, kept=None):
+    """One sequence at a time, from whole logits. Also the entropy."""
+    logits = logits_of(model, prompt, completion, temperature)
+    table = logits.log_softmax(-1)
+    sampled = table if kept is None else logits.masked_fill(~kept, -math.inf).log_softmax(-1)
+    return sampled[range(len(completion)), completion], -(table.exp() * table).sum(-1)
 
 
 def clipped(ratio, advantage, low=0.2, high=0.28):
@@ -142,7 +161,8 @@ class Textbook:
 
     def __init__(self, model, *, surrogate=clipped, reduce=token_mean, temperature=1.0, kl=0.0,
                  tau=0.0, every=1, epochs=1, clip=1.0, decay=lambda name: 0.0, scale=True,
-                 rate=lambda update: 1e-2, estimator=lambda x: (-x).exp() + x - 1):  # fmt: skip
+                 rate=lambda update: 1e-2, estimator=lambda x: (-x).exp() + x - 1,
+                 top_k=None, top_p=None, kl_by_ratio=False):  # fmt: skip
         vars(self).update({name: x for name, x in locals().items() if name != "self"})
         self.model = model.double()
         self.reference = copy.deepcopy(self.model)
@@ -156,19 +176,28 @@ class Textbook:
         advantages = rewards - rewards.mean(1, keepdim=True)
         if self.scale:
             advantages = advantages / (rewards.std(1, keepdim=True) + 1e-4)
+        kept = [None] * len(rollouts)
+
+        def score(model, i):
+            return token_logp(model, *rollouts[i][:2], self.temperature, kept[i])
+
         with torch.no_grad():
+            if self.top_k or self.top_p:
+                logits = (logits_of(self.model, *x[:2], self.temperature) for x in rollouts)
+                kept = [kept_tokens(x, self.top_k, self.top_p) for x in logits]
             old, ref = (
-                [token_logp(model, *rollout[:2], self.temperature)[0] for rollout in rollouts]
+                [score(model, i)[0] for i in range(len(rollouts))]
                 for model in (self.model, self.reference)
             )
         losses, norms, kls, entropies = [], [], [], []
         for members in (mini_batches or [range(len(rollouts))]) * self.epochs:
             terms = []
             for i in members:
-                logp, entropy = token_logp(self.model, *rollouts[i][:2], self.temperature)
-                kls.append(self.estimator(logp - ref[i]))
+                logp, entropy = score(self.model, i)
+                ratio = (logp - old[i]).exp()
+                kls.append(self.estimator(logp - ref[i]) * (ratio if self.kl_by_ratio else 1))
                 entropies.append(entropy)
-                policy = self.surrogate((logp - old[i]).exp(), advantages.view(-1)[i])
+                policy = self.surrogate(ratio, advantages.view(-1)[i])
                 terms.append(policy + self.kl * kls[-1])
             losses.append(self.reduce(terms, [i // 4 for i in members]))
             norms.append(self.adamw(torch.autograd.grad(losses[-1], list(self.trained.values()))))

@@ -1,6 +1,7 @@
 """`policyhead train`: its flags, its TOML file, its messages and what it leaves."""
 
 import dataclasses
+import glob
 import json
 import os
 import re
@@ -41,6 +42,8 @@ def flags(settings):
         name = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no-{name}")
+        elif name == "reward" and isinstance(value, list):
+            words += [word for one in value for word in ("--reward", one)]
         elif isinstance(value, dict):
             words += [f"--{name}", *(f"{key}={x}" for key, x in value.items())]
         else:
@@ -49,7 +52,8 @@ def flags(settings):
 
 
 def tiny(model, **settings):
-    return ["train", *TASK, *flags({"model": model} | training.SETTINGS | settings)]
+    task = {"model": model, "prompts": "p.jsonl", "reward": "r.py:score"}
+    return ["train", *flags(task | training.SETTINGS | settings)]
 
 
 def parsed(*words):
@@ -70,18 +74,25 @@ EVERYTHING = {
     "lora_modules": ["q", "v"], "eval_prompts": "c.csv", "eval_every": 2, "eval_on_start": True,
     "log_entropy": True, "log_with": ["wandb", "tensorboard"], "checkpoint_every": 1,
     "keep_checkpoints": 0, "overwrite": True, "push_to_hub": "me/it",
-    "objective_options": {"clip_low": 0.1, "level": "token"},
+    "dataset_config": "main", "split": "dev", "prompt_column": "Task", "text_prompts": "chat",
+    "system_prompt": "Be brief.", "max_prompt_length": 7, "skip_overlong_prompts": True,
+    "reward_timeout": 2.5, "keep_special_tokens": True, "top_k": 5, "top_p": 0.9,
+    "mask_truncated": True, "activation_checkpointing": True, "eval_dataset_config": "hard",
+    "log_samples": 3, "log_samples_every": 4, "export_every": 5,
+    "objective_options": {"clip_low": 0.1, "level": "token"}, "kl_options": {"max_gap": 20},
+    "chat_template_kwargs": {"enable_thinking": False},
 }  # fmt: skip
 THE_REST = {
-    "prompts": "a.csv", "reward": "b.py:f", "denominator": 7.0, "old_logp": "sampler",
-    "warmup_ratio": 0.5, "resume": True,
+    "prompts": "a.csv", "reward": ["b.py:f", "c.d:g"], "reward_weights": [1.0, -0.5],
+    "denominator": 7.0, "old_logp": "sampler", "warmup_ratio": 0.5, "resume": True,
+    "eval_split": "test", "eval_every": 2,
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("settings", [EVERYTHING, THE_REST])
 def test_flags_toml_and_python_give_the_same_config(settings):
     lines = [
-        "\r\n".join(["[objective_options]", *(f"{k} = {json.dumps(v)}" for k, v in x.items())])
+        "\r\n".join([f"[{name}]", *(f"{k} = {json.dumps(v)}" for k, v in x.items())])
         if isinstance(x, dict)
         else f"{name} = {json.dumps(x)}"
         for name, x in settings.items()
@@ -138,8 +149,8 @@ def test_only_the_built_in_task_changes_the_defaults():
         ("--reference-tau 0.1", "", "reference_tau needs reference"),
         ("--reference --kl-estimator k9", "", "estimator must be"),
         ("--old-logp sampler --sampler-correction 2", "", "give only one"),
-        ("--denominator 0", "", "denominator must be positive"),
-        ("--denominator -3", "", "denominator must be positive"),
+        ("--denominator 0", "", "denominator must be above 0"),
+        ("--denominator -3", "", "denominator must be above 0"),
         ("--denominator nan", "", "denominator must be a number"),
         ("--denominator 3 --reduction sum", "", "contradict"),
         ("--warmup-steps 1 --warmup-ratio 0.1", "", "contradict"),
@@ -156,6 +167,22 @@ def test_only_the_built_in_task_changes_the_defaults():
         ("--prompts missing.csv", "", "cannot read missing.csv"),
         ("--reward r.py:nope", "", "defines no nope"),
         ("--output-dir r.py", "", "is a file"),
+        ("--reward-weights 1 2", "", "has 2 values, but there are 1 rewards"),
+        ("--text-prompts raw --system-prompt a", "", "takes no system_prompt"),
+        ("--top-k 1025", "", "top_k must be at most 1024"),
+        ("--kl-options max_gap=1", "", "kl_options needs reference"),
+        ("--reference --kl-options gap=1", "", "the KL: .*'gap'"),
+        ("--split test", "", "a file has no configs or splits"),
+        ("--batch-size 8000000000", "", "batch_size must be at most"),
+        pytest.param("--seed " + "9" * 400, "", "at most 308 digits", id="400 digits"),
+        pytest.param("", "steps = " + "9" * 5000, "at most 308 digits", id="5000 digits"),
+        pytest.param("", "steps = 0x" + "f" * 5000, "at most 308 digits", id="hexadecimal"),
+        pytest.param("", "a = " + "[" * 20_000, "nested at most 64", id="nested lists"),
+        pytest.param("", "objective_options" + ".a" * 99 + "= 1", "at most 64", id="nested keys"),
+        pytest.param("", "a." * 30_000 + "a = 1", "at most 1,000 dots", id="a key of many parts"),
+        pytest.param("", "#" * 100_001, "more than 100,000 bytes", id="a large file"),
+        pytest.param("", "a" * 90_000 + " = 1", "unknown key aaa", id="a long key"),
+        ("", '"\\u001b[2J" = 1', r"unknown key \\x1b\[2J"),
         ("", "step = 3", r"c.toml: unknown key step \(did you mean steps\?\)"),
         ("", "[train]\nsteps = 3", "unknown key train; settings go under no"),
         ("", 'steps = "3"', "c.toml: steps must be a whole number, got '3'"),
@@ -174,10 +201,29 @@ def test_only_the_built_in_task_changes_the_defaults():
 def test_a_mistake_ends_in_one_line_before_any_model_loads(words, toml, message, capsys):
     Path("c.toml").write_text(toml, "utf-8")
     with mock.patch("policyhead._train.loop.run") as run:
-        assert main(["train", "--config", "c.toml", *TASK, *words.split()]) == 1
-    assert re.fullmatch(f"policyhead: .*{message}.*\n", capsys.readouterr().err)
+        task = TASK[2:] if words.startswith("--prompts") else TASK
+        assert main(["train", "--config", "c.toml", *task, *words.split()]) == 1
+    printed = capsys.readouterr().err
+    assert re.fullmatch(f"policyhead: .*{message}.*\n", printed)
+    assert len(printed) < 1100
     assert not run.called
     assert not Path("policyhead-run").exists()
+
+
+def test_a_flag_that_replaces_an_earlier_one_says_so(capsys):
+    assert parsed(*TASK, "--prompts", "q.csv").prompts == "q.csv"
+    assert "--prompts is given twice, so q.csv replaces p.jsonl" in capsys.readouterr().err
+
+
+def test_a_files_rewards_and_glob_are_found_next_to_it(tmp_path):
+    folder = tmp_path / "task [2]"
+    folder.mkdir()
+    for name in ("r.py", "p.jsonl"):
+        shutil.copy(name, folder)
+    (folder / "c.toml").write_text('prompts = "p*.jsonl"\nreward = ["r.py:score", "math:exp"]')
+    config = parsed("--config", str(folder / "c.toml"))
+    assert config.reward == (f"{folder}/r.py:score", "math:exp")
+    assert glob.glob(config.prompts) == [str(folder / "p.jsonl")]
 
 
 def test_a_flag_that_is_unknown_or_alone(capsys):
@@ -195,9 +241,10 @@ def test_a_flag_that_is_unknown_or_alone(capsys):
     ("settings", "message"),
     [
         ({"max_completion_length": 60}, r"p.jsonl, line 4: .* 5 tokens .* context \(64\)"),
-        ({"pack_length": 11}, r"p.jsonl, line 2: .* pack_length \(11\)"),
+        ({"max_prompt_length": 2}, "p.jsonl, line 2: .* 3 tokens, but max_prompt_length is 2"),
+        ({"max_completion_length": 64, "skip_overlong_prompts": True}, "none is left"),
+        ({"chat_template_kwargs": {"think": 0}}, "template does not use think"),
         ({"lora_rank": 2, "lora_modules": ["q_proj", "nope"]}, "no such layer"),
-        ({"lora_rank": 2, "lora_modules": ["lm_head"]}, "head carries an adapter"),
         ({"model": "."}, "cannot load the model"),
     ],
 )
@@ -220,6 +267,7 @@ def test_a_launch_that_contradicts_the_settings(variable, value, message, model,
         training.run(model, "out")
 
 
+@pytest.mark.slow
 def test_help_and_mistakes_need_no_extra_and_a_missing_extra_is_named():
     script = """
 import sys
@@ -253,33 +301,82 @@ def test_the_built_in_task_prints_its_scores_and_resumes_with_its_settings(model
     assert [row["step"] for row in training.metrics(folder)] == [0, 1, 2, 3, 4, 5, 5, 6, 6]
 
 
-def test_messages_go_through_the_chat_template(model, monkeypatch):
-    seen = []
-    rows = [[{"role": "system", "content": "a"}, {"role": "user", "content": "b c"}]]
-    monkeypatch.setattr(
-        "policyhead._train.batches.deal",
-        lambda samples, *_: seen.extend(samples) or [[samples]],
-    )
-    result = training.run(model, "out", prompts=rows, reward=lambda: [None] * 12, steps=1)
-    assert {tuple(sample.completion.prompt_ids) for sample in seen} == {(2, 5, 3, 6, 7, 4)}
-    assert (result.metrics[0]["reward"], result.metrics[0]["unscored_fraction"]) == (None, 1)
+TWO_REWARDS = """
+import os
+
+os.chdir(os.path.dirname(os.getcwd()))
+
+def right(completions, answer, log_metric, log_extra, trainer_state):
+    log_metric("steps_left", trainer_state.max_steps - trainer_state.global_step)
+    log_extra("gold", answer)
+    return [None if a == "b" else x[0]["content"].count(a) for x, a in zip(completions, answer)]
+
+def long(completion_ids):
+    return [len(ids) for ids in completion_ids]
+"""
 
 
-def test_a_template_that_is_missing_or_drops_a_message_is_refused(model):
-    template = shutil.copytree(model, Path("model")) / "chat_template.jinja"
-    template.write_text("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    rows = [[{"role": role, "content": "b"}] for role in ("user", "human")]
-    with pytest.raises(TrainError, match=r"prompts\[1\]: .* drops the role 'human'"):
-        training.run("model", "out", prompts=rows, reward=lambda: [])
-    template.unlink()
-    with pytest.raises(TrainError, match=r"prompts\[0\]: the model has no chat template"):
-        training.run("model", "out", prompts=rows, reward=lambda: [])
+def test_two_weighted_rewards_on_gsm8ks_layout_each_have_a_curve_and_samples(model, tmp_path):
+    """The rewards' file also leaves the directory in which all the paths were given."""
+    rows = [{"question": f"{word} \x1b[2J ``` k", "answer": word} for word in "abc"]
+    Path("q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("two.py").write_text(TWO_REWARDS)
+    settings = {"prompts": "q.jsonl", "reward": ["two.py:right", "two.py:long"], "steps": 1}
+    with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as save:
+        save.side_effect = lambda _, path, **__: path.touch()
+        assert main(tiny(model, reward_weights=[2, -0.1], **settings)) == 0
+    folder = tmp_path / "policyhead-run"
+    samples = training.samples(folder, "step-000001")
+    right, long = [], [x["rewards"]["long"] for x in samples]
+    for sample, length in zip(samples, long, strict=True):
+        answer = sample["prompt"][0]["content"][0]
+        count = None if answer == "b" else sample["completion"].count(answer)
+        assert (sample["rewards"]["right"], sample["extras"]) == (count, {"gold": answer})
+        assert length == len(sample["completion"].split()) + (not sample["truncated"])
+        assert sample["reward"] == pytest.approx(2 * (count or 0) - 0.1 * length)
+        right += [count] * (count is not None)
+    (row,) = training.metrics(folder)
+    assert row["reward"] == pytest.approx((2 * sum(right) - 0.1 * sum(long)) / 12)
+    assert (row["reward/right"], row["reward/long"]) == (sum(right) / 8, sum(long) / 12)
+    assert row["reward/right/steps_left"] == 1
+    labels = [line.get_label() for line in save.call_args.args[0].axes[0].lines]
+    assert labels == ["training", "reward/right", "reward/long"]
+
+    page = (folder / "samples/step-000001.md").read_text()
+    assert "````text\n[user] a \\x1b[2J ``` k\n````" in page
+    shown = [float(x) for x in re.findall(r"^### Reward (\S+),", page, re.MULTILINE)]
+    assert shown == pytest.approx([x["reward"] for x in samples])
+    assert all(shown[i : i + 4] == sorted(shown[i : i + 4], reverse=True) for i in (0, 4, 8))
+    saved = json.loads((folder / "checkpoint-1/checkpoint.json").read_text())["settings"]
+    assert saved["prompts"] == str(tmp_path / "q.jsonl")
+
+
+def test_which_steps_leave_samples(model):
+    settings = {"max_completion_length": 1, "log_samples_every": 3, "eval_prompts": training.ROWS}
+    training.run(model, "out", steps=4, log_samples=5, **settings)
+    names = sorted(path.stem for path in Path("out/samples").glob("*.md"))
+    assert names == ["eval-000004", "step-000001", "step-000003", "step-000004"]
+    assert {len(training.samples(Path("out"), name)) for name in names} == {5}
+    training.run(model, "none", steps=1, log_samples=0, **settings)
+    assert not Path("none/samples").exists()
+
+
+def test_a_run_of_a_billion_steps_on_many_rows_starts_at_once(model):
+    """No more rows are tokenised than the first few and the step's own."""
+    tokenizer = training.transformers.PreTrainedTokenizerFast
+    stop = training.Recorder(lambda calls: calls and 1 / 0)
+    with (
+        mock.patch.object(tokenizer, "__call__", return_value={"input_ids": [5]}) as tokenise,
+        pytest.raises(TrainError, match="checkpoint-1"),
+    ):
+        training.run(model, "out", prompts=training.ROWS * 500, steps=10**9, reward=stop)
+    assert tokenise.call_count == 256 + 2 * 3
 
 
 def test_every_preset_trains(model):
     small = {"steps": 1, "epochs": 2, "batch_size": 4, "max_completion_length": 3}
     names = {name for name in objectives.__all__ if not name.startswith("with_")}
-    for name in sorted(names - {"score_centering"}):
+    for name in sorted(names - {"score_centering", "distill"}):  # distill needs a teacher
         (row,) = training.run(model, name, objective=name, **small).metrics
         assert row["grad_norm"] > 0, name
 
@@ -326,7 +423,9 @@ def test_the_hub_gets_the_model_only_if_asked_and_a_failed_upload_can_be_retried
         assert "timed out); --resume retries" in capsys.readouterr().err
         assert main(["train", "--resume"]) == 0
     api.create_repo.assert_called_with("it", private=True, exist_ok=True)
-    api.upload_folder.assert_called_with(repo_id="me/it", folder_path=Path("policyhead-run/final"))
+    api.upload_folder.assert_called_with(
+        repo_id="me/it", folder_path=Path.cwd() / "policyhead-run/final"
+    )
     assert len(training.metrics(Path("policyhead-run"))) == 2
 
 
@@ -344,6 +443,7 @@ if "DIE" in os.environ:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
 def test_a_process_that_is_killed_while_saving_resumes_to_the_same_run(model):
     Path("r.py").write_text(KILLER + training.REWARD_FILE)

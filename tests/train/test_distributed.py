@@ -1,8 +1,10 @@
 """Two gloo processes, on loopback, train as one does: under DDP, FSDP2 and each ZeRO stage."""
 
+import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 from unittest import mock
 
@@ -11,16 +13,21 @@ import torch
 import torch.distributed as dist
 
 from policyhead.train import TrainError
-from tests.support import chores, ranks, training
+from tests.support import chores, training
 from tests.support.training import Recorder, assert_close_together, run
 
-# 9 completions: the ranks get 5 and 4 to sample, 2 and 1 groups to score, and unequal numbers of
-# micro-batches, so that one needs a dummy for each.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the processes would each want a GPU"),
+]
+
+# 9 completions: the ranks get 5 and 4 to sample, 2 and 1 groups to score, and unequal shares of
+# each mini-batch.
 FULL = {
-    "steps": 3, "batch_size": 9, "group_size": 3, "sample_batch_size": 2, "mini_batches": 2,
+    "steps": 2, "batch_size": 9, "group_size": 3, "sample_batch_size": 2, "mini_batches": 2,
     "micro_batch_size": 1, "reference": True, "kl_coef": 0.5, "reference_tau": 0.3,
-    "weight_decay": 0.1, "decay_biases_and_norms": False, "max_grad_norm": 0.5, "warmup_steps": 1,
-    "eval_prompts": training.ROWS[:1], "checkpoint_every": 2,
+    "weight_decay": 0.1, "decay_biases_and_norms": False, "max_grad_norm": 0.5,
+    "eval_prompts": training.ROWS[:1], "checkpoint_every": 1, "export_every": 1,
     "max_completion_length": 4,  # sharded weights are gathered for every sampled token
 }  # fmt: skip
 RECIPES = {
@@ -28,6 +35,7 @@ RECIPES = {
     "lora": FULL | {
         "lora_rank": 2, "objective": "grpo", "micro_batch_size": None, "pack_length": 12,
         "mini_batches": 1, "sample_batch_size": 5, "lora_modules": ["v_proj", "down_proj"],
+        "top_k": 8, "top_p": 0.9, "activation_checkpointing": True,
     },
 }  # fmt: skip
 ZERO = {
@@ -41,13 +49,13 @@ if importlib.util.find_spec("deepspeed"):
     CASES += [(kind, "full") for kind in ZERO] + [("zero3", "lora")]
 
 
+@contextlib.contextmanager
 def launched_as(kind, folder, **deepspeed_settings):
     """What `accelerate launch` would set. It offers FSDP and DeepSpeed on GPUs only."""
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import DistributedType
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    unset_hf_deepspeed_config()  # or the last ZeRO-3 run would shard the next model
     AcceleratorState._reset_state(reset_partial_state=True)
     PartialState(cpu=True)
     variables = {}
@@ -75,102 +83,118 @@ def launched_as(kind, folder, **deepspeed_settings):
             "ACCELERATE_USE_DEEPSPEED": "true",
             "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(file),
         }
-    return mock.patch.dict(os.environ, variables)
+    try:
+        with mock.patch.dict(os.environ, variables):
+            yield
+    finally:
+        unset_hf_deepspeed_config()  # or a ZeRO-3 run would shard the next test's model
+        AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def train_and_resume(folder, kind, recipe):
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """A folder with the model, and with each recipe's run on one process."""
+    folder = tmp_path_factory.mktemp("alone")
+    model = training.save_model(folder / "model", tie_word_embeddings=True, num_hidden_layers=1)
+    with chores.skipped():
+        for recipe, settings in RECIPES.items():
+            run(model, folder / recipe, **settings)
+        yield folder
+
+
+def train(kind, model, folder, settings):
+    with launched_as(kind, folder.parent):
+        run(model, folder, **settings)
+
+
+def train_and_resume(kind, model, folder, settings):
     """The same run twice: straight through, and with a Ctrl-C that only the second rank gets."""
 
     def interrupt(calls):
-        if calls == 2 and dist.get_rank() == 1:
+        if calls == 1 and dist.get_rank() == 1:
             signal.raise_signal(signal.SIGINT)
 
-    model, name, settings = folder / "model", f"{kind}-{recipe}", RECIPES[recipe]
-    with launched_as(kind, folder):
-        run(model, folder / name, **settings)
+    train(kind, model, folder / "whole", settings)
     settings = settings | {"checkpoint_every": 0}
-    with launched_as(kind, folder), pytest.raises(KeyboardInterrupt):
-        run(model, folder / f"{name}-resumed", reward=Recorder(interrupt), **settings)
-    assert (folder / f"{name}-resumed/checkpoint-2").is_dir()
-    with launched_as(kind, folder):
-        run(model, folder / f"{name}-resumed", resume=True, **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train(kind, model, folder / "resumed", settings | {"reward": Recorder(interrupt)})
+    assert (folder / "resumed/checkpoint-1").is_dir()
+    train(kind, model, folder / "resumed", settings | {"resume": True})
 
 
-def check_refusals(folder):
-    def fail(calls):
-        if calls == 1 and dist.get_rank() == 1:
-            raise KeyError("only here")
-
-    model = folder / "model"
-    with launched_as("ddp", folder), pytest.raises(TrainError, match=r"only here.*checkpoint-1"):
-        run(model, folder / "failing", reward=Recorder(fail))
-    with launched_as("ddp", folder), pytest.raises(TrainError, match="saved as FSDP2 on 2"):
-        run(model, folder / "fsdp2-full", resume=True, **FULL)
-    for key, value in (
-        ("gradient_accumulation_steps", 4),
-        ("gradient_clipping", 7.0),
-        ("optimizer", {"type": "Adam"}),
-    ):
-        if ("zero2", "full") in CASES:
-            with launched_as("zero2", folder, **{key: value}), pytest.raises(TrainError, match=key):
-                run(model, folder / "refused")
+@pytest.mark.parametrize(("kind", "recipe"), CASES)
+def test_two_processes_make_the_updates_of_one(kind, recipe, alone, pair, tmp_path):
+    pair.run(train_and_resume, kind, alone / "model", tmp_path, RECIPES[recipe])
+    one, two = alone / recipe, tmp_path / "whole"
+    for ours, expected in zip(training.metrics(two), training.metrics(one), strict=True):
+        assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert training.samples(two, "step-000002") == training.samples(one, "step-000002")
+    start = training.weights(alone / "model") if recipe == "full" else None
+    for name in ("export-1", "final"):
+        assert_close_together(*(training.weights(x / name) for x in (two, one)), 1e-3, start)
+    if recipe == "full":
+        assert (two / "final/config.json").read_text() == (one / "final/config.json").read_text()
+    training.assert_same_run(two, tmp_path / "resumed")
 
 
-@chores.skipped()
-def rank_main(rank, folder):
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2",
-        MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu",
-    )  # fmt: skip
-    ranks.join(rank, folder / "store")
-    for kind, recipe in CASES:
-        train_and_resume(folder, kind, recipe)
-    with launched_as("ddp", folder):
-        run(folder / "vision", folder / "ddp-vision")
-    check_refusals(folder)
-    ranks.leave()
+def test_a_replicated_checkpoint_fits_any_number_of_processes(alone, pair, tmp_path):
+    model, folder = alone / "model", tmp_path / "run"
+    pair.run(train, "ddp", model, folder, FULL | {"steps": 1})
+    run(model, folder, resume=True, **FULL)
+    finals = (training.weights(x / "final") for x in (folder, alone / "full"))
+    assert_close_together(*finals, 1e-3, training.weights(model))
 
 
-def save_a_vision_language_model(path):
-    """Text gives its vision tower no gradient, for which DDP would wait."""
+def test_ddp_does_not_wait_for_a_vision_tower(pair, tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     config = training.transformers.Gemma3Config(
         text_config=training.SIZES | {"head_dim": 8},
         vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
         mm_tokens_per_image=4,
     )
-    model = training.transformers.AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(training.save_model(path))
-    return path
-
-
-@chores.skipped()
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the processes would each want a GPU")
-def test_two_processes_make_the_updates_of_one(tmp_path):
-    model = training.save_model(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=1)
-    for recipe, settings in RECIPES.items():
-        run(model, tmp_path / recipe, **settings)
-    run(save_a_vision_language_model(tmp_path / "vision"), tmp_path / "one-vision")
-    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
-
-    finals = (training.weights(tmp_path / name / "final") for name in ("ddp-vision", "one-vision"))
-    assert_close_together(*finals, 1e-3, training.weights(tmp_path / "vision"))
-
-    for kind, recipe in CASES:
-        one, two = tmp_path / recipe, tmp_path / f"{kind}-{recipe}"
-        for ours, expected in zip(training.metrics(two), training.metrics(one), strict=True):
-            assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5), (kind, recipe)
-        expected = training.weights(one / "final")
-        start = training.weights(model) if recipe == "full" else None
-        assert_close_together(training.weights(two / "final"), expected, 1e-3, start)
-        if recipe == "full":
-            assert (two / "final/config.json").read_text() == (
-                one / "final/config.json"
-            ).read_text()
-        training.assert_same_run(two, tmp_path / f"{kind}-{recipe}-resumed")
-
-    # A replicated checkpoint fits any number of processes.
-    for name in ("full", "ddp-full"):
-        run(model, tmp_path / name, resume=True, **FULL | {"steps": 4})
-    finals = (training.weights(tmp_path / name / "final") for name in ("ddp-full", "full"))
+    model = training.save_model(tmp_path / "model")
+    training.transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    run(model, tmp_path / "one")
+    pair.run(train, "ddp", model, tmp_path / "two", {})
+    finals = (training.weights(tmp_path / name / "final") for name in ("two", "one"))
     assert_close_together(*finals, 1e-3, training.weights(model))
+
+
+def refusal(kind, model, folder, settings, **deepspeed_settings):
+    with launched_as(kind, folder.parent, **deepspeed_settings), pytest.raises(TrainError) as error:
+        run(model, folder, **settings)
+    return str(error.value)
+
+
+def fail_on_the_second_rank(calls):
+    if calls == 1 and dist.get_rank() == 1:
+        raise KeyError("only here")
+
+
+def test_a_reward_that_fails_on_one_rank_stops_both_and_saves(alone, pair, tmp_path):
+    settings = {"reward": Recorder(fail_on_the_second_rank)}
+    for message in pair.run(refusal, "ddp", alone / "model", tmp_path / "run", settings):
+        assert message.endswith(f"'only here'; --resume goes on from {tmp_path}/run/checkpoint-1")
+    assert (tmp_path / "run/checkpoint-1").is_dir()
+
+
+def test_a_checkpoint_of_another_layout_is_refused(alone, pair, tmp_path):
+    folder = shutil.copytree(alone / "full", tmp_path / "run")
+    for message in pair.run(refusal, "fsdp2", alone / "model", folder, FULL | {"resume": True}):
+        assert "saved as replicated, and cannot go on as FSDP2 on 2" in message
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("gradient_accumulation_steps", 4),
+        ("gradient_clipping", 7.0),
+        ("optimizer", {"type": "Adam"}),
+    ],
+)
+def test_a_deepspeed_config_that_contradicts_the_settings(key, value, alone, pair, tmp_path):
+    for message in pair.run(
+        refusal, "zero2", alone / "model", tmp_path / "run", {}, **{key: value}
+    ):
+        assert key in message

@@ -3,7 +3,10 @@
 The layouts and values here are released, so add to them and never edit them.
 """
 
+import binascii
 import json
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +18,37 @@ from tests.support.training import Recorder, Textbook, assert_close_together
 
 on_the_cpu, model = training.on_the_cpu, training.model
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+
+# `run/` is what commit 7f2f183 left of this command, less final/ and reward.png:
+#     policyhead train --model model --prompts prompts.csv --reward reward.py:score
+#         --output-dir run --steps 2 --batch-size 12 --group-size 4 --max-completion-length 9
+#         --learning-rate 0.01 --dtype float32 --reference --kl-coef 0.5 --reference-tau 0.3
+#         --epochs 2 --micro-batch-size 5 --weight-decay 0.1 --eval-prompts prompts.csv
+# `continued/` has the metrics and weights that the same commit reached with `--resume --steps 4`.
+RELEASED = Path(__file__).with_name("format-1")
+
+
+def test_a_run_that_the_release_made_goes_on_as_the_release_would(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "moved"))
+    moved = "--model model --prompts prompts.csv --eval-prompts prompts.csv"
+    command = f"train --output-dir run --resume --steps 4 {moved} --reward reward.py:score"
+    assert main(command.split()) == 0
+    rows = zip(training.metrics(Path("run")), training.metrics(Path("continued")), strict=True)
+    for ours, released in rows:
+        assert {x: ours[x] for x in released} == pytest.approx(released, rel=1e-3, abs=1e-5)
+    start = training.safetensors.load_file(RELEASED / "run/checkpoint-2/weights.safetensors")
+    finals = map(training.weights, (Path("run/final"), Path("continued")))
+    assert_close_together(*finals, 1e-4, start)
+
+
+def test_a_released_checkpoint_that_lacks_its_reference_is_refused(tmp_path, capsys):
+    folder = shutil.copytree(RELEASED / "run", tmp_path / "run")
+    (folder / "checkpoint-2/reference.safetensors").unlink()
+    task = ["--prompts", f"{RELEASED}/prompts.csv", "--eval-prompts", "none"]
+    task += ["--reward", f"{RELEASED}/reward.py:score"]
+    assert main(["train", "--output-dir", str(folder), "--resume", *task]) == 1
+    assert "reference.safetensors is missing. There is no earlier" in capsys.readouterr().err
 
 
 def write_format_1(folder, textbook, reference, settings):
@@ -66,7 +100,7 @@ def test_format_1_opens_and_a_newer_one_is_refused(model, tmp_path, monkeypatch,
     assert main(command) == 1
     assert "from Python" in capsys.readouterr().err
     (tmp_path / "p.json").write_text(json.dumps(training.ROWS))
-    monkeypatch.setattr("policyhead._train.user_code.load", lambda *_: recorder)
+    monkeypatch.setattr("policyhead._train.user_code.Loader.__call__", lambda *_: recorder)
     recorder = Recorder()
     command += ["--prompts", str(tmp_path / "p.json"), "--reward", "r.py:f"]
     assert main(command) == 0
@@ -94,7 +128,10 @@ def test_a_run_is_written_in_the_format_that_it_declares(model, tmp_path):
     )
     assert record == {"format": 1, "settings": state.pop("settings")}
     assert record["settings"].keys() >= FORMAT_1_SETTINGS.keys() | {"model"}
+    later = {name: state.pop(name) for name in ("prompts_digest", "frozen_towers", "checksums")}
     assert state == {"format": 1, "step": 1, "prompts_seen": 3, "layout": "replicated"}
+    weights = (checkpoint / "weights.safetensors").read_bytes()
+    assert later["checksums"]["weights.safetensors"] == f"{binascii.crc32(weights):08x}"
     names = {
         f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{factor}.default.weight"
         for layer in (0, 1)

@@ -2,15 +2,18 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
+import time
 from unittest import mock
 
 import pytest
 import torch
 
 import policyhead as ph
+from policyhead._cli import main
 from policyhead._train.folder import Folder
 from policyhead.train import TrainError
 from tests.support import training
@@ -43,13 +46,22 @@ def saved(folder):
     return [path.name for path in Folder(folder).checkpoints()]
 
 
+def relative_paths(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
     ("call", "number", "kept"),
-    [(1, signal.SIGINT, []), (3, signal.SIGINT, [2]), (5, signal.SIGTERM, [3])],
+    [
+        (1, signal.SIGINT, []),
+        (3, signal.SIGINT, [2]),
+        (5, signal.SIGTERM, [3]),
+        (4, signal.SIGHUP, [2]),
+    ],
 )
 def test_a_signal_saves(call, number, kept, model, whole, tmp_path):
     handler, reward = signal.getsignal(number), on_call(call, lambda: signal.raise_signal(number))
@@ -77,11 +89,45 @@ def test_ctrl_c_between_two_updates_lets_the_step_finish(model, whole, tmp_path,
     assert_same_run(tmp_path, whole)
 
 
-def test_a_second_ctrl_c_does_not_wait(model, tmp_path):
-    reward = on_call(1, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+def hang_after(*numbers):
+    """A grader that catches everything, and hangs on each completion in turn."""
+    for number in (*numbers, None, None):
+        try:
+            if number:
+                signal.raise_signal(number)
+            time.sleep(60)
+        except BaseException:
+            continue
+
+
+@pytest.mark.parametrize("numbers", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
+def test_a_signal_breaks_off_a_reward_that_hangs(numbers, model, tmp_path):
+    started = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
-        run(model, tmp_path, reward=reward)
-    assert saved(tmp_path) == []
+        run(model, tmp_path, reward=on_call(1, lambda: hang_after(*numbers)))
+    assert time.monotonic() - started < 30
+    assert saved(tmp_path) == ["checkpoint-1"]
+    assert len(training.metrics(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(("presses", "kept"), [(2, ["checkpoint-1"]), (3, [])])
+def test_only_a_third_ctrl_c_does_not_wait(presses, kept, model, tmp_path):
+    def press(*_, **__):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    with mock.patch("torch.optim.AdamW.zero_grad", press), pytest.raises(KeyboardInterrupt):
+        run(model, tmp_path)
+    assert saved(tmp_path) == kept
+
+
+def test_a_run_under_nohup_outlives_its_terminal(model, tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        result = run(model, tmp_path, reward=on_call(0, lambda: signal.raise_signal(signal.SIGHUP)))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert len(result.metrics) == 2
 
 
 def test_a_reward_that_raises_loses_no_step(model, whole, tmp_path):
@@ -96,13 +142,13 @@ def test_a_crash_saves_unless_the_step_has_changed_weights(update, kept, model, 
     """A step of BUSY has four updates."""
     updates = itertools.count()
 
-    def weights_or_crash(*args, loss_weights=ph.loss_weights, **options):
+    def update_or_crash(*args, forward_backward=ph.forward_backward, **options):
         if next(updates) == update:
             raise torch.OutOfMemoryError
-        return loss_weights(*args, **options)
+        return forward_backward(*args, **options)
 
     with (
-        mock.patch.object(ph, "loss_weights", weights_or_crash),
+        mock.patch.object(ph, "forward_backward", update_or_crash),
         pytest.raises(TrainError, match="lower micro_batch_size"),
     ):
         run(model, tmp_path, **BUSY | {"checkpoint_every": 0})
@@ -122,7 +168,8 @@ def test_a_run_that_failed_before_its_first_step_does_not_hold_the_folder(model,
 def test_what_a_kill_leaves_at_any_moment_can_be_resumed(model, tmp_path, monkeypatch):
     """The folder is copied before every rename, and in the middle of every deletion."""
     folder, copies = tmp_path / "run", []
-    settings = BUSY | {"steps": 2, "epochs": 1, "eval_on_start": False}
+    settings = BUSY | {"steps": 2, "epochs": 1, "eval_on_start": False, "export_every": 1}
+    settings |= {"eval_prompts": training.ROWS[:1], "max_completion_length": 3}
 
     def snapshot():
         copies.append(shutil.copytree(folder, tmp_path / f"killed-{len(copies)}"))
@@ -154,7 +201,8 @@ def test_what_a_kill_leaves_at_any_moment_can_be_resumed(model, tmp_path, monkey
                 file.write('{"step": 1, "rew')
         run(model, copy, resume=True, **settings)
         assert_same_run(copy, folder)
-        assert not list(copy.glob(".partial-*"))
+        assert relative_paths(copy) >= relative_paths(folder)
+        assert not list(copy.rglob(".partial-*"))
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(model, whole, tmp_path, monkeypatch):
@@ -181,19 +229,19 @@ def test_a_finished_run_can_be_extended(more, model, tmp_path):
 
 
 def test_float16_skips_an_overflow_and_resumes_with_its_loss_scale(model, tmp_path, monkeypatch):
-    from policyhead._train import devices
+    from policyhead._train import distributed
 
     with pytest.raises(TrainError, match="float16 needs a GPU"):
         run(model, tmp_path / "a", dtype="float16")
 
-    def with_a_scaler(config, make=devices._accelerator):
+    def with_a_scaler(config, make=distributed._accelerator):
         accelerator = make(config)
         accelerator.native_amp = True
         accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-30)
         return accelerator
 
     wide = run(model, tmp_path / "wide", learning_rate=0).metrics
-    monkeypatch.setattr(devices, "_accelerator", with_a_scaler)
+    monkeypatch.setattr(distributed, "_accelerator", with_a_scaler)
     skipped, taken = run(model, tmp_path / "a", dtype="float16").metrics
     assert skipped["grad_norm"] is None
     assert taken["grad_norm"] == pytest.approx(wide[1]["grad_norm"], rel=0.01)
@@ -212,6 +260,7 @@ def test_the_newest_checkpoints_are_kept(keep, kept, model, tmp_path):
 def test_a_run_is_never_overwritten_unasked(model, whole, tmp_path):
     folder = shutil.copytree(whole, tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
+    (folder / "samples/notes.txt").write_text("mine")
     before = contents(folder)
     for settings, message in (
         ({}, "already holds a run"),
@@ -232,6 +281,8 @@ def test_a_run_is_never_overwritten_unasked(model, whole, tmp_path):
     run(model, folder, overwrite=True, steps=1)
     assert (saved(folder), len(training.metrics(folder))) == (["checkpoint-1"], 1)
     assert (folder / "notes.txt").read_text() == "mine"
+    names = {path.name for path in (folder / "samples").iterdir()}
+    assert names == {"notes.txt", "step-000001.md", "step-000001.jsonl"}
 
 
 def test_a_checkpoint_that_lands_before_the_lock_is_not_run_over(model, whole, tmp_path):
@@ -245,12 +296,112 @@ def test_a_checkpoint_that_lands_before_the_lock_is_not_run_over(model, whole, t
         run(model, tmp_path, resume=True)
 
 
-def test_a_damaged_checkpoint_is_named_and_left_alone(model, whole, tmp_path):
-    folder = shutil.copytree(whole, tmp_path / "run")
-    for name in ("optimizer.safetensors", "checkpoint.json"):
-        file = folder / "checkpoint-4" / name
-        file.write_bytes(file.read_bytes()[:100])
-        before = contents(folder)
-        with pytest.raises(TrainError, match=r"checkpoint-4.*damaged"):
-            run(model, folder, resume=True, **BUSY)
-        assert contents(folder) == before
+def zero_the_end(file):
+    file.write_bytes(file.read_bytes()[:-10_000] + bytes(10_000))
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:100])
+
+
+def spoil_the_step(file):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"step": "two"}))
+
+
+@pytest.fixture(scope="module")
+def two_checkpoints(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("task")
+    (folder / "p.json").write_text(json.dumps(training.ROWS))
+    (folder / "r.py").write_text(training.REWARD_FILE)
+    task = {"prompts": folder / "p.json", "reward": f"{folder}/r.py:score"}
+    run(model, folder / "run", reference=True, checkpoint_every=1, **task)
+    return folder / "run"
+
+
+def resume(folder, *words):
+    with mock.patch("policyhead._train.report.Report.plot"):
+        return main(["train", "--resume", "--output-dir", str(folder), *words])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("weights.safetensors", zero_the_end),
+        ("optimizer.safetensors", zero_the_end),
+        ("optimizer.safetensors", os.remove),
+        ("reference.safetensors", os.remove),
+        ("checkpoint.json", cut_short),
+        ("checkpoint.json", spoil_the_step),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_offered(
+    name, damage, two_checkpoints, tmp_path, capsys
+):
+    folder = shutil.copytree(two_checkpoints, tmp_path / "run")
+    damage(folder / "checkpoint-2" / name)
+    before = contents(folder)
+    assert resume(folder) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert name in message
+    assert message.endswith("Move checkpoint-2 away to resume from checkpoint-1")
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("damage", [os.remove, cut_short, lambda file: file.write_text("[" * 9999)])
+def test_a_checkpoint_has_the_settings_if_the_folders_record_is_damaged(
+    damage, two_checkpoints, tmp_path, capsys
+):
+    folder = shutil.copytree(two_checkpoints, tmp_path / "run")
+    damage(folder / "policyhead.json")
+    shutil.rmtree(folder / "checkpoint-2")
+    assert resume(folder) == 0
+    notes = capsys.readouterr().err
+    assert "the settings are those of checkpoint-1" in notes
+    assert "changed" not in notes
+    assert_same_run(folder, two_checkpoints)
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_new_rows_before_a_resume_get_a_note(in_a_file, model, tmp_path, capsys):
+    def run_on(rows):
+        (tmp_path / "p.json").write_text(json.dumps(rows))
+        prompts = tmp_path / "p.json" if in_a_file else rows
+        run(model, tmp_path / "run", prompts=prompts, steps=1, resume=True)
+        return capsys.readouterr().err
+
+    assert "changed" not in run_on(training.ROWS) + run_on(training.ROWS)
+    assert "have changed since" in run_on([*training.ROWS[:-1], {"prompt": "k", "wanted": "b"}])
+
+
+def test_skipped_prompts_are_counted_and_a_resumed_run_skips_the_same(model, tmp_path):
+    """Of the seven rows, two have more than three words. Five steps take three turns of five."""
+    settings = {"skip_overlong_prompts": True, "max_prompt_length": 3, "max_completion_length": 2}
+    rows = run(model, tmp_path / "a", reward=(recorder := Recorder()), steps=5, **settings).metrics
+    taken = [tuple(prompt) for call in recorder.calls for prompt, _, _ in call[::4]]
+    assert [len(set(taken[i : i + 5])) for i in (0, 5, 10)] == [5, 5, 5]
+    assert max(map(len, taken)) == 3
+    seen = json.loads((tmp_path / "a/checkpoint-5/checkpoint.json").read_text())["prompts_seen"]
+    assert sum(row["skipped_prompts"] for row in rows) == seen - 15 >= 4
+    run(model, tmp_path / "b", steps=3, **settings)
+    run(model, tmp_path / "b", steps=5, resume=True, **settings)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_long_prompt_far_into_a_file_stops_the_run_with_its_steps_saved(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("policyhead._train.prompts.ROWS_TRIED_FIRST", 1)
+    rows = [{"prompt": "a " * (60 if i == 19 else 1), "wanted": "a"} for i in range(20)]
+    settings = {"prompts": rows, "steps": 7, "max_completion_length": 5}
+    with pytest.raises(TrainError, match=r"prompts\[19\].*--skip-overlong.*goes on from"):
+        run(model, tmp_path, **settings)
+    result = run(model, tmp_path, resume=True, skip_overlong_prompts=True, **settings)
+    assert sum(row.get("skipped_prompts", 0) for row in result.metrics) == 1
+
+
+def test_an_export_is_the_model_of_its_step(model, tmp_path):
+    run(model, tmp_path / "a", steps=3, export_every=2)
+    run(model, tmp_path / "b", steps=2)
+    assert [path.name for path in (tmp_path / "a").glob("export-*")] == ["export-2"]
+    exported, final = tmp_path / "a/export-2", tmp_path / "b/final"
+    assert contents(exported) == {exported / x.name: x.read_bytes() for x in final.iterdir()}

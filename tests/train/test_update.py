@@ -3,49 +3,33 @@
 import collections
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
 
+import policyhead as ph
 from policyhead import Objective, objectives
 from policyhead.train import TrainError
 from tests.support import training
 from tests.support.training import Recorder, Textbook, assert_close_together, clipped, run
 
-batches = pytest.importorskip("policyhead._train.batches")
-sampling = pytest.importorskip("policyhead._train.sampling")
-
+rollout = pytest.importorskip("policyhead._train.rollout")
 
 on_the_cpu, model = training.on_the_cpu, training.model
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
-@pytest.fixture
-def splits(monkeypatch):
-    """For each step, the completions of each mini-batch. The split is the trainer's to choose."""
-    seen, deal = [], batches.deal
-
-    def watched(samples, *args):
-        dealt = deal(samples, *args)
-        numbers = {id(sample): i for i, sample in enumerate(samples)}
-        seen.append([[numbers[id(s)] for micro in mini for s in micro] for mini in dealt])
-        assert sorted(i for members in seen[-1] for i in members) == list(range(len(samples)))
-        return dealt
-
-    monkeypatch.setattr(batches, "deal", watched)
-    return seen
-
-
-def check(folder, textbook, recorder, splits, rename=lambda name: name):
+def check(folder, textbook, recorder, mini_batches=None, rename=lambda name: name):
     start = {name: p.detach().clone() for name, p in textbook.trained.items()}
-    for rollouts, mini_batches in zip(recorder.calls, splits, strict=True):
+    for rollouts in recorder.calls:
         textbook.step(rollouts, mini_batches)
     for row, expected in zip(training.metrics(folder), textbook.rows, strict=True):
         for name in expected.keys() - ({"kl", "entropy"} - row.keys()):
             assert row[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
     # Adam's step hardly depends on the gradient's scale, but its first moment does.
     saved = training.safetensors.load_file(
-        folder / f"checkpoint-{len(splits)}/optimizer.safetensors"
+        folder / f"checkpoint-{len(recorder.calls)}/optimizer.safetensors"
     )
     assert_close_together({name: saved[f"{name}.exp_avg"] for name in start}, textbook.first, 1e-3)
     final = training.weights(folder / "final")
@@ -82,9 +66,13 @@ CASES = {
         {"reduce": lambda losses, _: torch.cat(losses).sum() / 50},
     ),
     "prompt_mean": ({"reduction": "prompt_mean", "micro_batch_size": 5}, {"reduce": prompt_mean}),
-    "epochs and uneven mini-batches": (
+    "mini-batches of whole groups": (
+        {"mini_batches": 2, "steps": 1}, {"mini_batches": [range(4), range(4, 12)]},
+    ),
+    "epochs, and more mini-batches than groups": (
         {"epochs": 2, "mini_batches": 5, "steps": 1, "objective_options": {"clip_high": 0.2}},
-        {"epochs": 2, "surrogate": even},
+        {"epochs": 2, "surrogate": even,
+         "mini_batches": [[0, 1], [2, 3], [4, 5, 6], [7, 8], [9, 10, 11]]},
     ),
     "the sampler's logp as old, at a temperature": (
         {"old_logp": "sampler", "epochs": 2, "temperature": 1.7, "log_entropy": True},
@@ -96,6 +84,18 @@ CASES = {
         {"surrogate": gspo, "reduce": sequence_mean, "epochs": 2},
     ),
     "KL": ({"reference": True, "kl_coef": 0.5, "steps": 3}, {"kl": 0.5}),
+    "KL with its options, and a denominator": (
+        {"reference": True, "kl_coef": 0.5, "kl_estimator": "k1", "denominator": 50,
+         "kl_options": {"ratio": "token", "max_gap": 0.1}},
+        {"kl": 0.5, "estimator": lambda x: x.clamp(-0.1, 0.1), "kl_by_ratio": True,
+         "reduce": lambda losses, _: torch.cat(losses).sum() / 50},
+    ),
+    "top-k, then top-p, replayed in later epochs and under the reference": (
+        {"top_k": 6, "top_p": 0.8, "epochs": 2, "temperature": 0.8, "reference": True,
+         "kl_coef": 0.5},
+        {"top_k": 6, "top_p": 0.8, "epochs": 2, "temperature": 0.8, "kl": 0.5},
+    ),
+    "top-p alone": ({"top_p": 0.6, "steps": 1}, {"top_p": 0.6}),
     "Polyak updates": (
         {"reference": True, "kl_coef": 0.5, "kl_estimator": "k2", "reference_tau": 0.3,
          "reference_every": 2, "steps": 4},
@@ -117,10 +117,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_update_is_the_textbooks(case, model, tmp_path, splits):
-    settings, rules = CASES[case]
+def test_the_update_is_the_textbooks(case, model, tmp_path):
+    settings, rules = CASES[case][0], dict(CASES[case][1])
+    mini_batches = rules.pop("mini_batches", None)
     run(model, tmp_path, reward=(recorder := Recorder()), **settings)
-    check(tmp_path, Textbook(training.load(model), **rules), recorder, splits)
+    check(tmp_path, Textbook(training.load(model), **rules), recorder, mini_batches)
     rows = training.metrics(tmp_path)
     assert max(row["sampler_gap_max"] for row in rows) < 1e-4
     assert ("entropy" in rows[0], "kl" in rows[0]) == (
@@ -141,17 +142,71 @@ def test_the_update_is_the_textbooks(case, model, tmp_path, splits):
     ],
 )
 def test_a_sampler_that_is_off_by_one_nat(
-    settings, surrogate, model, tmp_path, splits, monkeypatch
+    settings, surrogate, model, tmp_path, monkeypatch, capsys
 ):
-    cut = sampling.Sampler._cut
+    cut = rollout.Sampler._cut
     monkeypatch.setattr(
-        sampling.Sampler, "_cut", lambda s, p, ids, logp: cut(s, p, ids, [x - 1 for x in logp])
+        rollout.Sampler,
+        "_cut",
+        lambda self, p, ids, logp, support: cut(self, p, ids, [x - 1 for x in logp], support),
     )
     run(model, tmp_path, reward=(recorder := Recorder()), **settings)
-    check(tmp_path, Textbook(training.load(model), surrogate=surrogate), recorder, splits)
+    check(tmp_path, Textbook(training.load(model), surrogate=surrogate), recorder)
+    assert capsys.readouterr().err.count("differ from the update's by 1.00 nats") == 1
 
 
-def test_lora_trains_only_an_adapter_against_the_base_model(model, tmp_path, splits):
+def test_truncated_completions_count_in_their_groups_but_not_in_the_loss(model, tmp_path):
+    run(model, tmp_path, reward=(recorder := Recorder()), mask_truncated=True, steps=1)
+    ended = [i for i, (_, ids, _) in enumerate(recorder.calls[0]) if ids[-1] == 0]
+    assert 0 < len(ended) < 12
+    check(tmp_path, Textbook(training.load(model)), recorder, [ended])
+
+
+def watch_updates(model, folder, **settings):
+    """The rollouts and the `Work` of each update."""
+    seen = []
+
+    def watched(model, rollouts, *args, update=ph.forward_backward, **options):
+        out = update(model, rollouts, *args, **options)
+        seen.append((rollouts, out.work))
+        return out
+
+    with mock.patch.object(ph, "forward_backward", watched):
+        run(model, folder, **{"steps": 1} | settings)
+    return seen
+
+
+def test_a_prompt_runs_once_for_its_group(model, tmp_path):
+    rows = [{"prompt": f"{word} " * 30, "wanted": "a"} for word in "abc"]
+    updates = watch_updates(model, tmp_path, prompts=rows, mini_batches=3)
+    assert [work.layout for _, work in updates] == ["tree"] * 3
+    for rollouts, work in updates:
+        assert work.run <= 30 + sum(map(len, rollouts.completion_ids))
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"), [({"micro_batch_size": 2}, 2 * 13), ({"pack_length": 15}, 15)]
+)
+def test_the_released_flags_bound_a_pass(settings, most, model, tmp_path):
+    """The longest rollout has 5 + 9 tokens, and its last is not run."""
+    ((_, work),) = watch_updates(model, tmp_path, **settings)
+    assert most / 2 < work.run / work.passes <= most
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_activation_checkpointing_runs_each_layer_again(lora_rank, model, tmp_path):
+    mlp = training.transformers.models.llama.modeling_llama.LlamaMLP
+    calls = []
+    for on in (False, True):
+        with mock.patch.object(mlp, "forward", side_effect=mlp.forward, autospec=True) as forward:
+            settings = {"activation_checkpointing": on, "lora_rank": lora_rank}
+            ((_, work),) = watch_updates(model, tmp_path / str(on), **settings)
+        calls.append(forward.call_count)
+    assert calls[1] - calls[0] == 2 * work.passes
+    training.assert_same_run(tmp_path / "True", tmp_path / "False")
+
+
+def test_lora_trains_only_an_adapter_against_the_base_model(model, tmp_path):
     peft = pytest.importorskip("peft")
     lora = {"lora_rank": 2, "lora_alpha": 6, "lora_modules": ["q_proj", "down_proj"]}
     run(model, tmp_path / "start", learning_rate=0, steps=1, **lora)
@@ -159,33 +214,15 @@ def test_lora_trains_only_an_adapter_against_the_base_model(model, tmp_path, spl
         training.load(model), tmp_path / "start/final", is_trainable=True
     ).eval()
     assert start.base_model.model.model.layers[0].mlp.down_proj.scaling["default"] == 3
-    splits.clear()
     recorder = Recorder()
     result = run(model, tmp_path / "run", reward=recorder, reference=True, kl_coef=0.5, **lora)
     textbook = Textbook(start, kl=0.5)
     assert len(textbook.trained) == 8
-    check(tmp_path / "run", textbook, recorder, splits, lambda name: name.replace(".default", ""))
+    check(tmp_path / "run", textbook, recorder, None, lambda name: name.replace(".default", ""))
     ids = torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(
         training.load(result.model_dir)(ids).logits, start(ids).logits.float(), atol=1e-3, rtol=0
     )
-
-
-def test_a_models_router_loss_is_added(tmp_path):
-    options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
-    folder = training.save_model(tmp_path / "model", "mixtral", **options)
-    recorder, names = Recorder(), ("prompts", "completions", "completion_ids", "wanted")
-    result = run(
-        folder, tmp_path / "run", steps=1, micro_batch_size=1,
-        reward=lambda **given: [0 * x for x in recorder(*map(given.get, names))],
-    )  # fmt: skip
-    model = training.load(folder)
-    losses = [model(torch.tensor([(p + c)[:-1]])).aux_loss for p, c, _ in recorder.calls[0]]
-    loss = 0.5 * torch.stack(losses).mean()
-    loss.backward()
-    norm = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).norm()
-    assert result.metrics[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert result.metrics[0]["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -199,23 +236,30 @@ def test_a_models_router_loss_is_added(tmp_path):
     ],
 )
 def test_schedules(settings, factors):
-    from policyhead._train import adamw
+    from policyhead._train import model
 
     config = training.Config(prompts="p", reward="r.py:f", steps=4, learning_rate=2, **settings)
-    assert adamw.learning_rates(config) == pytest.approx([2 * factor for factor in factors])
+    assert list(map(model.schedule(config), range(4))) == pytest.approx(
+        [2 * factor for factor in factors]
+    )
 
 
-def test_samples_follow_the_whole_tempered_distribution(model, tmp_path):
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (8, 0.9)])
+def test_samples_follow_the_distribution_that_is_asked_for(top_k, top_p, model, tmp_path):
     """Not the top 3 tokens that the model's own generation config asks for."""
     count, recorder = 2000, Recorder()
     run(
         model, tmp_path, reward=recorder, prompts=training.ROWS[1:2], steps=1, temperature=0.7,
-        batch_size=count, max_completion_length=1, micro_batch_size=count, sample_batch_size=700,
+        batch_size=count, group_size=count, max_completion_length=1, sample_batch_size=700,
+        top_k=top_k, top_p=top_p,
     )  # fmt: skip
     drawn = torch.tensor([ids[0] for _, ids, _ in recorder.calls[0]]).bincount(minlength=16)
-    logits = training.load(model)(torch.tensor([[6, 7, 8]])).logits[0, -1]
-    expected = count * (logits / 0.7).softmax(0)
-    assert ((drawn - expected).square() / expected).sum() < 37.7  # chi-squared, p = 0.001
+    logits = training.logits_of(training.load(model), [6, 7, 8], [0], 0.7)
+    (kept,) = training.kept_tokens(logits, top_k, top_p)
+    expected = count * logits[0, kept].softmax(0)
+    assert drawn[kept].sum() == count
+    limit = {16: 37.7, 7: 22.5, 6: 20.5, 5: 18.5}[len(expected)]  # chi-squared, p = 0.001
+    assert ((drawn[kept] - expected).square() / expected).sum() < limit
     assert training.load(tmp_path / "final").generation_config.top_k == 3
 
 
@@ -257,13 +301,6 @@ def test_bfloat16_keeps_small_updates(lora_rank, model, tmp_path):
     else:
         moved = final[name] - training.weights(model)[name]
     assert moved.abs().median() == pytest.approx(1e-6, rel=0.05)
-
-
-def test_a_model_that_leaks_between_packed_sequences_is_refused(tmp_path):
-    folder = training.save_model(tmp_path / "model", "bloom")
-    with pytest.raises(TrainError, match="packed row see each other"):
-        run(folder, tmp_path / "run", pack_length=32)
-    assert run(folder, tmp_path / "run", steps=1).metrics[0]["sampler_gap_max"] < 1e-4
 
 
 def test_a_gradient_that_is_not_finite_stops_the_run_before_it_is_saved(model, tmp_path):

@@ -1,14 +1,18 @@
 """The `policyhead` command."""
 
 import argparse
+import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from policyhead import __version__
 from policyhead._cli import demo, doctor, train
-from policyhead._cli.errors import UserError
+from policyhead._train.errors import UserError, one_line
+
+_SECONDS_TO_EXIT = 10
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}; see --help\n")
+        self.exit(2, f"{self.prog}: {one_line(message)}; see --help\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -35,7 +39,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
+    status = _run(build_parser().parse_args(arguments))
+    # Python waits at exit for threads and children, and a reward that hung may have left some.
+    others: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    is_held_up = not all(x.daemon or x is threading.current_thread() for x in others)
+    if arguments is None and is_held_up:
+        timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         options.run(options)
         sys.stdout.flush()

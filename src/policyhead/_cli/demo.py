@@ -12,8 +12,9 @@ from torch import Tensor
 
 import policyhead as ph
 from policyhead._backends import interface as backend
-from policyhead._cli import errors, plain, rollouts
+from policyhead._cli import plain, rollouts
 from policyhead._runtime import measure
+from policyhead._train.errors import require
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # loss, logp, d hidden, d weight
 _ROW = "{:<22}{:>10}{:>10}{:>12}{:>12}{:>12}{:>12}"
@@ -113,7 +114,7 @@ def compare(sampled: rollouts.Rollouts) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    errors.require("transformers", extra="demo")
+    require("transformers", extra="demo")
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     print(f"Loading {options.model}", flush=True)

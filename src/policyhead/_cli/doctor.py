@@ -12,7 +12,7 @@ import torch
 import policyhead as ph
 from policyhead._backends import interface as backend
 from policyhead._cli import probe
-from policyhead._cli.errors import UserError, first_line
+from policyhead._train.errors import UserError, reason
 
 _NEIGHBOURS = ("transformers", "accelerate", "trl", "verl")
 _ROW = "{:<20}{:<10}{:>10}{:>10}  {}"
@@ -53,7 +53,7 @@ def _device(name: str | None) -> torch.device:
         one = torch.ones((), device=name)
         one.item()
     except (AssertionError, ImportError, RuntimeError) as error:  # by what torch's build lacks
-        raise UserError(f"cannot use the device {name}: {first_line(error)[:200]}") from None
+        raise UserError(f"cannot use the device {name}: {reason(error)}") from None
     return one.device
 
 
@@ -64,7 +64,7 @@ def _triton_version() -> str:
     try:
         return str(importlib.import_module("triton").__version__)
     except Exception as error:
-        return f"does not import: {first_line(error)}"
+        return f"does not import: {reason(error)}"
 
 
 def _show_versions() -> None:

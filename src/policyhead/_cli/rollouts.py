@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._cli.errors import UserError, first_line
 from policyhead._head.records import Head
+from policyhead._train.errors import UserError, reason
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
@@ -36,10 +36,10 @@ def load(name: str) -> tuple[Any, Any]:
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         if Path(name).exists() or not isinstance(error, OSError):
-            raise UserError(f"{name} is not a causal language model: {first_line(error)}") from None
+            raise UserError(f"{name} is not a causal language model: {reason(error)}") from None
         if name != DEFAULT_MODEL:
-            raise UserError(f"could not load {name}: {first_line(error)}") from None
-        print(f"Could not download {name}: {first_line(error)}")
+            raise UserError(f"could not load {name}: {reason(error)}") from None
+        print(f"Could not download {name}: {reason(error)}")
     print("Using a randomly initialised model instead.")
     config = transformers.LlamaConfig(
         vocab_size=49_152, hidden_size=576, intermediate_size=1536, num_hidden_layers=2,

@@ -4,23 +4,27 @@ import argparse
 import functools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import torch.distributed as dist
 
-from policyhead._cli.errors import UserError
-from policyhead._runtime import collectives
-from policyhead._train import locations, sums, toml
-from policyhead._train.config import flag
-from policyhead._train.errors import is_first_process, note
-from policyhead._train.fields import kinds
+from policyhead._train import sums
+from policyhead._train.config import flag, kinds
+from policyhead._train.errors import is_first_process, listed, note, printable
 from policyhead._train.folder import Folder
-from policyhead._train.saved import OBJECT
+from policyhead._train.settings import FIELDS, OBJECT, found_in, read_toml
 from policyhead.train import Config, Result, TrainError, train
 
-_FIELDS = {field.name: field for field in fields(Config)}
+
+class _LastWins(argparse.Action):
+    """Stores a flag's value, as argparse does, but says so if that drops an earlier one."""
+
+    def __call__(self, _: object, options: argparse.Namespace, value: Any, *__: object) -> None:
+        if self.dest in options and (earlier := getattr(options, self.dest)) != value:
+            note(f"{flag(self.dest)} is given twice, so {value} replaces {earlier}")
+        setattr(options, self.dest, value)
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -31,7 +35,7 @@ def _option(text: str) -> tuple[str, Any]:
     for parse in (int, float, lambda x: words[x.lower()], json.loads):
         try:
             return name.replace("-", "_"), parse(value)
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, RecursionError):
             continue
     return name.replace("-", "_"), value
 
@@ -53,7 +57,7 @@ def _how_to_parse(field: "Field[Any]") -> dict[str, Any]:
     several = {"nargs": "+", "action": "extend"}
     if get_origin(kind) is Mapping:
         return several | {"type": _option, "metavar": metavar}
-    how: dict[str, Any] = {}
+    how: dict[str, Any] = {"action": "append" if field.name == "reward" else _LastWins}
     if get_origin(kind) is tuple:
         how, kind = several, get_args(kind)[0]
     if get_origin(kind) is Literal:
@@ -76,10 +80,11 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument(
         "--config",
+        action=_LastWins,
         metavar="FILE.toml",
         help="settings by the names below, such as `max_completion_length = 64`; flags win",
     )
-    for name, field in _FIELDS.items():
+    for name, field in FIELDS.items():
         is_plain = field.default in (MISSING, None, ()) or field.default is False
         default = "" if is_plain else f" (default: {field.default})"
         parser.add_argument(
@@ -93,7 +98,7 @@ def _resumed(flags: dict[str, Any]) -> dict[str, Any]:
     settings = out.settings()
     if not (settings or {"prompts", "reward"} & flags.keys()):  # or the built-in task would start
         raise TrainError(f"{out.path} holds no run to resume; check --output-dir")
-    for name in settings.keys() - _FIELDS.keys():
+    for name in settings.keys() - FIELDS.keys():
         raise TrainError(f"the run has the setting {name}, so it needs a newer policyhead")
     for name in (name for name in settings.keys() - flags.keys() if settings[name] == OBJECT):
         raise TrainError(f"the run got its {name} from Python; resume it there, or give it")
@@ -103,22 +108,26 @@ def _resumed(flags: dict[str, Any]) -> dict[str, Any]:
 def _objective_options(below: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Flags add to the options of an objective, but another objective starts from none."""
     objective, options = below.get("objective", Config.objective), below.get("objective_options")
-    chosen = locations.found_in(Path.cwd(), "objective", flags.get("objective", objective))
-    if options and chosen != locations.found_in(Path.cwd(), "objective", objective):
-        note(f"{chosen} replaces {objective}, whose options ({', '.join(options)}) are left out")
+    chosen = found_in(Path.cwd(), "objective", flags.get("objective", objective))
+    if options and chosen != found_in(Path.cwd(), "objective", objective):
+        note(f"{chosen} replaces {objective}, whose options ({listed(options)}) are left out")
         options = None
     return (options or {}) | dict(flags.get("objective_options", ()))
 
 
 def _config(options: argparse.Namespace) -> Config:
     """Flags win over the TOML file. With no file, a resumed run keeps the settings that it had."""
-    flags = {name: value for name, value in vars(options).items() if name in _FIELDS}
+    flags = {name: value for name, value in vars(options).items() if name in FIELDS}
     below: dict[str, Any] = {}
     if "config" in options:
-        below = toml.read(Path(options.config).expanduser())
+        below = read_toml(Path(options.config).expanduser())
     elif flags.get("resume"):
         below = _resumed(flags)
+    if len(flags.get("reward", ())) == 1:
+        (flags["reward"],) = flags["reward"]
     settings = below | flags
+    for name in ("chat_template_kwargs", "kl_options"):
+        settings[name] = below.get(name, {}) | dict(flags.get(name, ()))
     settings["objective_options"] = _objective_options(below, flags)
     if "prompts" not in settings and "reward" not in settings:
         settings = sums.TASK | sums.SETTINGS | settings
@@ -138,22 +147,24 @@ def _summary(result: Result) -> str:
     rows = [row for row in result.metrics if row.get(name) is not None]
     scores = [_score(row, name) for row in rows[:1] + rows[1:][-1:]]
     label = "Training reward" if name == "reward" else "Evaluation reward"
-    return (
-        f"{label}: {', '.join(scores) or 'none'}.\n"
-        f"The model is in {result.model_dir}, next to metrics.jsonl and reward.png."
+    lines = [f"{label}: {', '.join(scores) or 'none'}."]
+    if skipped := sum(row.get("skipped_prompts", 0) for row in result.metrics):
+        lines.append(f"Prompts skipped as too long: {skipped}.")
+    samples = "samples/, " * Folder(result.model_dir.parent).samples.exists()
+    lines.append(
+        f"The model is in {result.model_dir}, next to {samples}metrics.jsonl and reward.png."
     )
+    return printable("\n".join(lines))
 
 
 def run(options: argparse.Namespace) -> None:
+    config = _config(options)
+    if config.prompts == sums.TASK["prompts"] and is_first_process():
+        print(sums.ABOUT, flush=True)
     try:
-        config = _config(options)
-        if config.prompts == sums.TASK["prompts"] and is_first_process():
-            print(sums.ABOUT, flush=True)
         result = train(config)
-    except TrainError as error:
-        raise UserError(str(error)) from error
     finally:
-        if collectives.has_default_group():
+        if dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()
     if is_first_process():
         print(_summary(result))

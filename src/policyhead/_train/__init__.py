@@ -1,1 +1,1 @@
-"""The trainer. It uses the public API only; `update.py` is the part to read."""
+"""The trainer. `loop.py` is a run from start to end, and `update.py` the part to learn from."""

@@ -1,19 +1,19 @@
-"""Saves and restores the weights, the optimizer and the reference."""
+"""Saves and restores the state of a run, and exports the model to a folder and to the Hub."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from policyhead._train import atomic
-from policyhead._train.errors import TrainError, one_line
-from policyhead._train.folder import Folder
-from policyhead._train.progress import REPLICATED, Progress
-from policyhead._train.reference import Reference
+from policyhead._train import folder
+from policyhead._train.errors import TrainError, reason
+from policyhead._train.folder import REPLICATED, Folder, Progress
+from policyhead._train.model import Pretrained
 from policyhead._train.update import Learner
 
 _WEIGHTS, _OPTIMIZER, _SCALER = "weights.safetensors", "optimizer.safetensors", "scaler.json"
@@ -34,39 +34,40 @@ def _read_into(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 class Checkpoints:
-    def __init__(self, out: Folder, learner: Learner, reference: Reference | None) -> None:
-        self.out, self.learner, self.reference = out, learner, reference
-        self.devices, self.accelerator = learner.devices, learner.devices.accelerator
-        self.is_replicated = self.devices.layout == REPLICATED
-        shard = f"-{self.devices.rank}" if self.devices.shards_weights else ""
+    def __init__(self, out: Folder, learner: Learner, source: Pretrained) -> None:
+        self.out, self.learner, self.source = out, learner, source
+        self.reference = learner.reference
+        self.ranks, self.accelerator = learner.ranks, learner.ranks.accelerator
+        self.is_replicated = self.ranks.layout == REPLICATED
+        shard = f"-{self.ranks.rank}" if self.ranks.shards_weights else ""
         self.reference_file = f"reference{shard}.safetensors"
 
     def _optimized(self) -> list[str]:
         """The names of the optimizer's parameters, in its order."""
-        model = self.devices.unwrapped(self.learner.model)
+        model = self.ranks.unwrapped(self.learner.model)
         names = {weight: name for name, weight in model.named_parameters()}
         return [names[p] for group in self.learner.optimizer.param_groups for p in group["params"]]
 
     def save(self, progress: Progress) -> None:
         path, config = self.out.checkpoint(progress.step), self.learner.config
-        draft = atomic.partial(path)
+        draft = folder.partial(path)
 
         def guarded(work: Callable[[], Any]) -> Callable[[], Any]:
-            return atomic.writing(path)(work)
+            return folder.writing(path)(work)
 
         def finish() -> None:
             progress.write(draft, config)
-            atomic.publish(path)
+            folder.publish(path)
             for old in self.out.checkpoints()[: -config.keep_checkpoints]:
-                atomic.remove(old)
+                folder.remove(old)
 
-        self.devices.on_first(guarded(draft.mkdir))
-        self.devices.on_all(guarded(lambda: self._write_state(draft)))
-        self.devices.on_first(guarded(finish))
+        self.ranks.on_first(guarded(draft.mkdir))
+        self.ranks.on_all(guarded(lambda: self._write_state(draft)))
+        self.ranks.on_first(guarded(finish))
 
     def _write_state(self, draft: Path) -> None:
-        is_first = self.devices.rank == 0
-        weights = self.devices.shards(self.learner.model)
+        is_first = self.ranks.rank == 0
+        weights = self.ranks.shards(self.learner.model)
         if not self.is_replicated:
             self.accelerator.save_state(str(draft))
         elif is_first:
@@ -76,23 +77,22 @@ class Checkpoints:
             _write(moments, draft / _OPTIMIZER)
             if self.accelerator.scaler is not None:
                 (draft / _SCALER).write_text(json.dumps(self.accelerator.scaler.state_dict()))
-        if self.reference and (is_first or self.devices.shards_weights):
+        if self.reference and (is_first or self.ranks.shards_weights):
             _write(self.reference.weights, draft / self.reference_file)
 
-    def restore(self, path: Path) -> None:
+    def restore(self, path: Path, progress: Progress) -> None:
         def work() -> None:
             try:
                 self._read_state(path)
             except Exception as error:  # each reader has its own
-                raise TrainError(
-                    f"cannot resume from {path}: {one_line(error)}. If it is damaged, move it "
-                    "away to resume from the one before"
-                ) from error
+                fault = f"it is damaged, or another model's ({reason(error)})"
+                raise self.out.damaged(path, fault) from error
 
-        self.devices.on_all(work)
+        self.ranks.on_first(lambda: self.out.verify(path, progress))
+        self.ranks.on_all(work)
 
     def _read_state(self, path: Path) -> None:
-        weights = self.devices.shards(self.learner.model)
+        weights = self.ranks.shards(self.learner.model)
         if not self.is_replicated:
             self.accelerator.load_state(str(path))
         else:
@@ -109,3 +109,38 @@ class Checkpoints:
         # A run that had no reference gets the starting model, like any other.
         if self.reference and any(path.glob("reference*")):
             _read_into(self.reference.weights, path / self.reference_file)
+
+    def export(self, path: Path) -> None:
+        """Saves the model in Hugging Face's format, for `from_pretrained`."""
+        ranks, wrapped = self.ranks, self.learner.model
+        model = ranks.unwrapped(wrapped)
+        ranks.shards(wrapped)  # drops whole weights that sampling has left gathered
+        gathered = self.accelerator.get_state_dict(wrapped) if ranks.shards_weights else None
+        if gathered and ranks.is_fsdp:  # it gathers a tied weight once under each of its names
+            names = dict(model.named_parameters(remove_duplicate=False)).keys()
+            for name in names - dict(model.named_parameters()).keys():
+                gathered.pop(name, None)
+
+        def write() -> None:
+            with folder.writing(path):
+                self.source.save(model, folder.partial(path), gathered)
+                folder.publish(path)
+
+        ranks.on_first(write)
+
+
+def open_repository(name: str) -> str:
+    """Before training, so that a missing login costs no work. Returns the repository's id."""
+    try:
+        return huggingface_hub.HfApi().create_repo(name, private=True, exist_ok=True).repo_id
+    except Exception as error:
+        raise TrainError(f"push_to_hub: cannot create {name}: {reason(error)}") from error
+
+
+def upload(path: Path, repository: str) -> None:
+    try:
+        huggingface_hub.HfApi().upload_folder(repo_id=repository, folder_path=path)
+    except Exception as error:
+        raise TrainError(
+            f"the model is in {path}, but its upload failed ({reason(error)}); --resume retries"
+        ) from error

@@ -1,36 +1,69 @@
-"""Every setting of a run. The command's flags and the TOML keys are made from these fields."""
+"""Every setting of a run, its checks, and the objective that the settings describe.
+
+The command's flags and the TOML keys are made from the fields of `Config`.
+"""
 
 # ruff: noqa: RUF009  # `setting` returns a dataclass field
 
+import dataclasses
+import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, Union, get_args, get_origin
 
-from policyhead import Objective
+from torch import Tensor
+
+from policyhead import Objective, Terms, Tokens, objectives
 from policyhead._loss.objective import Reduction
-from policyhead._train import objective as losses
-from policyhead._train.errors import TrainError
-from policyhead._train.fields import checked, setting
+from policyhead._runtime import checks
+from policyhead._train import user_code
+from policyhead._train.errors import TrainError, reason
 
 Prompts = str | os.PathLike[str] | Sequence[Any]
+RewardSpec = str | Callable[..., Any]
+
+MAX_NESTING = 64  # Python copies and prints a value by recursion, and runs out at a few hundred
+MAX_TOP_K = 1024  # the update holds this many ids for every sampled token
 
 # A setting that is not at its default does nothing unless the one after it is set too.
 _NEEDS = {
     "kl_coef": "reference",
     "kl_estimator": "reference",
+    "kl_options": "reference",
     "reference_tau": "reference",
     "reference_every": "reference_tau",
     "lora_alpha": "lora_rank",
     "lora_modules": "lora_rank",
     "eval_every": "eval_prompts",
     "eval_on_start": "eval_prompts",
+    "eval_dataset_config": "eval_prompts",
 }
 _EXCLUSIVE = (
     ("reduction", "denominator"),
     ("warmup_steps", "warmup_ratio"),
     ("resume", "overwrite"),
 )
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Mapping: "a table of names and values",
+    Sequence: "a list of rows",
+    Callable: "a function",
+    Objective: "an Objective",
+}
+
+
+def setting(default: Any, summary: str, *, metavar: str | None = None, **bounds: float) -> Any:
+    """A config field. `bounds` are `above`, `at_least` and `at_most`."""
+    metadata = {"summary": summary, "metavar": metavar, "bounds": bounds}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +71,8 @@ class Config:
     """What to train, on what, and how. `policyhead train --help` describes every field.
 
     A step samples `batch_size` completions, scores them, and makes `epochs * mini_batches`
-    optimizer updates. From Python, `prompts` and `eval_prompts` may also be lists of rows,
-    `reward` a function, and `objective` an `Objective`.
+    optimizer updates. From Python, `prompts` and `eval_prompts` may also be a list of rows or
+    a `datasets.Dataset`, `reward` a function or a list of them, and `objective` an `Objective`.
 
     Raises:
         TrainError: a value has the wrong type or range, or two values contradict each other.
@@ -51,11 +84,15 @@ class Config:
         "a causal language model's name on the Hugging Face Hub, or its folder",
     )
     prompts: Prompts = setting(
-        MISSING, "a JSON Lines, JSON, CSV or Parquet file with a `prompt` column", metavar="FILE"
-    )
-    reward: str | Callable[..., Any] = setting(
         MISSING,
-        "gets `prompts`, `completions` and the other columns; returns a number per completion",
+        "a JSON Lines, JSON, CSV, Parquet or Arrow file; a folder or a quoted glob of them; or a "
+        "dataset's name on the Hub",
+        metavar="FILE",
+    )
+    reward: RewardSpec | tuple[RewardSpec, ...] | list[RewardSpec] = setting(
+        MISSING,
+        "gets `prompts`, `completions` and the other columns; returns a number per completion. "
+        "MODULE:FUNCTION works too. Repeat it for several",
         metavar="FILE.py:FUNCTION",
     )
     output_dir: str | os.PathLike[str] = setting(
@@ -64,18 +101,66 @@ class Config:
     steps: int = setting(100, "rounds of sampling, scoring and updating", at_least=1)
     seed: int = setting(0, "decides the order of prompts, the samples and LoRA's start", at_least=0)
 
+    # Prompts
+    dataset_config: str | None = setting(
+        None, "which config of a dataset on the Hub or in a folder", metavar="NAME"
+    )
+    split: str | None = setting(None, "which of its splits (default: train)", metavar="NAME")
+    prompt_column: str | None = setting(
+        None,
+        "the column that holds the prompt (default: prompt, messages, conversations, question, "
+        "problem or instruction)",
+        metavar="NAME",
+    )
+    text_prompts: Literal["auto", "chat", "raw"] = setting(
+        "auto",
+        "whether text becomes a user's message, or goes to the model as it is. auto makes it a "
+        "message if the model has a chat template, unless its column is called prompt",
+    )
+    system_prompt: str | None = setting(None, "starts every conversation", metavar="TEXT")
+    chat_template_kwargs: Mapping[str, Any] = setting(
+        {}, "the chat template's arguments, such as enable_thinking=false", metavar="NAME=VALUE"
+    )
+    max_prompt_length: int | None = setting(
+        None, "tokens per prompt at most (default: as the model's context allows)", at_least=1
+    )
+    skip_overlong_prompts: bool = setting(False, "skip and count longer prompts, and do not stop")
+
+    # Rewards
+    reward_weights: tuple[float, ...] = setting((), "one for each reward (default: 1 each)")
+    reward_timeout: float | None = setting(
+        None,
+        "abandon a call of a reward after this long, and leave its completions unscored",
+        metavar="SECONDS",
+        above=0,
+        at_most=1e6,
+    )
+    keep_special_tokens: bool = setting(
+        False, "leave special tokens, as <think> is in some models, in the text that rewards get"
+    )
+
     # Sampling
-    batch_size: int = setting(16, "completions per step, over all devices", at_least=2)
+    batch_size: int = setting(16, "completions per step, over all devices", at_least=2, at_most=1e6)
     group_size: int = setting(8, "completions per prompt", at_least=2)
     max_completion_length: int = setting(
         256, "tokens per completion at most; also what Dr. GRPO divides by", at_least=1
     )
     temperature: float = setting(1.0, "for sampling and for the loss alike", above=0)
+    top_k: int | None = setting(
+        None, "sample from only this many of the likeliest tokens", at_least=2, at_most=MAX_TOP_K
+    )
+    top_p: float | None = setting(
+        None,
+        f"sample from the fewest tokens that hold this share of the probability, and from at most "
+        f"{MAX_TOP_K}",
+        above=0,
+        at_most=1,
+    )
     sample_batch_size: int = setting(64, "completions that a device samples at once", at_least=1)
 
     # The loss
     objective: str | Objective = setting(
-        "dapo", f"{', '.join(losses.PRESETS)}, or FILE.py:NAME for your own", metavar="NAME"
+        "dapo", f"{', '.join(user_code.PRESETS)}, or FILE.py:NAME for your own", metavar="NAME"
     )
     objective_options: Mapping[str, Any] = setting(
         {}, "the objective's parameters, such as clip_high=0.3", metavar="NAME=VALUE"
@@ -86,6 +171,9 @@ class Config:
     reduction: Reduction | None = setting(None, "replaces the objective's own reduction")
     denominator: float | None = setting(
         None, "divides an update's summed token losses, in place of a reduction", above=0
+    )
+    mask_truncated: bool = setting(
+        False, "leave completions that reach max_completion_length out of the loss"
     )
     old_logp: Literal["policy", "sampler"] = setting(
         "policy", "the ratio's old log-probabilities: recomputed, or as the sampler gave them"
@@ -101,6 +189,9 @@ class Config:
     kl_estimator: str = setting(
         "k3", "k1, k2, k3 or abs; a + after it takes k2's gradient", metavar="NAME"
     )
+    kl_options: Mapping[str, Any] = setting(
+        {}, "with_kl's other parameters, such as ratio=token or max_gap=20", metavar="NAME=VALUE"
+    )
     reference_tau: float = setting(
         0.0, "Polyak update: the reference moves this share of the way to the policy",
         at_least=0, at_most=1,
@@ -112,12 +203,15 @@ class Config:
     mini_batches: int = setting(1, "optimizer updates per pass", at_least=1)
     micro_batch_size: int | None = setting(
         None,
-        "completions per forward pass on a device, over which gradients accumulate "
-        "(default: 8, or as many as fit pack_length)",
+        "bounds the memory: a forward pass holds at most the tokens of this many of the longest "
+        "rollouts (default: 8, unless pack_length is given)",
         at_least=1,
     )
     pack_length: int | None = setting(
-        None, "pack each micro-batch into one row of at most this many tokens", at_least=1
+        None, "the same bound, as a number of tokens; a longer rollout runs alone", at_least=1
+    )
+    activation_checkpointing: bool = setting(
+        False, "save memory by running each layer again in the backward"
     )
     learning_rate: float = setting(1e-6, "AdamW's peak learning rate", at_least=0)
     lr_schedule: Literal["constant", "linear", "cosine", "polynomial", "inverse_sqrt"] = setting(
@@ -137,16 +231,33 @@ class Config:
     lora_rank: int | None = setting(None, "train a LoRA adapter of this rank", at_least=1)
     lora_alpha: float | None = setting(None, "LoRA's alpha (default: the rank)", above=0)
     lora_modules: tuple[str, ...] = setting(
-        (), "the layers that get adapters (default: every linear one but the head)", metavar="NAME"
+        (),
+        "the layers that get adapters; `experts` names routed experts (default: every linear layer "
+        "but the head)",
+        metavar="NAME",
     )
 
     # What a run leaves behind
     eval_prompts: Prompts | None = setting(
         None, "prompts to score, with one completion each, after the last step", metavar="FILE"
     )
+    eval_dataset_config: str | None = setting(
+        None, "as dataset_config, for eval_prompts", metavar="NAME"
+    )
+    eval_split: str | None = setting(
+        None,
+        "the split of eval_prompts (default: test); without those, a split of prompts",
+        metavar="NAME",
+    )
     eval_every: int = setting(0, "also score them every so many steps", at_least=0)
     eval_on_start: bool = setting(False, "also score them before the first step")
     log_entropy: bool = setting(False, "report the policy's entropy")
+    log_samples: int = setting(
+        16, "how many completions of a step or an evaluation go to samples/", at_least=0
+    )
+    log_samples_every: int = setting(
+        10, "steps between samples, besides the first and the last", at_least=1
+    )
     log_with: tuple[Literal["tensorboard", "wandb"], ...] = setting(
         (), "where metrics go besides metrics.jsonl"
     )
@@ -154,6 +265,9 @@ class Config:
         50, "steps between checkpoints; at 0, only the end and Ctrl-C save", at_least=0
     )
     keep_checkpoints: int = setting(2, "how many of the newest to keep; 0 keeps all", at_least=0)
+    export_every: int = setting(
+        0, "steps between models that are saved as final/ is, in export-N/", at_least=0
+    )
     resume: bool = setting(False, "go on from the output folder's newest checkpoint")
     overwrite: bool = setting(False, "delete the run that the output folder holds")
     push_to_hub: str | None = setting(
@@ -165,8 +279,10 @@ class Config:
         for field in fields(self):
             value = checked(field, getattr(self, field.name))
             object.__setattr__(self, field.name, value)
-            if value != field.default:
+            if value != default_of(field):
                 changed.add(field.name)
+        if self.eval_split:
+            changed.add("eval_prompts")
         for name, needed in _NEEDS.items():
             if name in changed and needed not in changed:
                 raise TrainError(f"{name} needs {needed}: add {flag(needed)}, or leave {name} out")
@@ -178,8 +294,13 @@ class Config:
             raise TrainError(
                 "old_logp = sampler leaves no gap for sampler_correction to correct; give only one"
             )
-        if not losses.is_in_a_file(self.objective):  # whose code waits until the run starts
-            losses.build(self)
+        if self.text_prompts == "raw" and (self.system_prompt or self.chat_template_kwargs):
+            raise TrainError(
+                "text_prompts = raw uses no chat template, so it takes no system_prompt or "
+                "chat_template_kwargs"
+            )
+        if not user_code.is_users_code(self.objective):  # which must not run until the run starts
+            objective_of(self, user_code.Loader())
 
     def _check_sizes(self) -> None:
         if self.batch_size % self.group_size:
@@ -197,7 +318,139 @@ class Config:
                 f"pack_length ({self.pack_length}) must hold a prompt and max_completion_length "
                 f"({self.max_completion_length}) tokens"
             )
+        if len(self.reward_weights) not in (0, len(rewards_of(self))):
+            raise TrainError(
+                f"reward_weights has {len(self.reward_weights)} values, but there are "
+                f"{len(rewards_of(self))} rewards; give one for each"
+            )
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def default_of(field: "dataclasses.Field[Any]") -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def rewards_of(config: Config) -> Sequence[RewardSpec]:
+    return config.reward if isinstance(config.reward, tuple | list) else [config.reward]
+
+
+def objective_of(config: Config, load: user_code.Loader) -> Objective:
+    """The objective that the config names, with all that its other settings add."""
+    about = "objective"
+    try:
+        objective = user_code.objective(config.objective, config.objective_options, load)
+        if config.sampler_correction is not None:
+            about = "sampler_correction"
+            objective = objectives.with_sampler_correction(
+                objective, high=config.sampler_correction
+            )
+        if config.reference:
+            about = "the KL"
+            objective = objectives.with_kl(
+                objective, config.kl_coef, estimator=config.kl_estimator, **config.kl_options
+            )
+    except TrainError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise TrainError(f"{about}: {reason(error)}") from error
+    if objective.needs_advantages and not rewards_of(config):
+        raise TrainError("the objective learns from rewards, but there is none; add --reward")
+    if config.denominator:
+        return _divided(objective, config.denominator)
+    return dataclasses.replace(objective, reduction=config.reduction or objective.reduction)
+
+
+def _divided(objective: Objective, denominator: float) -> Objective:
+    """The sum of the objective's token losses over a constant."""
+
+    def fn(tokens: Tokens) -> Terms | Tensor:
+        terms = objective.fn(tokens)
+        if not isinstance(terms, Terms):
+            return terms / denominator
+        penalty = None if terms.penalty is None else terms.penalty / denominator
+        return dataclasses.replace(terms, policy=terms.policy / denominator, penalty=penalty)
+
+    return dataclasses.replace(objective, fn=fn, reduction="sum")
+
+
+def scalars(value: Any, where: str, depth: int = 0) -> Iterator[Any]:
+    """All that lists and tables hold at any depth. Raises if they are nested too deeply."""
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif depth == MAX_NESTING:
+        raise too_deep(where)
+    else:
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from scalars(part, where, depth + 1)
+
+
+def too_deep(where: str) -> TrainError:
+    return TrainError(f"{where}: values may be nested at most {MAX_NESTING} levels deep")
+
+
+def check_limits(name: str, value: Any) -> None:
+    """Refuses a setting that Python could not even print, or turn into a float."""
+    if any(isinstance(x, int) and abs(x) > sys.float_info.max for x in scalars(value, name)):
+        raise TrainError(f"{name}: a number may have at most 308 digits")
+
+
+def kinds(annotation: Any) -> tuple[Any, ...]:
+    """The types that an annotation allows. A flag gives the first."""
+    is_union = get_origin(annotation) in (Union, types.UnionType)
+    return get_args(annotation) if is_union else (annotation,)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin = get_origin(kind)
+    if origin is Literal:
+        return isinstance(value, str) and value in get_args(kind)
+    if origin in (tuple, list):
+        members = kinds(get_args(kind)[0])
+        is_list = isinstance(value, list | tuple)
+        return is_list and all(any(_fits(x, member) for member in members) for x in value)
+    if kind in (int, float):
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        is_finite = is_number and abs(value) <= sys.float_info.max
+        return is_finite and (kind is float or value == int(value))
+    if kind is str:
+        return isinstance(value, str) and bool(value.strip())
+    if origin is Sequence and hasattr(value, "column_names"):  # a `datasets.Dataset`
+        return not isinstance(value, Mapping)  # but not a `DatasetDict`
+    return isinstance(value, origin or kind) and not isinstance(value, str)
+
+
+def _in_words(allowed: Sequence[Any]) -> str:
+    words = []
+    for kind in allowed:
+        if get_origin(kind) is Literal:
+            words.append("one of " + ", ".join(get_args(kind)))
+        elif get_origin(kind) is tuple:
+            words.append(f"a list in which each is {_in_words(kinds(get_args(kind)[0]))}")
+        elif name := _TYPE_NAMES.get(get_origin(kind) or kind):
+            words.append(name)
+    return " or ".join(words)
+
+
+def checked(field: "dataclasses.Field[Any]", value: Any, *, from_python: bool = True) -> Any:
+    """The value in the field's own type: 1 for a float becomes 1.0, and a list a tuple."""
+    # In a file, a list of prompts is more likely a list of file names.
+    allowed = [x for x in kinds(field.type) if from_python or get_origin(x) is not Sequence]
+    if all(get_origin(x) is not Sequence for x in allowed):  # rows are checked as they are read
+        check_limits(field.name, value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if get_origin(allowed[0]) is tuple and isinstance(value, str | int | float):
+        value = (value,)
+    kind = next((kind for kind in allowed if _fits(value, kind)), None)
+    if kind is None:
+        raise TrainError(f"{field.name} must be {_in_words(allowed)}, got {value!r:.80}")
+    if kind in (int, float):
+        try:
+            checks.number(field.name, value, **field.metadata["bounds"])
+        except ValueError as error:
+            raise TrainError(error) from None
+    convert = {int: int, float: float, tuple: tuple, Mapping: dict}.get(get_origin(kind) or kind)
+    return value if convert is None else convert(value)

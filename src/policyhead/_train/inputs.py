@@ -4,48 +4,52 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from policyhead import Objective
-from policyhead._train import objective, prompts
-from policyhead._train.config import Config
+from policyhead._train import prompts, settings, user_code
+from policyhead._train.config import Config, objective_of
 from policyhead._train.errors import TrainError, note, require
-from policyhead._train.folder import Folder
-from policyhead._train.progress import Progress
-from policyhead._train.prompts import Prompt
-from policyhead._train.rewards import Reward
+from policyhead._train.folder import Folder, Progress
+from policyhead._train.prompts import Prompts
+from policyhead._train.rewards import Rewards
 
 
 @dataclass(frozen=True)
 class Inputs:
-    config: Config
+    config: Config  # with whole paths
     out: Folder
-    prompts: list[Prompt]
-    eval_prompts: list[Prompt]
-    reward: Reward
+    prompts: Prompts
+    eval_prompts: Prompts | None
+    rewards: Rewards
     objective: Objective
     checkpoint: Path | None
     progress: Progress
 
     def check_folder_again(self) -> None:
-        """Once it is locked: until then, another run may have been writing to it."""
+        """Call it once the folder is locked: until then, another run may have been writing."""
         self.out.check(self.config)
         if self.config.resume and self.out.newest() != self.checkpoint:
             raise TrainError(f"another run has just saved to {self.out.path}; try again")
 
 
-def read(config: Config) -> Inputs:
+def read(given: Config) -> Inputs:
+    packages = ("accelerate", "bs4", "matplotlib", "tqdm", "transformers")
+    require(*packages, *["peft"] * bool(given.lora_rank))
+    require(*given.log_with, extra=None)
+    config = settings.with_whole_paths(given)  # before any of the user's code has run
     out = Folder(config.output_dir)
     out.check(config)
-    training = prompts.read(config.prompts)
-    held_out = (
-        [] if config.eval_prompts is None else prompts.read(config.eval_prompts, "eval_prompts")
-    )
-    require("accelerate", "matplotlib", "tqdm", "transformers", *["peft"] * bool(config.lora_rank))
-    require(*config.log_with, in_extra=False)
-    reward = Reward(config.reward)
-    for prompt in (training[0], *held_out[:1]):
-        reward.check(prompt)
+    training, held_out = prompts.read(given)  # so that messages name files as the user did
+    load = user_code.Loader()
+    rewards = Rewards(config, load)
+    for source in filter(None, (training, held_out)):
+        rewards.check(source)
     checkpoint = out.newest() if config.resume else None
     if config.resume and checkpoint is None:
         note(f"{out.path} has no checkpoint, so the run starts from step 0")
-    progress = Progress.read(checkpoint, config) if checkpoint else Progress()
-    loss = objective.build(config)
-    return Inputs(config, out, training, held_out, reward, loss, checkpoint, progress)
+    progress = out.progress(checkpoint, config) if checkpoint else Progress(frozen_towers=True)
+    if progress.prompts_digest not in ("", training.digest):
+        note(
+            f"the rows of {training.name} have changed since {checkpoint}, so some prompts may "
+            "come again and others be left out"
+        )
+    objective = objective_of(config, load)
+    return Inputs(config, out, training, held_out, rewards, objective, checkpoint, progress)

@@ -1,200 +1,234 @@
 """A run: sample, score, update and save, step after step."""
 
 import contextlib
+import dataclasses
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
+import torch
 import transformers
-from torch import Tensor
 
 import policyhead as ph
-from policyhead._train import (
-    adamw,
-    batches,
-    encoding,
-    export,
-    interrupts,
-    packing,
-    policy,
-    prompts,
-    scoring,
-)
-from policyhead._train.checkpoints import Checkpoints
-from policyhead._train.devices import Devices
+from policyhead._train import checkpoints, model, prompts, report
+from policyhead._train.distributed import Distributed
 from policyhead._train.errors import TrainError, note
+from policyhead._train.folder import REPLICATED
 from policyhead._train.inputs import Inputs
-from policyhead._train.progress import REPLICATED, Progress
-from policyhead._train.reference import Reference
+from policyhead._train.interrupts import Interrupts
+from policyhead._train.prompts import EncodedPrompt
 from policyhead._train.report import Report, Row
-from policyhead._train.sampling import Completion, Sampler
+from policyhead._train.rewards import Reply, Scores
+from policyhead._train.rollout import Completion, Sampler
 from policyhead._train.update import Learner
 
-_PATIENCE = 5  # steps without a signal before we say so
+# After so many steps without a signal we say so, and after so many time-outs in a row we stop.
+_PATIENCE = 5
 
 
-class _Run:
-    def __init__(self, inputs: Inputs, devices: Devices) -> None:
-        self.inputs, self.devices = inputs, devices
-        self.config = config = inputs.config
-        if inputs.checkpoint and inputs.progress.layout != devices.layout:
-            raise TrainError(
-                f"{inputs.checkpoint} was saved as {inputs.progress.layout}, and cannot go on as "
-                f"{devices.layout}; launch it as before"
-            )
-        self.progress = Progress(inputs.progress.step, inputs.progress.prompts_seen, devices.layout)
-        self.saved_step = self.progress.step
-        self.stop: Callable[[], bool] = lambda: False
-
-        self.tokenizer, context = policy.load_text_side(config)
-        limits = {"the model's context": context}
-        self.held_out = encoding.encode(inputs.eval_prompts, self.tokenizer, config, limits)
-        limits["pack_length"] = config.pack_length
-        self.problems = encoding.encode(inputs.prompts, self.tokenizer, config, limits)
-
-        model = policy.load(config, devices)
-        optimizer = adamw.build(model, config)
-        self.is_half_updated = False  # from a step's first change to the weights until its end
-        optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_half_updated", True))
-        model, optimizer = devices.prepare(model, optimizer)
-        model.eval()  # dropout would make two passes over the same tokens disagree
-        self.learner = Learner(model, optimizer, inputs.objective, config, devices)
-        self.learning_rates = adamw.learning_rates(config)
-        self.reference = Reference(model, devices) if config.reference else None
-        self.checkpoints = Checkpoints(inputs.out, self.learner, self.reference)
-        if inputs.checkpoint:
-            self.checkpoints.restore(inputs.checkpoint)
-            note(f"resuming from {inputs.checkpoint}")
-        if config.pack_length:
-            packing.check(self.learner)
-        self.sampler = Sampler(model, self.tokenizer, config, devices, lambda: self.stop())
-
-    def _save(self) -> str:
-        """Where the run can go on from."""
-        if self.saved_step < self.progress.step:
-            self.checkpoints.save(self.progress)
-            self.saved_step = self.progress.step
-        path = self.inputs.out.checkpoint(self.saved_step)
-        return f"--resume goes on from {path}" if self.saved_step else "no step was finished"
-
-    @contextlib.contextmanager
-    def saving_on_a_crash(self) -> Iterator[None]:
-        """Such as running out of memory. Other processes would not join the save."""
-        try:
-            yield
-        except Exception as error:
-            is_alone = self.devices.size == 1 and self.devices.layout == REPLICATED
-            if is_alone and not (self.is_half_updated or isinstance(error, TrainError)):
-                with contextlib.suppress(TrainError):  # the first error matters more
-                    note(f"failed; {self._save()}")
-            raise
-
-    def _stop_if_asked(self) -> None:
-        """Only between updates, when the weights are those of a finished step."""
-        if any(self.devices.gather(self.stop())):
-            note(f"stopped; {self._save()}")
-            raise KeyboardInterrupt
-
-    def _attempt(
-        self, problems: Sequence[encoding.Problem], seed: str, group_size: int
-    ) -> tuple[list[Completion], Tensor]:
-        self._stop_if_asked()
-        # For the reward function and the objective, which may use the global generators.
-        transformers.set_seed(random.Random(f"{seed} {self.devices.rank}").getrandbits(32))
-        completions = self.sampler([problem.ids for problem in problems], seed)
-        self._stop_if_asked()
-        try:
-            rewards = scoring.score(
-                self.inputs.reward, problems, completions, self.tokenizer, self.devices, group_size
-            )
-        except TrainError as error:
-            self._stop_if_asked()  # Ctrl-C also reaches the programs that a reward runs
-            raise TrainError(f"{error}; {self._save()}") from error.__cause__
-        self._stop_if_asked()
-        return completions, rewards
-
-    def _step(self) -> dict[str, float]:
-        config, devices, progress = self.config, self.devices, self.progress
-        started, seed = time.perf_counter(), f"{config.seed} step {progress.step}"
-        size, groups = config.group_size, config.batch_size // config.group_size
-        chosen = prompts.order(len(self.problems), config.seed, progress.prompts_seen, groups)
-        problems = [self.problems[i] for i in chosen for _ in range(size)]
-        completions, rewards = self._attempt(problems, seed, size)
-        advantages = ph.advantages.group_relative(rewards, size, scale=config.advantage_scale)
-        samples = [
-            batches.Sample(completion, float(advantages[i]), i // size)
-            for i, completion in enumerate(completions)
-        ]
-        mini_batches = [
-            [batches.collate(members, bool(config.pack_length), devices.device) for members in mine]
-            for mine in batches.deal(samples, config, seed, devices.rank, devices.size)
-        ]
-        if self.reference:
-            with self.reference.swapped_in():
-                for micro in (micro for mine in mini_batches for micro in mine):
-                    micro.ref_logp = self.learner.logp(micro)
-        updates = config.epochs * config.mini_batches
-        rates = self.learning_rates[progress.step * updates : (progress.step + 1) * updates]
-        learnt = self.learner.learn(mini_batches, rates)
-
-        progress.step += 1
-        progress.prompts_seen += groups
-        if self.reference and config.reference_tau and progress.step % config.reference_every == 0:
-            self.reference.follow(config.reference_tau)
-        self.is_half_updated = False
-        tied = (advantages.view(groups, size) == 0).all(1)
-        return {
-            **scoring.summary(completions, rewards),
-            "tied_fraction": float(tied.double().mean()),
-            **learnt,
-            "seconds": time.perf_counter() - started,
-        }
-
-    def _evaluate_if_due(self, report: Report) -> None:
-        config, step = self.config, self.progress.step
-        is_due = _is_multiple(step, config.eval_every) if step else config.eval_on_start
-        if self.held_out and (is_due or step == config.steps) and not report.has_evaluated(step):
-            # The same draws every time, so that a change in the score is the model's.
-            summary = scoring.summary(*self._attempt(self.held_out, f"{config.seed} eval", 1))
-            report.log(step, {f"eval_{name}": value for name, value in summary.items()})
-
-    def train(self, report: Report) -> None:
-        config, progress = self.config, self.progress
-        self._evaluate_if_due(report)
-        while progress.step < config.steps:
-            values = self._step()
-            report.log(progress.step, values)
-            step = progress.step
-            if step == _PATIENCE and all(row.get("tied_fraction", 1) == 1 for row in report.rows):
-                note("no group's rewards have differed yet, so there is nothing to learn from")
-            if _is_multiple(step, config.checkpoint_every) or step == config.steps:
-                self._save()
-            self._evaluate_if_due(report)
+def run(inputs: Inputs) -> list[Row]:
+    config, out = inputs.config, inputs.out
+    ranks = Distributed(config)
+    with contextlib.ExitStack() as stack:
+        # The learner has a warning of its own for this, with advice in the trainer's terms.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "policyhead: sampler_logp is")
+        ranks.on_first(lambda: stack.enter_context(out.locked()))
+        ranks.on_first(inputs.check_folder_again)
+        this = _Run(inputs, ranks)
+        name = config.push_to_hub
+        repository = ranks.on_first(lambda: name and checkpoints.open_repository(name))
+        ranks.on_first(lambda: out.begin(config, this.progress.step))
+        log = Report(out, config, ranks, this.progress.step)
+        with this.signals:
+            with contextlib.closing(log), this.saving_on_an_error():
+                this.train(log)
+            this.checkpoints.export(out.final)
+            ranks.on_first(log.plot)
+        if repository:
+            ranks.on_first(lambda: checkpoints.upload(out.final, repository))
+    return log.rows
 
 
 def _is_multiple(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def run(inputs: Inputs) -> list[Row]:
-    config, out = inputs.config, inputs.out
-    devices = Devices(config)
-    with contextlib.ExitStack() as stack:
-        devices.on_first(lambda: stack.enter_context(out.locked()))
-        devices.on_first(inputs.check_folder_again)
-        this = _Run(inputs, devices)
-        name = config.push_to_hub
-        repository = devices.on_first(lambda: name and export.open_repository(name))
-        devices.on_first(lambda: out.begin(config))
-        report = Report(out, config, devices, this.progress.step)
-        with (
-            contextlib.closing(report),
-            interrupts.deferred() as this.stop,
-            this.saving_on_a_crash(),
-        ):
-            this.train(report)
-        export.save(this.learner, this.tokenizer, out.final)
-        devices.on_first(report.plot)
-        if repository:
-            devices.on_first(lambda: export.upload(out.final, repository))
-    return report.rows
+class _Run:
+    def __init__(self, inputs: Inputs, ranks: Distributed) -> None:
+        self.inputs, self.ranks = inputs, ranks
+        self.config = config = inputs.config
+        if inputs.checkpoint and inputs.progress.layout != ranks.layout:
+            raise TrainError(
+                f"{inputs.checkpoint} was saved as {inputs.progress.layout}, and cannot go on as "
+                f"{ranks.layout}; launch it as before"
+            )
+        self.progress = dataclasses.replace(
+            inputs.progress, layout=ranks.layout, prompts_digest=inputs.prompts.digest
+        )
+        self.saved_step, self.timeouts_in_a_row = self.progress.step, 0
+        self.signals = Interrupts()
+
+        source = model.Pretrained(config.model)
+        self.tokenizer = source.tokenizer
+        self.encoder = prompts.Encoder(self.tokenizer, config, source.context)
+        self.encoder.first(inputs.prompts, prompts.ROWS_TRIED_FIRST)
+        self.held_out = self._held_out()
+
+        policy = model.policy(source, config, ranks, self.progress.frozen_towers)
+        self.learner = Learner(policy, inputs.objective, config, ranks)
+        self.checkpoints = checkpoints.Checkpoints(inputs.out, self.learner, source)
+        if inputs.checkpoint:
+            self.checkpoints.restore(inputs.checkpoint, inputs.progress)
+            note(f"resuming from {inputs.checkpoint}")
+        self.learner.check_model()
+        self.sampler = Sampler(
+            self.learner.model, self.tokenizer, config, ranks, lambda: self.signals.stop_asked
+        )
+
+    def _held_out(self) -> list[EncodedPrompt]:
+        """They are all tokenised now, so that a bad one does not wait for the end of the run."""
+        if (source := self.inputs.eval_prompts) is None:
+            return []
+        kept, skipped = self.encoder.first(source, len(source))
+        if not kept:
+            raise self.encoder.all_too_long(source)
+        if skipped:
+            note(f"{source.name}: {skipped} of {len(source)} prompts are too long, and skipped")
+        return kept
+
+    def train(self, log: Report) -> None:
+        config, progress = self.config, self.progress
+        self._evaluate_if_due(log)
+        while progress.step < config.steps:
+            self._step(log)
+            step = progress.step
+            if step == _PATIENCE and self.inputs.objective.zero_at_ties and log.has_only_ties():
+                note("no group's rewards have differed yet, so there is nothing to learn from")
+            # Before the checkpoint, since a run that resumes from it will not come here again.
+            if _is_multiple(step, config.export_every):
+                self.checkpoints.export(self.inputs.out.export(step))
+            if _is_multiple(step, config.checkpoint_every) or step == config.steps:
+                self._save()
+            self._evaluate_if_due(log)
+
+    def _step(self, log: Report) -> None:
+        config, progress = self.config, self.progress
+        started, size = time.perf_counter(), config.group_size
+        groups = config.batch_size // size
+        chosen, skipped = self.encoder.take(self.inputs.prompts, progress.prompts_seen, groups)
+        completions, replies, scores = self._roll_out(
+            [prompt for prompt in chosen for _ in range(size)],
+            f"{config.seed} step {progress.step}",
+            size,
+        )
+        rewards = torch.tensor([score.total for score in scores.each], dtype=torch.float64)
+        advantages = ph.advantages.group_relative(rewards, size, scale=config.advantage_scale)
+        learnt = self.learner.learn(completions, advantages, progress.step)
+        progress.step += 1
+        progress.prompts_seen += groups + skipped
+        self.learner.is_half_updated = False
+
+        step = progress.step
+        if step in (1, config.steps) or _is_multiple(step, config.log_samples_every):
+            log.samples("step", step, replies, scores, size)
+        values = report.summary(replies, scores)
+        values["tied_fraction"] = float((advantages.view(groups, size) == 0).all(1).double().mean())
+        if config.skip_overlong_prompts:
+            values["skipped_prompts"] = skipped
+        log.metrics(step, values | learnt | {"seconds": time.perf_counter() - started})
+
+    def _evaluate_if_due(self, log: Report) -> None:
+        config, step = self.config, self.progress.step
+        is_due = _is_multiple(step, config.eval_every) if step else config.eval_on_start
+        if self.held_out and (is_due or step == config.steps) and not log.has_evaluated(step):
+            # The same draws every time, so that a change in the score is the model's.
+            _, replies, scores = self._roll_out(self.held_out, f"{config.seed} eval", 1)
+            log.samples("eval", step, replies, scores, 1)
+            summary = report.summary(replies, scores)
+            log.metrics(step, {f"eval_{name}": value for name, value in summary.items()})
+
+    def _roll_out(
+        self, chosen: Sequence[EncodedPrompt], seed: str, group_size: int
+    ) -> tuple[list[Completion], list[Reply], Scores]:
+        """Samples a completion for each prompt, and scores it. Every rank gets all of them."""
+        self._stop_if_asked()
+        # For the rewards and the objective, which may use the global generators.
+        transformers.set_seed(random.Random(f"{seed} {self.ranks.rank}").getrandbits(32))
+        completions = self.sampler([prompt.ids for prompt in chosen], seed)
+        self._stop_if_asked()
+        replies = [
+            Reply(prompt, self.sampler.text_of(x), x.ids, x.truncated)
+            for (prompt, _), x in zip(chosen, completions, strict=True)
+        ]
+        try:
+            scores = self._score(replies, group_size)
+        except TrainError:
+            self._stop_if_asked()  # Ctrl-C also reaches the programs that a reward runs
+            raise
+        self._stop_if_asked()
+        self._count_timeouts(scores)
+        return completions, replies, scores
+
+    def _score(self, replies: Sequence[Reply], group_size: int) -> Scores:
+        """The ranks share the work, but a group is never split between calls of a reward."""
+        config, progress = self.config, self.progress
+        groups = self.ranks.share_of(range(len(replies) // group_size))
+        mine = replies[groups.start * group_size : groups.stop * group_size]
+        state = transformers.TrainerState(
+            global_step=progress.step,
+            max_steps=config.steps,
+            epoch=progress.prompts_seen / len(self.inputs.prompts),
+            is_world_process_zero=self.ranks.rank == 0,
+            is_local_process_zero=self.ranks.accelerator.is_local_main_process,
+        )
+        parts = self.ranks.on_all(lambda: self.inputs.rewards(mine, state, self.signals))
+        return Scores(
+            each=[score for part in parts for score in part.each],
+            metrics=[metric for part in parts for metric in part.metrics],
+            timed_out=sorted({name for part in parts for name in part.timed_out}),
+        )
+
+    def _count_timeouts(self, scores: Scores) -> None:
+        self.timeouts_in_a_row = self.timeouts_in_a_row + 1 if scores.timed_out else 0
+        if scores.timed_out:
+            names, seconds = " and ".join(scores.timed_out), self.config.reward_timeout
+            message = f"reward {names} took longer than reward_timeout ({seconds:g} s)"
+            if self.timeouts_in_a_row == _PATIENCE:
+                raise TrainError(f"{message} {_PATIENCE} times in a row")
+            note(f"{message}, so the completions of that call are unscored")
+
+    def _save(self) -> str:
+        """Saves the last finished step, and says where the run can go on from."""
+        if self.saved_step < self.progress.step:
+            self.checkpoints.save(self.progress)
+            self.saved_step = self.progress.step
+        path = self.inputs.out.checkpoint(self.saved_step)
+        return f"--resume goes on from {path}" if self.saved_step else "no step was finished"
+
+    def _stop_if_asked(self) -> None:
+        """Call it only between steps' updates, when the weights are those of a finished step."""
+        if any(self.ranks.gather(self.signals.stop_asked)):
+            note(f"stopped; {self._save()}")
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def saving_on_an_error(self) -> Iterator[None]:
+        """A TrainError reaches all ranks, so they save together.
+
+        After any other, such as running out of memory, other processes would not join the save.
+        """
+        try:
+            yield
+        except Exception as error:
+            is_alone = self.ranks.size == 1 and self.ranks.layout == REPLICATED
+            outcome = None
+            if (is_alone or isinstance(error, TrainError)) and not self.learner.is_half_updated:
+                with contextlib.suppress(TrainError):  # the first error matters more
+                    outcome = self._save()
+            if outcome and isinstance(error, TrainError):
+                raise TrainError(f"{error}; {outcome}") from error.__cause__
+            if outcome:
+                note(f"failed; {outcome}")
+            raise

@@ -1,115 +1,245 @@
-"""Calls a user's reward function as TRL would, and checks what it returns."""
+"""Calls users' reward functions as TRL would, checks what they return, and weighs them."""
 
 import asyncio
 import copy
+import decimal
+import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from policyhead._train import user_code
-from policyhead._train.errors import TrainError
-from policyhead._train.prompts import Prompt
-from policyhead._train.tables.columns import plain
+import torch
 
-_OURS = ("prompts", "completions", "completion_ids", "truncated")
+import policyhead as ph
+from policyhead._train import interrupts, user_code
+from policyhead._train.config import Config, rewards_of
+from policyhead._train.errors import TrainError, listed, note
+from policyhead._train.prompts import Messages, Prompt, Prompts
+from policyhead._train.tables import plain
+
+MAX_REWARD = 1e30  # so that advantages stay finite in fp32
+_PER_COMPLETION = ("prompts", "completions", "completion_ids", "truncated")
+_PER_CALL = ("trainer_state", "log_metric", "log_extra")
+# Datasets and rewards disagree on what the right answer is called.
+_ANSWERS = ("answer", "solution", "ground_truth", "output")
 
 
-def _reply(text: str) -> list[dict[str, str]]:
-    return [{"role": "assistant", "content": text}]
+class Reply(NamedTuple):
+    """A completion as a reward sees it."""
+
+    prompt: Prompt
+    text: str
+    ids: list[int]
+    truncated: bool
+
+    @property
+    def completion(self) -> str | Messages:
+        """As in TRL, it has the prompt's form: text, or a list of messages."""
+        is_text = isinstance(self.prompt.content, str)
+        return self.text if is_text else [{"role": "assistant", "content": self.text}]
+
+
+@dataclass
+class Score:
+    """What the rewards made of one completion. NaN stands for no reward."""
+
+    total: float = math.nan
+    parts: dict[str, float] = field(default_factory=dict)  # by reward, before the weights
+    extras: dict[str, str] = field(default_factory=dict)  # from `log_extra`
+
+
+@dataclass
+class Scores:
+    """Those of a batch of completions."""
+
+    each: list[Score]
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+    timed_out: list[str] = field(default_factory=list)  # the rewards that did
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since a semaphore or a client binds itself to the first that uses it.
+
+    It has a thread of its own, because a notebook's main thread runs a loop already.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="policyhead rewards", daemon=True).start()
+    return loop
+
+
+def _awaited(pending: Awaitable[Any]) -> Any:
+    async def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return await pending, None
+        except BaseException as error:  # a SystemExit would end the loop, and leave us waiting
+            return None, error
+
+    future = asyncio.run_coroutine_threadsafe(outcome(), _event_loop())
+    try:
+        result, error = future.result()
+    finally:
+        future.cancel()  # if the wait was broken off
+    if error is not None:
+        raise error
+    return result
 
 
 class Reward:
-    def __init__(self, given: str | Callable[..., Any]) -> None:
-        self.function = user_code.load("reward", given) if isinstance(given, str) else given
-        self.name = getattr(self.function, "__name__", type(self.function).__name__)
-        if not callable(self.function):
-            raise TrainError(f"reward: {given} is not a function")
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        self.file = code and code.co_filename
-        parameters = inspect.signature(self.function).parameters.values()
-        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    """One function."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self.name = function, name
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self._file = code and code.co_filename
+        parameters = inspect.signature(function).parameters.values()
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
     def _sources(self, columns: Iterable[str]) -> dict[str, str]:
-        """For each keyword to pass, the column that it comes from."""
-        by_plain_name = {plain(name): name for name in (*_OURS, *columns)}
-        sources = by_plain_name | {name: name for name in columns} if self.takes_any else {}
-        for parameter in self.named:
-            if source := by_plain_name.get(plain(parameter.name)):
-                sources[parameter.name] = source
+        """For each keyword to pass, the column or the argument of ours that it comes from."""
+        columns = [name for name in columns if plain(name) not in _PER_COMPLETION]
+        by_plain_name = {plain(name): name for name in (*_PER_COMPLETION, *_PER_CALL, *columns)}
+        sources = by_plain_name | {name: name for name in columns} if self._takes_any else {}
+        for parameter in self._named:
+            names = [plain(parameter.name)]
+            if names[0] in _ANSWERS and parameter.default is parameter.empty:
+                names += _ANSWERS
+            if found := [by_plain_name[name] for name in names if name in by_plain_name]:
+                sources[parameter.name] = found[0]
         return sources
 
-    def check(self, prompt: Prompt) -> None:
-        """That the function can be called with the columns of this prompt's file."""
-        for name in prompt.columns:
-            if plain(name) in _OURS:
-                raise TrainError(
-                    f"{prompt.where}: the column {name} has the name of an argument that the "
-                    "reward function gets anyway; rename it"
-                )
-        sources = self._sources(prompt.columns)
-        for parameter in self.named:
+    def check(self, prompts: Prompts) -> None:
+        """Raises unless the function can be called with the columns of these prompts."""
+        sources = self._sources(prompts.columns)
+        for parameter in self._named:
+            source = sources.get(parameter.name)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise TrainError(f"reward {self.name} must take {parameter.name} by keyword")
-            if parameter.name not in sources and parameter.default is parameter.empty:
+            if source is None and parameter.default is parameter.empty:
                 raise TrainError(
-                    f"reward {self.name} needs {parameter.name}, which is not a column at "
-                    f"{prompt.where}; it can have {', '.join((*_OURS, *prompt.columns))}"
+                    f"reward {self.name} needs {parameter.name}, which is not a column of "
+                    f"{prompts.name}; it can have {listed([*_PER_COMPLETION, *prompts.columns])}"
                 )
+            if source and plain(source) != plain(parameter.name):
+                note(f"reward {self.name} gets the column {source} as {parameter.name}")
 
-    def __call__(
-        self,
-        prompts: Sequence[Prompt],
-        texts: Sequence[str],
-        ids: Sequence[list[int]],
-        truncated: Sequence[bool],
-    ) -> list[float]:
-        """A reward for each completion, or NaN where the function gave none."""
+    def arguments(self, replies: Sequence[Reply], per_call: Mapping[str, Any]) -> dict[str, Any]:
+        columns = dict.fromkeys(name for reply in replies for name in reply.prompt.columns)
         values: dict[str, list[Any]] = {
-            "prompts": [prompt.content for prompt in prompts],
-            "completions": [
-                text if isinstance(prompt.content, str) else _reply(text)
-                for prompt, text in zip(prompts, texts, strict=True)
-            ],
-            "completion_ids": list(ids),
-            "truncated": list(truncated),
-            **{name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns},
+            **{name: [reply.prompt.columns.get(name) for reply in replies] for name in columns},
+            "prompts": [reply.prompt.content for reply in replies],
+            "completions": [reply.completion for reply in replies],
+            "completion_ids": [reply.ids for reply in replies],
+            "truncated": [reply.truncated for reply in replies],
         }
         # Copies, one per completion, since the function may edit what it is given.
-        arguments = {
-            keyword: [copy.deepcopy(value) for value in values[source]]
-            for keyword, source in self._sources(prompts[0].columns).items()
+        return {
+            keyword: list(map(copy.deepcopy, values[name])) if name in values else per_call[name]
+            for keyword, name in self._sources(columns).items()
         }
+
+    def __call__(self, arguments: Mapping[str, Any], replies: Sequence[Reply]) -> list[float]:
+        """A reward for each completion, or NaN where the function gave none."""
         try:
-            result = self.function(**arguments)
-            if inspect.iscoroutine(result):
-                with ThreadPoolExecutor(1) as pool:  # a notebook's thread has a loop already
-                    result = pool.submit(asyncio.run, result).result()
+            result = self._function(**arguments)
+            if inspect.isawaitable(result):
+                result = _awaited(result)
             if hasattr(result, "tolist"):
                 result = result.tolist()
             if isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set):
                 result = list(result)
-        except (Exception, SystemExit) as error:
-            failure = user_code.failure(error, self.file)
+        except interrupts.BrokenOff:
+            raise
+        except BaseException as error:  # SystemExit and CancelledError must not lose a run either
+            failure = user_code.failure(error, self._file)
             raise TrainError(f"reward {self.name} raised {failure}") from error
-        if not isinstance(result, list) or len(result) != len(prompts):
+        if not isinstance(result, list) or len(result) != len(replies):
             got = f"{len(result)} values" if isinstance(result, list) else f"{result!r:.60}"
             raise TrainError(
-                f"reward {self.name} returned {got} for {len(prompts)} completions; it must return "
+                f"reward {self.name} returned {got} for {len(replies)} completions; it must return "
                 "a list with a number for each"
             )
-        return list(map(self._number, result, prompts))
+        return list(map(self._number, result, replies))
 
-    def _number(self, value: Any, prompt: Prompt) -> float:
-        if value is None:
-            return math.nan
+    def _number(self, value: Any, reply: Reply) -> float:
         value = value.tolist() if hasattr(value, "tolist") else value
-        if not isinstance(value, numbers.Real) or math.isinf(value):
+        # NaN is the only value that differs from itself.
+        if value is None or (isinstance(value, numbers.Number) and value != value):
+            return math.nan
+        is_number = isinstance(value, numbers.Real | decimal.Decimal)
+        if not is_number or abs(value) > MAX_REWARD:
+            got = f"a number beyond {MAX_REWARD:g}" if is_number else f"{value!r:.60}"
             raise TrainError(
-                f"reward {self.name} returned {value!r:.60} for the prompt at {prompt.where}; it "
+                f"reward {self.name} returned {got} for the prompt at {reply.prompt.where}; it "
                 "must be a finite number, or None for no reward"
             )
         return float(value)
+
+
+class Rewards:
+    """All the rewards of a run."""
+
+    def __init__(self, config: Config, load: user_code.Loader) -> None:
+        self._timeout, self._weights = config.reward_timeout, config.reward_weights or None
+        if self._timeout and not interrupts.can_time_out():
+            raise TrainError("reward_timeout works only in the main thread, and not on Windows")
+        self._rewards: dict[str, Reward] = {}
+        for spec in rewards_of(config):
+            function = load("reward", spec) if isinstance(spec, str) else spec
+            if not callable(function):
+                raise TrainError(f"reward: {spec} is not a function")
+            inner = getattr(function, "func", function)  # that of a `functools.partial`
+            name = getattr(inner, "__name__", type(inner).__name__)
+            name = user_code.split(spec)[1] if isinstance(spec, str) else name
+            if name in self._rewards:
+                name = f"{name}-{len(self._rewards) + 1}"
+            self._rewards[name] = Reward(function, name)
+
+    def check(self, prompts: Prompts) -> None:
+        for name in prompts.columns:
+            if plain(name) in _PER_COMPLETION:
+                note(f"{prompts.name}: the column {name} is hidden by the argument of that name")
+        for reward in self._rewards.values():
+            reward.check(prompts)
+
+    def __call__(
+        self, replies: Sequence[Reply], trainer_state: Any, signals: interrupts.Interrupts
+    ) -> Scores:
+        scores = Scores([Score() for _ in replies])
+        if not (replies and self._rewards):
+            return scores
+        for name, reward in self._rewards.items():
+            per_call = {
+                "trainer_state": trainer_state,
+                "log_metric": functools.partial(_log_metric, scores, name),
+                "log_extra": functools.partial(_log_extra, scores),
+            }
+            call = functools.partial(reward, reward.arguments(replies, per_call), replies)
+            try:
+                values = signals.call(call, self._timeout)
+            except interrupts.BrokenOff:
+                values = [math.nan] * len(replies)
+                scores.timed_out.append(name)
+            for score, value in zip(scores.each, values, strict=True):
+                score.parts[name] = value
+        # The rewards that did finish are not the goal alone, so a time-out leaves no total.
+        if not scores.timed_out:
+            table = torch.tensor([list(x.parts.values()) for x in scores.each], dtype=torch.float64)
+            totals = ph.advantages.weighted_sum(table, self._weights).tolist()
+            for score, total in zip(scores.each, totals, strict=True):
+                score.total = total
+        return scores
+
+
+def _log_metric(scores: Scores, reward: str, name: str, value: float) -> None:
+    scores.metrics.append((f"reward/{reward}/{name}", float(value)))
+
+
+def _log_extra(scores: Scores, column: str, values: Iterable[Any]) -> None:
+    for score, value in zip(scores.each, values, strict=False):
+        score.extras[str(column)] = str(value)

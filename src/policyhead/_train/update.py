@@ -1,128 +1,180 @@
 """From scored completions to new weights. If you are writing a loop of your own, read this."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import policyhead as ph
-from policyhead._train.batches import MicroBatch
+from policyhead._train import model as models
 from policyhead._train.config import Config
-from policyhead._train.devices import Devices
-from policyhead._train.errors import TrainError
+from policyhead._train.distributed import Distributed
+from policyhead._train.errors import TrainError, note, reason
+from policyhead._train.rollout import Completion
+
+_MICRO_BATCH_SIZE = 8
+# A mean gap between the sampler's log-probabilities and the update's, in nats per token, that is
+# taken for more than rounding. It is a judgement, and the one that `forward_backward` makes.
+_LARGE_SAMPLER_GAP = 0.05
 
 
-@dataclass(frozen=True)
+def mini_batches(config: Config) -> list[range]:
+    """The completions of each update. A group stays whole, so that its prompt is run only once.
+
+    Groups are cut only if there are more mini-batches than groups.
+    """
+    count = config.mini_batches
+    unit = config.group_size if count * config.group_size <= config.batch_size else 1
+    bounds = (config.batch_size // unit * i // count * unit for i in range(count + 1))
+    return list(itertools.starmap(range, itertools.pairwise(bounds)))
+
+
 class Learner:
-    model: Any  # patched, and in its DDP, FSDP2 or DeepSpeed wrapper
-    optimizer: Any
-    objective: ph.Objective
-    config: Config
-    devices: Devices
+    """Holds the policy in its DDP, FSDP2 or DeepSpeed wrapper, and makes its updates."""
 
-    def update(
-        self, micro_batches: Sequence[MicroBatch], learning_rate: float
-    ) -> tuple[ph.Metrics, Tensor, float | None]:
-        """One optimizer step. Returns this rank's metrics and loss, and the gradient's norm."""
-        config, reduction = self.config, self.objective.reduction
+    def __init__(
+        self, model: Any, objective: ph.Objective, config: Config, ranks: Distributed
+    ) -> None:
+        self.objective, self.config, self.ranks = objective, config, ranks
+        optimizer = models.adamw(model, config)
+        self.is_half_updated = False  # from a step's first change to the weights until its end
+        optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_half_updated", True))
+        self.model, self.optimizer = ranks.prepare(model, optimizer)
+        self.model.eval()  # dropout would make two passes over the same tokens disagree
+        self.reference = models.Reference(self.model, ranks) if config.reference else None
+        self._learning_rate = models.schedule(config)
+        self._noted_gap = False
+
+    def check_model(self) -> None:
+        """One short pass, so that a model that cannot be trained is refused before the run."""
+        try:
+            self._logp(ph.Rollouts(prompt_ids=[[1]], completion_ids=[[1]]), ph.Packing())
+        except (ValueError, TypeError) as error:
+            raise TrainError(f"cannot train {self.config.model}: {reason(error)}") from error
+
+    def learn(
+        self, completions: Sequence[Completion], advantages: Tensor, step: int
+    ) -> dict[str, float]:
+        """Makes all the updates of the step after `step`. Returns the metrics of all ranks."""
+        config, packing = self.config, self._packing(completions)
+        # Each rank passes a part. `forward_backward` then shares the work out anew, by prefixes.
+        parts = [self.ranks.share_of(members) for members in mini_batches(config)]
+        batches = [self._rollouts(completions, advantages, part) for part in parts]
+        if self.reference:
+            with self.reference.swapped_in():
+                batches = [dataclasses.replace(x, ref_logp=self._logp(x, packing)) for x in batches]
+        updates = config.epochs * config.mini_batches
+        if config.old_logp == "sampler":
+            batches = [dataclasses.replace(x, old_logp=x.sampler_logp) for x in batches]
+        elif updates > 1:  # a single update is on-policy, and needs no old_logp
+            batches = [dataclasses.replace(x, old_logp=self._logp(x, packing)) for x in batches]
+
+        metrics, losses, norms = ph.Metrics(), [], []
+        for number in range(updates):
+            learning_rate = self._learning_rate(step * updates + number)
+            rollouts = batches[number % len(batches)]
+            out, norm = self._update(rollouts, packing, learning_rate)
+            metrics += out.metrics
+            losses.append(out.loss)
+            norms.append(norm)
+            if number == 0:  # the only one whose policy is still the one that sampled
+                self._compare_with_sampler(rollouts, out)
+        if self.reference and config.reference_tau and (step + 1) % config.reference_every == 0:
+            self.reference.follow(config.reference_tau)
+        return {
+            "loss": float(torch.stack(losses).mean()),
+            "grad_norm": max((norm for norm in norms if norm is not None), default=math.nan),
+            "learning_rate": learning_rate,
+            **{name: float(value) for name, value in metrics.items()},
+        }
+
+    def _update(
+        self, rollouts: ph.Rollouts, packing: ph.Packing, learning_rate: float
+    ) -> tuple[ph.StepOutput, float | None]:
+        """One optimizer step. Also returns the gradient's norm, unless the step was skipped."""
+        config, accelerator = self.config, self.ranks.accelerator
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-
-        # Once per optimizer step, over every micro-batch of every rank whose gradients combine.
-        weights = ph.loss_weights(
-            [micro.mask for micro in micro_batches],
-            reduction,
-            seq_ids=[micro.seq_ids for micro in micro_batches],
-            prompt_ids=[m.groups for m in micro_batches] if reduction == "prompt_mean" else None,
-            max_length=config.max_completion_length if reduction == "fixed_length" else None,
-            denominator=config.denominator,
-            group=self.devices.group,
+        is_fixed_length = self.objective.reduction == "fixed_length"
+        out = ph.forward_backward(
+            self.model,
+            rollouts,
+            self.objective,
+            temperature=config.temperature,
+            entropy=config.log_entropy,
+            max_length=config.max_completion_length if is_fixed_length else None,
+            group=self.ranks.group,
+            backward=accelerator.backward,
+            packing=packing,
         )
-        metrics, losses = ph.Metrics(), []
-        for micro, weight in zip(micro_batches, weights, strict=True):
-            with self.devices.accumulating(self.model, last=micro is micro_batches[-1]):
-                out = self._loss(micro, weight)
-                loss = out.loss  # not divided by the number of micro-batches: it is weighted
-                if out.aux_loss is not None:
-                    loss = loss + out.aux_loss * self._router_weight(micro, len(micro_batches))
-                self.devices.accelerator.backward(loss)
-            metrics += out.metrics
-            losses.append(loss.detach())
-        return metrics, torch.stack(losses).sum(), self._step()
-
-    def _loss(self, micro: MicroBatch, weights: Tensor) -> ph.LossOutput:
-        config = self.config
-        batch = ph.Batch(
-            targets=micro.targets,
-            mask=micro.mask,
-            seq_ids=micro.seq_ids,
-            advantages=micro.advantages,
-            weights=weights,
-            old_logp=micro.old_logp,  # None while the policy is still the one that sampled
-            ref_logp=micro.ref_logp,
-            sampler_logp=micro.sampler_logp,
-            group=self.devices.group,
+        # DeepSpeed has clipped and stepped by now, so there the rest only reads the norm.
+        norm = accelerator.clip_grad_norm_(
+            self.model.parameters(), config.max_grad_norm or math.inf
         )
-        # Through the wrapper, which gathers the head's weight and reduces the gradients.
-        return self.model(
-            **micro.inputs,
-            policyhead=lambda hidden, head: ph.linear_policy_loss(
-                hidden, head, batch, self.objective,
-                temperature=config.temperature, entropy=config.log_entropy,
-            ),
-        )  # fmt: skip
-
-    def _router_weight(self, micro: MicroBatch, count: int) -> float:
-        """For a mixture of experts whose config sets `output_router_logits`. A dummy's is 0."""
-        settings = self.devices.unwrapped(self.model).config.get_text_config()
-        return settings.router_aux_loss_coef / count if len(micro.groups) else 0.0
-
-    def _step(self) -> float | None:
-        """DeepSpeed has clipped and stepped in the last backward; there this only reads."""
-        accelerator, limit = self.devices.accelerator, self.config.max_grad_norm or math.inf
-        norm = accelerator.clip_grad_norm_(self.model.parameters(), limit)
         norm = None if norm is None else float(norm)  # a host sync, before the weights are spoilt
         if norm is not None and not math.isfinite(norm):
-            if self.devices.dtype != torch.float16:
+            if self.ranks.dtype != torch.float16:
                 raise TrainError(
                     f"the gradient's norm is {norm}, so training stops; try a lower learning_rate"
                 )
             norm = None  # the loss scaler skips this step, and lowers its scale
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm
+        return out, norm
 
-    @torch.no_grad()
-    def logp(self, micro: MicroBatch) -> Tensor:
-        return self.model(
-            **micro.inputs,
-            policyhead=lambda hidden, head: ph.linear_logprobs(
-                hidden, head, micro.targets, mask=micro.mask, temperature=self.config.temperature
-            ),
-        ).logp
+    def _rollouts(
+        self, completions: Sequence[Completion], advantages: Tensor, numbers: range
+    ) -> ph.Rollouts:
+        config, chosen = self.config, [completions[i] for i in numbers]
+        return ph.Rollouts(
+            prompt_ids=[x.prompt_ids for x in chosen],
+            completion_ids=[x.ids for x in chosen],
+            advantages=advantages[numbers.start : numbers.stop],
+            mask=[[not (x.truncated and config.mask_truncated)] * len(x.ids) for x in chosen],
+            sampler_logp=[x.sampler_logp for x in chosen],
+            support=[x.support for x in chosen] if completions[0].support is not None else None,
+            groups=[i // config.group_size for i in numbers],
+        )
 
-    def learn(
-        self, mini_batches: Sequence[Sequence[MicroBatch]], learning_rates: Sequence[float]
-    ) -> dict[str, float]:
-        """All the updates of one step, and their metrics over all ranks."""
-        updates = list(mini_batches) * self.config.epochs
-        for micro in (micro for micro_batches in mini_batches for micro in micro_batches):
-            if self.config.old_logp == "sampler":
-                micro.old_logp = micro.sampler_logp
-            elif len(updates) > 1:
-                micro.old_logp = self.logp(micro)
-        results = [self.update(*pair) for pair in zip(updates, learning_rates, strict=True)]
+    def _packing(self, completions: Sequence[Completion]) -> ph.Packing:
+        config, limits = self.config, []
+        if config.pack_length:
+            limits.append(config.pack_length)
+        if config.micro_batch_size or not limits:
+            longest = max(len(x.prompt_ids) + len(x.ids) - 1 for x in completions)
+            limits.append((config.micro_batch_size or _MICRO_BATCH_SIZE) * longest)
+        return ph.Packing(max_tokens=min(limits))
 
-        metrics, losses, norms = zip(*results, strict=True)
-        merged = sum(metrics, ph.Metrics()).all_reduce(self.devices.group or "local")
-        # The weights undo the mean over ranks that DDP takes, so the loss is that mean too.
-        loss = sum(self.devices.gather(float(torch.stack(losses).mean()))) / self.devices.size
-        return {
-            "loss": loss,
-            "grad_norm": max((norm for norm in norms if norm is not None), default=math.nan),
-            "learning_rate": learning_rates[-1],
-            **{name: float(value) for name, value in merged.items()},
-        }
+    def _logp(self, rollouts: ph.Rollouts, packing: ph.Packing) -> list[Tensor]:
+        scores = ph.score(
+            self.model,
+            rollouts,
+            temperature=self.config.temperature,
+            group=self.ranks.group,
+            packing=packing,
+        )
+        return [x.logp for x in scores]
+
+    def _compare_with_sampler(self, rollouts: ph.Rollouts, out: ph.StepOutput) -> None:
+        """Warns once if the model is another policy in `generate` than it is in the update."""
+        if self._noted_gap:
+            return
+        total = tokens = 0.0
+        fields = zip(out.logprobs, rollouts.sampler_logp or (), rollouts.mask or (), strict=True)
+        for scores, sampled, mask in fields:
+            if scores is not None:
+                total += float(((scores.logp.cpu() - sampled).abs() * mask).sum())
+                tokens += float(mask.sum())
+        total, tokens = map(sum, zip(*self.ranks.gather((total, tokens)), strict=True))
+        if total > _LARGE_SAMPLER_GAP * tokens:
+            self._noted_gap = True
+            note(
+                f"warning: the sampler's log-probabilities differ from the update's by "
+                f"{total / tokens:.2f} nats a token, so the samples come from another policy than "
+                "the one that is trained. If the model ignores padding, --sample-batch-size "
+                f"{self.config.group_size} avoids it; if it is rounding, try --dtype float32"
+            )

@@ -1,6 +1,7 @@
 """The built-in task: the 81 sums of two digits, about half of them held out.
 
-It is files like a user's, so the trainer knows nothing of it.
+It is files like a user's, so the trainer knows nothing of it. Saved runs hold these files' paths,
+so they must stay where they are.
 """
 
 from pathlib import Path

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import policyhead as ph
-from policyhead._train.config import Config
-from policyhead._train.devices import Devices
+from policyhead._train.config import MAX_TOP_K, Config
+from policyhead._train.distributed import Distributed
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Completion:
     ids: list[int]  # with the end token, unless truncated
     sampler_logp: list[float]
     truncated: bool
+    support: Tensor | None  # under top-k or top-p, the ids that each token was drawn from, and -1
 
 
 class _Draw:
@@ -31,54 +32,82 @@ class _Draw:
     or the batch that it lands in. And we keep one number per token, not all the scores.
     """
 
-    def __init__(self, seeds: Sequence[str], temperature: float) -> None:
-        self.streams = [random.Random(seed) for seed in seeds]
-        self.temperature = temperature
+    def __init__(self, seeds: Sequence[str], config: Config) -> None:
+        self._streams = [random.Random(seed) for seed in seeds]
+        self._temperature, self._top_k = config.temperature, config.top_k
+        self._top_p = None if config.top_p == 1 else config.top_p
         self.logp: list[Tensor] = []
+        self.supports: list[Tensor] = []
 
     def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
         wide = torch.float32 if logits.device.type == "mps" else torch.float64
-        ladder = (logits.to(wide) / self.temperature).softmax(1).cumsum(1)
-        heights = ladder.new_tensor([[1 - stream.random()] for stream in self.streams])
+        p, support = (logits.to(wide) / self._temperature).softmax(1), None
+        if self._top_k or self._top_p:
+            p, support = self._truncated(p)
+            self.supports.append(support.int())
+        ladder = p.cumsum(1)
+        heights = ladder.new_tensor([[1 - stream.random()] for stream in self._streams])
         tokens = torch.searchsorted(ladder, heights * ladder[:, -1:])
-        tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN logits are reported by the update
-        self.logp.append(ph.token_logprobs(logits, tokens[:, 0], temperature=self.temperature).logp)
+        tokens = tokens.clamp(max=p.shape[1] - 1)  # NaN logits are reported by the update
+        if support is not None:
+            tokens = support.gather(1, tokens)
+        scores = ph.token_logprobs(
+            logits, tokens[:, 0], temperature=self._temperature, support=support
+        )
+        self.logp.append(scores.logp)
         return torch.full_like(logits, -math.inf).scatter(1, tokens, 0.0)
+
+    def _truncated(self, p: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities and ids that are kept. As in transformers, top-p follows top-k."""
+        p, ids = p.topk(min(self._top_k or MAX_TOP_K, p.shape[1]))
+        if self._top_p is None:
+            return p, ids
+        total = p.sum(1, keepdim=True) if self._top_k else 1.0
+        is_dropped = p.cumsum(1) - p >= self._top_p * total
+        return p.masked_fill(is_dropped, 0.0), ids.masked_fill(is_dropped, -1)
 
 
 class Sampler:
     def __init__(
-        self, model: Any, tokenizer: Any, config: Config, devices: Devices, stop: Callable[[], bool]
+        self,
+        model: Any,
+        tokenizer: Any,
+        config: Config,
+        ranks: Distributed,
+        stop: Callable[[], bool],
     ) -> None:
         """`model` is the prepared policy. Sampling is cut short as soon as `stop()` holds."""
-        self.config, self.devices, self.stop = config, devices, stop
-        self.model = devices.unwrapped(model)
+        self.config, self.ranks, self.stop = config, ranks, stop
+        self.model, self.tokenizer = ranks.unwrapped(model), tokenizer
         self.base = self.model.get_base_model() if config.lora_rank else self.model
-        if devices.is_fsdp:
+        if ranks.is_fsdp:
             torch.distributed.fsdp.register_fsdp_forward_method(self.model, "generate")
         ends = self.base.generation_config.eos_token_id
         self.ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
 
     def __call__(self, prompts: Sequence[list[int]], seed: str) -> list[Completion]:
         """A completion for each prompt. Every rank passes all prompts and gets all completions."""
-        rank, ranks, size = self.devices.rank, self.devices.size, self.config.sample_batch_size
-        share = math.ceil(len(prompts) / ranks)
-        numbers = range(len(prompts))[rank * share : (rank + 1) * share]
+        numbers, size = self.ranks.share_of(range(len(prompts))), self.config.sample_batch_size
         mine: list[Completion] = []
-        for start in range(0, share, size):
+        for start in range(0, math.ceil(len(prompts) / self.ranks.size), size):
             if part := numbers[start : start + size]:
                 mine += self._generate([prompts[i] for i in part], [f"{seed} {i}" for i in part])
-            elif self.devices.shards_weights:  # the others need this rank's part of the weights
+            elif self.ranks.shards_weights:  # the others need this rank's part of the weights
                 self._generate(prompts[:1], [seed])
-        return [completion for theirs in self.devices.gather(mine) for completion in theirs]
+        return [completion for theirs in self.ranks.gather(mine) for completion in theirs]
+
+    def text_of(self, completion: Completion) -> str:
+        # The end token is no part of the text, even where the tokenizer does not call it special.
+        ids = completion.ids if completion.truncated else completion.ids[:-1]
+        return self.tokenizer.decode(ids, skip_special_tokens=not self.config.keep_special_tokens)
 
     @torch.no_grad()
     def _generate(self, prompts: Sequence[list[int]], seeds: list[str]) -> list[Completion]:
-        device, pad = self.devices.device, min(self.ends, default=0)
+        device, pad = self.ranks.device, min(self.ends, default=0)
         rows = [torch.tensor(ids) for ids in prompts]
         ids = pad_sequence(rows, True, pad, "left").to(device)
         mask = pad_sequence(list(map(torch.ones_like, rows)), True, 0, "left").to(device)
-        draw = _Draw(seeds, self.config.temperature)
+        draw = _Draw(seeds, self.config)
         # A model's own top-p or repetition penalty would sample from another policy than the
         # one that we train, and `generate` fills in whatever a passed config leaves open.
         own = self.base.generation_config
@@ -91,21 +120,27 @@ class Sampler:
         # A router's loss cannot be computed over a cache.
         routes = getattr(self.base.config.get_text_config(), "output_router_logits", False)
         try:
-            with self.devices.accelerator.autocast():
+            with self.ranks.accelerator.autocast():
                 drawn = self.model.generate(
                     input_ids=ids,
                     attention_mask=mask,
                     logits_processor=[draw],
                     stopping_criteria=[lambda *_, **__: self.stop()],
-                    synced_gpus=self.devices.shards_weights and self.devices.size > 1,
+                    synced_gpus=self.ranks.shards_weights and self.ranks.size > 1,
                     **({"output_router_logits": False} if routes else {}),
                 )
         finally:
             self.base.generation_config = own
         tokens, logp = drawn[:, ids.shape[1] :].tolist(), torch.stack(draw.logp, 1).tolist()
-        return list(map(self._cut, prompts, tokens, logp))
+        supports = torch.stack(draw.supports, 1).cpu() if draw.supports else [None] * len(prompts)
+        return list(map(self._cut, prompts, tokens, logp, supports))
 
-    def _cut(self, prompt: list[int], ids: list[int], logp: list[float]) -> Completion:
+    def _cut(
+        self, prompt: list[int], ids: list[int], logp: list[float], support: Tensor | None
+    ) -> Completion:
         end = next((i for i, token in enumerate(ids, 1) if token in self.ends), None)
         # `generate` may run a step too many and take its token back, but not from `logp`.
-        return Completion(prompt, ids[:end], logp[: end or len(ids)], truncated=end is None)
+        length = end or len(ids)
+        if support is not None:
+            support = support[:length, (support[:length] >= 0).any(0)]
+        return Completion(prompt, ids[:length], logp[:length], end is None, support)

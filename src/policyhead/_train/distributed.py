@@ -1,19 +1,20 @@
 """The processes of a run, and what differs between DDP, FSDP2 and DeepSpeed."""
 
-import contextlib
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
-from policyhead._train.progress import REPLICATED
+from policyhead._train.folder import REPLICATED
 
 T = TypeVar("T")
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
@@ -48,7 +49,9 @@ def _accelerator(config: Config) -> Any:
     )
 
 
-class Devices:
+class Distributed:
+    """This process and the others, if there are any."""
+
     def __init__(self, config: Config) -> None:
         self.accelerator = accelerator = _accelerator(config)
         self.device: torch.device = accelerator.device
@@ -125,12 +128,13 @@ class Devices:
         """If so, every forward pass is a collective."""
         return self.is_fsdp or self.is_zero3
 
+    def share_of(self, numbers: range) -> range:
+        """This rank's part of them. The last ranks may get fewer, or none."""
+        size = math.ceil(len(numbers) / self.size)
+        return numbers[self.rank * size : (self.rank + 1) * size]
+
     def gather(self, value: T) -> list[T]:
-        if self.group is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values
+        return [value] if self.group is None else gather_object([value])
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If one rank raises a TrainError, all do, so that none waits."""
@@ -150,15 +154,6 @@ class Devices:
         """Runs on rank 0 alone. The others wait, and get its result."""
         results: list[Any] = self.on_all(work if self.rank == 0 else lambda: None)
         return results[0]
-
-    @contextlib.contextmanager
-    def accumulating(self, model: nn.Module, *, last: bool) -> Iterator[None]:
-        """Around a micro-batch. DDP reduces, and DeepSpeed steps, in the last one's backward."""
-        self.accelerator.sync_gradients = last
-        # Sharded gradients are reduced every time: holding them back would keep them whole.
-        holds_back = not last and self.layout == REPLICATED
-        with self.accelerator.no_sync(model) if holds_back else contextlib.nullcontext():
-            yield
 
     def unwrapped(self, model: nn.Module) -> Any:
         return self.accelerator.unwrap_model(model, keep_torch_compile=False)

@@ -1,0 +1,222 @@
+"""What is trained, and with what: the policy, its adapter, its optimizer and its reference."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from policyhead._train.config import Config
+from policyhead._train.distributed import Distributed
+from policyhead._train.errors import TrainError, note, reason
+
+_PROCESSOR_FILES = "*processor_config.json"
+
+
+class Pretrained:
+    """A model on the Hub or in a folder. Its weights wait until `load` is called."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = name = os.path.expanduser(name)
+        if os.path.isabs(name) and not os.path.isdir(name):
+            raise TrainError(f"model: there is no folder {name}")
+        if os.path.exists(os.path.join(name, "adapter_config.json")):
+            raise TrainError(f"{name} is an adapter; merge it into its base model, or use --resume")
+        with self._loading():
+            self._config = config = transformers.AutoConfig.from_pretrained(name)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        text_config = config.get_text_config()
+        self.context: int | None = getattr(text_config, "max_position_embeddings", None)
+        self._has_towers = text_config is not config
+        self._rescale_every = getattr(config, "rescale_every", 0)
+        self._processor_files: dict[str, bytes] = {}
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the Hub, safetensors and tokenizers each raise their own
+            raise TrainError(f"cannot load the model {self.name}: {reason(error)}") from error
+
+    def load(self, dtype: torch.dtype, *, frozen_towers: bool) -> Any:
+        """With `frozen_towers`, a model that also sees images is loaded whole, as its own class.
+
+        `AutoModelForCausalLM` leaves the vision tower of Qwen3.5 out, and renames the weights.
+        """
+        sees = type(self._config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        is_whole = frozen_towers and self._has_towers and sees
+        loader = "AutoModelForImageTextToText" if is_whole else "AutoModelForCausalLM"
+        with self._loading():
+            model = getattr(transformers, loader).from_pretrained(self.name, dtype=dtype)
+            if self._has_towers:
+                folder = self.name
+                if not os.path.isdir(folder):
+                    folder = huggingface_hub.snapshot_download(
+                        folder, allow_patterns=_PROCESSOR_FILES
+                    )
+                files = Path(folder).glob(_PROCESSOR_FILES)
+                self._processor_files = {file.name: file.read_bytes() for file in files}
+        if is_whole:
+            model.requires_grad_(False)
+            for part in (model.get_decoder(), model.get_output_embeddings()):
+                part.requires_grad_(True)
+        if self._rescale_every:  # in eval mode, RWKV would divide its weights in place
+            model.config.rescale_every = 0
+        return model
+
+    def save(self, model: Any, path: Path, weights: dict[str, Any] | None) -> None:
+        """Writes the trained model, or its adapter, with all that it came with."""
+        base = model.get_base_model() if hasattr(model, "peft_config") else model
+        # transformers loads a recipe such as a temperature without do_sample, but some of its
+        # releases then refuse to save it. So it is written apart, as it came.
+        recipe, base.generation_config = base.generation_config, transformers.GenerationConfig()
+        if self._rescale_every:
+            base.config.rescale_every = self._rescale_every
+        try:
+            model.save_pretrained(path, state_dict=weights)
+        finally:
+            base.generation_config = recipe
+            if self._rescale_every:
+                base.config.rescale_every = 0
+        if base is model:
+            recipe.to_json_file(path / "generation_config.json", keys_to_pop=["compile_config"])
+        self.tokenizer.save_pretrained(path)
+        for name, content in self._processor_files.items():
+            (path / name).write_bytes(content)
+
+
+def policy(source: Pretrained, config: Config, ranks: Distributed, frozen_towers: bool) -> Any:
+    transformers.set_seed(config.seed % 2**32)
+    # Updates are smaller than a 16-bit weight's last digit, so only frozen weights are 16-bit.
+    is_narrow = ranks.deepspeed or (config.lora_rank and not ranks.is_fsdp)
+    model = source.load(ranks.dtype if is_narrow else torch.float32, frozen_towers=frozen_towers)
+    try:
+        if config.activation_checkpointing:
+            _checkpoint_layers(model)
+        return _with_lora(model, config) if config.lora_rank else model
+    except (ValueError, RuntimeError) as error:
+        raise TrainError(f"cannot train {config.model}: {reason(error)}") from error
+
+
+def _checkpoint_layers(model: Any) -> None:
+    """transformers' own switch acts only in train mode, which would turn dropout on as well."""
+
+    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+    layers = [x for x in model.modules() if isinstance(x, GradientCheckpointingLayer)]
+    if not layers:
+        raise ValueError("it has no layers that activation_checkpointing could run again")
+    for layer in layers:
+        own = layer.forward
+        layer.forward = functools.update_wrapper(functools.partial(recomputed, own), own)
+
+
+def _axes(weight: Any) -> int:
+    return len(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 empties the weight itself
+
+
+def _with_lora(model: Any, config: Config) -> Any:
+    import peft
+
+    def is_named(path: str, name: str) -> bool:
+        return f".{path}".endswith(f".{name}")
+
+    # Routed experts are not layers: each of their weights stacks the matrices of all experts.
+    stacks = [n for n, x in model.named_parameters() if _axes(x) == 3 and "experts" in n]
+    layers, experts = [], []
+    for name in config.lora_modules:
+        found = [path for path in stacks if is_named(path.rpartition(".")[0], name)]
+        if not found and any(is_named(path, name) for path, _ in model.named_modules()):
+            layers.append(name)
+        elif found := found or [path for path in stacks if is_named(path, name)]:
+            experts += found
+        else:  # PEFT objects only if it finds none of the names
+            raise ValueError(f"lora_modules names {name}, but the model has no such layer")
+    frozen = [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear) and not module.weight.requires_grad
+    ]
+    adapter = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or config.lora_rank,
+        target_modules=layers if config.lora_modules else "all-linear",
+        target_parameters=experts or None,
+        exclude_modules=frozen or None,
+    )
+    model = peft.get_peft_model(model, adapter)
+    if stacks and not (config.lora_modules or model.peft_config["default"].target_parameters):
+        note("the routed experts get no adapter; to train them, name `experts` in lora_modules")
+    return model
+
+
+def adamw(model: nn.Module, config: Config) -> torch.optim.AdamW:
+    decays: dict[bool, list[nn.Parameter]] = {True: [], False: []}
+    for weight in model.parameters():
+        if weight.requires_grad:
+            decays[_axes(weight) > 1 or config.decay_biases_and_norms].append(weight)
+    groups = [
+        {"params": weights, "weight_decay": config.weight_decay * decay}
+        for decay, weights in decays.items()
+        if weights
+    ]
+    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=config.fused_adamw or None)
+
+
+def schedule(config: Config) -> Callable[[int], float]:
+    """The learning rate as a function of the update's number, so it has no state to save."""
+    per_step = config.epochs * config.mini_batches
+    updates = config.steps * per_step
+    warmup = config.warmup_steps * per_step or math.ceil(round(config.warmup_ratio * updates, 9))
+    name: str = config.lr_schedule
+    options = {}
+    if name == "constant" or warmup >= updates:  # its plain "constant" ignores the warm-up
+        name = "constant_with_warmup"
+    if name == "polynomial":
+        options = {"lr_end": 0.0, "power": 2.0}  # at its default power it is linear
+    unit = torch.optim.SGD([torch.zeros(())], lr=1.0)
+    (factor,) = transformers.get_scheduler(name, unit, warmup, updates, options).lr_lambdas
+    return lambda update: config.learning_rate * factor(update)
+
+
+class Reference:
+    """The reference policy: a second set of the trained weights, swapped in for its passes.
+
+    A second model would need its own sharding. This needs none, and under LoRA is only an adapter.
+    """
+
+    def __init__(self, model: Any, ranks: Distributed) -> None:
+        self._shards = functools.partial(ranks.shards, model)
+        # In 16 bits, a small Polyak step would round to nothing.
+        self.weights = {name: x.to(torch.float32, copy=True) for name, x in self._shards().items()}
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """The copy of the policy that this makes takes the room that gradients take later."""
+        policy = {name: shard.clone() for name, shard in self._shards().items()}
+        try:
+            for name, shard in self._shards().items():
+                shard.copy_(self.weights[name])
+            yield
+        finally:
+            for name, shard in self._shards().items():
+                shard.copy_(policy[name])
+
+    def follow(self, tau: float) -> None:
+        for name, shard in self._shards().items():
+            self.weights[name].lerp_(shard.float(), tau)

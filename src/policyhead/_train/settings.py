@@ -1,0 +1,145 @@
+"""Settings outside a `Config`: in a TOML file, as paths, and in the JSON that a run saves."""
+
+import dataclasses
+import glob
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from policyhead._train import tables, user_code
+from policyhead._train.config import Config, check_limits, checked, default_of, too_deep
+from policyhead._train.errors import TrainError, did_you_mean, reason, require
+
+# Raise it only with a change that older releases would misread, and go on reading the old ones.
+FORMAT = 1
+OBJECT = "<a Python object>"  # stands for a setting that JSON cannot hold
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+_INPUTS = ("model", "prompts", "eval_prompts", "reward", "objective")
+_NOT_SAVED = ("output_dir", "resume", "overwrite")
+_MAX_TOML_BYTES = 100_000
+_MAX_DOTS = 1000  # on a line of TOML: a key a.b.c... takes memory by the square of its parts
+
+
+class NewerFormat(TrainError):
+    """A whole file, which must not be passed over as a damaged one is."""
+
+
+def found_in(folder: Path, name: str, value: Any) -> Any:
+    """The setting with its whole path, if it names an input that exists as seen from `folder`."""
+    if name == "reward" and isinstance(value, tuple | list):
+        return tuple(found_in(folder, name, one) for one in value)
+    is_preset = name == "objective" and not user_code.is_users_code(value)
+    if name not in _INPUTS or not isinstance(value, str) or is_preset:
+        return value
+    is_code = name in ("reward", "objective")
+    file = user_code.split(value)[0] if is_code else value
+    path = folder / os.path.expanduser(file)
+    if os.path.isfile(path):
+        # A link keeps its own name: in the Hub's cache, the file behind it has no extension.
+        return str(path.parent.resolve() / path.name) + value[len(file) :]
+    if os.path.isdir(path) and not is_code:
+        return str(path.resolve())
+    pattern = os.path.join(glob.escape(str(folder.resolve())), os.path.expanduser(file))
+    is_glob = name.endswith("prompts") and tables.is_glob(file)
+    return pattern if is_glob and any(glob.iglob(pattern, recursive=True)) else value
+
+
+def with_whole_paths(config: Config) -> Config:
+    """The same config, wherever a reward later moves the working directory."""
+    whole = {name: found_in(Path.cwd(), name, getattr(config, name)) for name in _INPUTS}
+    whole["output_dir"] = str(Path(config.output_dir).expanduser().absolute())
+    return dataclasses.replace(config, **whole)
+
+
+def _check_format(number: object, path: Path) -> None:
+    if type(number) is not int or number < 1:
+        raise TrainError(f"{path}: format must be a whole number from 1, got {number!r:.80}")
+    if number > FORMAT:
+        raise NewerFormat(
+            f"{path} has format {number}, but this policyhead reads up to {FORMAT}; upgrade it"
+        )
+
+
+def _parse_toml(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        require("tomli")
+        import tomli as tomllib
+    text = tables.decode(tables.read_bytes(path, _MAX_TOML_BYTES), path)
+    if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):
+        raise TrainError(f"{path}: a line may hold at most {_MAX_DOTS:,} dots")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = "; it holds no-break spaces, so retype them" * ("\N{NO-BREAK SPACE}" in text)
+        raise TrainError(f"{path} is not valid TOML: {reason(error)}{hint}") from error
+    except RecursionError:
+        raise too_deep(str(path)) from None
+    except ValueError:
+        raise TrainError(f"{path}: a number may have at most 308 digits") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """An input is looked for next to the file first, and then in the working directory."""
+    content = _parse_toml(path)
+    check_limits(str(path), content)
+    _check_format(content.pop("format", 1), path)  # first, as a newer file has unknown keys
+    settings: dict[str, Any] = {}
+    for key, value in content.items():
+        name = key.replace("-", "_")
+        if name not in FIELDS:
+            hint = "; settings go under no [heading]" if isinstance(value, dict) else ""
+            raise TrainError(
+                f"{path}: unknown key {key}{did_you_mean(name.lower(), FIELDS) or hint}"
+            )
+        if name in settings:
+            raise TrainError(f"{path}: {name} is given twice")
+        try:
+            value = checked(FIELDS[name], value, from_python=False)
+        except TrainError as error:
+            raise TrainError(f"{path}: {error}") from None
+        settings[name] = found_in(path.parent, name, value)
+    return settings
+
+
+def as_json(config: Config) -> dict[str, Any]:
+    settings = {name: getattr(config, name) for name in FIELDS if name not in _NOT_SAVED}
+    for name in _INPUTS:
+        value = settings[name]
+        parts = value if name == "reward" and isinstance(value, tuple) else [value]
+        if not all(isinstance(part, str | None) for part in parts):
+            settings[name] = OBJECT
+    return json.loads(json.dumps(settings, default=repr))
+
+
+def changes(before: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each setting that differs. One that is newer was at its default."""
+    found = {}
+    for name, now in as_json(config).items():
+        default = default_of(FIELDS[name])
+        then = before.get(name, list(default) if isinstance(default, tuple) else default)
+        if then != now:
+            found[name] = then, now
+    return found
+
+
+def saved_text(config: Config, **more: Any) -> str:
+    return json.dumps({"format": FORMAT, **more, "settings": as_json(config)}, indent=2) + "\n"
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """What `saved_text` wrote."""
+    try:
+        content = json.loads(path.read_text("utf-8"))
+        _check_format(content["format"], path)
+        if not isinstance(content["settings"], dict):
+            raise TypeError("its settings are not a table")
+    except TrainError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise TrainError(f"{path} is damaged or not policyhead's ({reason(error)})") from error
+    return content

@@ -1,0 +1,371 @@
+"""Reads the rows of a file, a folder or glob of files, or a dataset on the Hub.
+
+`datasets` fetches what is on the Hub, says which files make up a folder's split, and serves the
+rows of Parquet and Arrow one at a time. JSON and CSV go through Python's own parsers, since those
+of `datasets` change values to fit a column's type, so that the answer "007" becomes 7 and
+"2024-01-01" a datetime, and cannot say on which line a row stands.
+"""
+
+import csv
+import glob
+import io
+import itertools
+import json
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from policyhead._train.config import too_deep
+from policyhead._train.errors import TrainError, listed, note, reason, require
+
+MAX_TEXT_BYTES = 2 << 30
+_JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
+_ARROW = (".parquet", ".arrow", ".feather")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".lz4", ".zip")
+_DELIMITERS = "\x1f,;\t|"  # no text holds the first, so it reads a file of one column
+_SPACE = re.compile(r"\s*")
+
+NumberedRows = Iterator[tuple[int, Any]]
+
+
+class Shard(NamedTuple):
+    rows: Any  # a list, or a `datasets.Dataset`
+    where: Callable[[int], str]  # a row's place, for messages
+    digest: str  # changes when the content does
+
+
+class Source(NamedTuple):
+    """Where rows come from, and what a reader must know to find them."""
+
+    setting: str  # "prompts" or "eval_prompts"
+    location: Any
+    dataset_config: str | None
+    split: str | None
+    prompt_columns: Sequence[str]  # they tell a CSV's header from a title, and JSON's shape
+
+    @property
+    def wanted_split(self) -> str:
+        return self.split or ("train" if self.setting == "prompts" else "test")
+
+    def holds_prompts(self, column: str) -> bool:
+        return plain(column) in self.prompt_columns
+
+    def lacks_prompts(self, where: object, columns: Iterable[object]) -> TrainError:
+        return TrainError(
+            f"{where}: no column is called {' or '.join(self.prompt_columns)}. The columns are "
+            f"{listed(columns)}; name the one with the prompts as --prompt-column"
+        )
+
+
+def plain(name: object) -> str:
+    """A column's name as a Python argument: ` Ground Truth` is `ground_truth`."""
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def is_glob(name: str) -> bool:
+    return bool(re.search(r"[*?[]", name))
+
+
+def read(source: Source) -> list[Shard]:
+    if not isinstance(source.location, str):
+        _refuse_splits(source, "rows from Python have")
+        digest = getattr(source.location, "_fingerprint", "")
+        return [Shard(source.location, lambda i: f"{source.setting}[{i}]", digest)]
+    name = os.path.expanduser(source.location)
+    if os.path.isdir(name) or _is_on_the_hub(name):
+        return _dataset(name, source)
+    files = [name]
+    if is_glob(name) and not os.path.exists(name):
+        files = sorted(filter(os.path.isfile, glob.glob(name, recursive=True)))
+        if not files:
+            raise TrainError(f"{source.setting}: no file matches {name}")
+    _refuse_splits(source, "a file has")
+    return [_file(Path(file), source) for file in files]
+
+
+def _refuse_splits(source: Source, subject: str) -> None:
+    if source.dataset_config or source.split:
+        raise TrainError(
+            f"{source.setting}: {subject} no configs or splits; those are for a folder or a "
+            "dataset on the Hub"
+        )
+
+
+def _is_on_the_hub(name: str) -> bool:
+    """Whether it looks like `owner/dataset`, and not like a mistyped path."""
+    is_file = name.lower().endswith(_JSON + _CSV + _ARROW + _COMPRESSED)
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    return bool(has_form) and not is_file and not os.path.exists(name.partition("/")[0])
+
+
+def _dataset(name: str, source: Source) -> list[Shard]:
+    require("datasets")
+    import datasets
+
+    def chosen(splits: Any) -> Any:
+        if source.split is None and len(splits) == 1:
+            return next(iter(splits.values()))
+        if source.wanted_split not in splits:
+            raise ValueError(f"it has no split {source.wanted_split}, only {listed(splits)}")
+        return splits[source.wanted_split]
+
+    try:
+        if not os.path.isdir(name):
+            rows = datasets.load_dataset(name, source.dataset_config, split=source.wanted_split)
+        elif any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json")):
+            if source.dataset_config:
+                raise ValueError("a folder from save_to_disk has no configs")
+            rows = datasets.load_from_disk(name)
+            rows = chosen(rows if isinstance(rows, dict) else {"train": rows})
+        else:
+            builder = datasets.load_dataset_builder(os.path.abspath(name), source.dataset_config)
+            if source.dataset_config not in (None, *builder.builder_configs):
+                raise ValueError(f"it has no config {source.dataset_config}")
+            return [_file(Path(file), source) for file in chosen(builder.config.data_files)]
+    except TrainError:
+        raise
+    except Exception as error:  # the Hub's client and each format's reader raise their own
+        raise TrainError(f"cannot load the dataset {name}: {reason(error)}") from error
+    return [Shard(rows, lambda i: f"{name}, row {i + 1}", rows._fingerprint)]
+
+
+def _file(path: Path, source: Source) -> Shard:
+    is_compressed = path.suffix.lower() in _COMPRESSED
+    suffix = (path.with_suffix("") if is_compressed else path).suffix.lower()
+    data = read_bytes(path, None if suffix in _ARROW else MAX_TEXT_BYTES)
+    digest = f"{zlib.crc32(data):08x}"
+    if suffix in _ARROW or data.startswith((b"PAR1", b"ARROW1")):
+        return _arrow(data, path, digest)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise TrainError(f"{path} is a workbook; save it as CSV")
+    text = decode(data, path)
+    unit = "line"
+    if suffix in _JSON or (suffix != ".csv" and text.lstrip().startswith(("{", "["))):
+        unit, numbered = _json_rows(text, path, source)
+    else:
+        numbered = list(_csv_rows(text, path, source))
+    numbers, rows = [number for number, _ in numbered], [row for _, row in numbered]
+    return Shard(rows, lambda i: f"{path}, {unit} {numbers[i]}", digest)
+
+
+def read_bytes(path: Path, limit: int | None) -> bytes:
+    """The file's content, unpacked if its suffix says that it is compressed."""
+    import fsspec  # which torch requires
+
+    data = bytearray()
+    try:
+        size, method = path.stat().st_size, fsspec.utils.infer_compression(path.name.lower())
+        with path.open("rb") as raw, fsspec.compression.compr[method](raw, mode="rb") as file:
+            while (limit is None or size <= limit) and (block := file.read(1 << 24)):
+                data += block
+                size = len(data)
+    except Exception as error:  # each decompressor has its own
+        cause = getattr(error, "strerror", None) or reason(error)
+        raise TrainError(f"cannot read {path}: {cause}") from error
+    if limit is not None and size > limit:
+        raise TrainError(f"{path} holds more than {limit:,} bytes, the most for such a file")
+    return bytes(data)
+
+
+def decode(data: bytes, path: Path) -> str:
+    """The text, with every line end as a newline, and with no byte-order marks or code fence."""
+    if not data:
+        return ""
+    require("bs4")
+    from bs4 import UnicodeDammit
+
+    # It takes the first of these that fits. Statistical detectors misread short files.
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
+    if "\0" in text:
+        raise TrainError(f"{path} holds a NUL character, so it is not a text file")
+    if not encoding.startswith("utf") and (odd := re.search(r"[^\x00-\x7f].{0,20}", text)):
+        line = text.count("\n", 0, odd.start()) + 1
+        note(
+            f"{path} is not UTF-8, so it is read as {encoding}. If line {line} should not have "
+            f"{odd[0]!r}, save the file as UTF-8"
+        )
+    # Files that were joined with `cat` keep their marks, at the start of a line.
+    text = re.sub("(?m)^\ufeff+", "", re.sub("(?<!\r)\r+\n|\r", "\n", text))
+    # A fence's own lines stay as blank ones, so that the others keep their numbers.
+    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
+def _arrow(data: bytes, path: Path, digest: str) -> Shard:
+    require("datasets")
+    import datasets
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    try:
+        if data.startswith(b"PAR1"):
+            table = pq.ParquetFile(pa.BufferReader(data)).read()
+        else:
+            reader = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
+            table = reader(data).read_all()
+        is_filled = pa.chunked_array([pa.repeat(False, len(table))])
+        for column in table.columns:
+            is_text = column.type in (pa.string(), pa.large_string())
+            has_value = pc.match_substring_regex(column, r"\S") if is_text else column.is_valid()
+            is_filled = pc.or_(is_filled, has_value.fill_null(False))
+        numbers = pc.indices_nonzero(is_filled).to_numpy()
+        if len(numbers) < len(table):
+            table = table.filter(is_filled)
+        rows = datasets.Dataset(table, fingerprint=digest)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise TrainError(f"{path} is not a whole Parquet or Arrow file: {reason(error)}") from error
+    return Shard(rows, lambda i: f"{path}, row {numbers[i] + 1}", digest)
+
+
+def _json_rows(text: str, path: Path, source: Source) -> tuple[str, list[tuple[int, Any]]]:
+    """The rows with their numbers, and whether those count lines or rows."""
+    start = _after_space(text, 0)
+    values = list(_json_values(text, start, path))
+    whole = values[0][1] if len(values) == 1 else None
+    if isinstance(whole, list) and not _is_chat(whole, source):
+        return "line", list(_json_values(text, start + 1, path))  # again, for their lines
+    if isinstance(whole, dict) and (rows := _rows_within(whole, source)) is not None:
+        return "row", list(enumerate(rows, 1))
+    return "line", values
+
+
+def _after_space(text: str, at: int) -> int:
+    return space.end() if (space := _SPACE.match(text, at)) else at
+
+
+def _json_values(text: str, start: int, path: Path) -> NumberedRows:
+    """The values from `start` on, with their lines, up to the end of the text or of its list."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(made := dict(pairs)) < len(pairs):
+            key = repeated(key for key, _ in pairs)
+            raise TrainError(f"{path}, line {line}: the key {key!r} occurs twice")
+        return made
+
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+    ends = ("", "]") if text[start - 1 : start] == "[" else ("",)
+    line, counted, at = 1, 0, _after_space(text, start)
+    while text[at : at + 1] not in ends:
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # In JSON Lines, an unclosed row comes to light only on a later line.
+            if path.suffix.lower() == ".json" or text[at] == "[":
+                line = error.lineno
+            raise TrainError(f"{path}, line {line}: not JSON: {_json_fault(error)}") from error
+        except RecursionError:
+            raise too_deep(f"{path}, line {line}") from None
+        except TrainError:
+            raise
+        except ValueError:  # Python's own limit, since longer ones take quadratic time
+            raise TrainError(f"{path}, line {line}: a number has more than 4,300 digits") from None
+        yield line, value
+        at = _after_space(text, end)
+        if text.startswith(",", at):
+            at = _after_space(text, at + 1)
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("#", "//", "/*")):
+        return "remove the comment"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return f"remove the comma before {after[0]}"
+    if after.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
+        return 'text goes between plain double quotation marks (")'
+    return error.msg
+
+
+def _is_chat(value: Any, source: Source) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    is_message = isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+    return is_message and not any(map(source.holds_prompts, first or ()))
+
+
+def _rows_within(whole: dict[str, Any], source: Source) -> list[Any] | None:
+    """The rows of `{"data": [...]}`, or of a table that is saved column by column.
+
+    None if the object is a row itself.
+    """
+    by_name = {plain(name): value for name, value in whole.items() if value is not None}
+    column = next((by_name[name] for name in source.prompt_columns if name in by_name), None)
+    lists = [value for value in whole.values() if isinstance(value, list)]
+    if isinstance(column, str) or _is_chat(column, source):
+        return None
+    if isinstance(column, dict) and all(isinstance(x, dict) for x in whole.values()):
+        return [{name: cells.get(i) for name, cells in whole.items()} for i in column]  # pandas
+    # Texts beside other keys are one row's choices or tests, not its prompts.
+    if len(lists) == 1 and (column or len(whole) == 1 or str not in map(type, lists[0])):
+        return lists[0]
+    if column and len(lists) == len(whole) and len(set(map(len, lists))) == 1:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
+    return None
+
+
+def _csv_header(lines: list[str], path: Path, source: Source) -> tuple[int, str]:
+    """The header's index and its delimiter. It is the first line that names a prompt column."""
+
+    def names(line: str, delimiter: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return [plain(cell) for cell in cells if cell.strip()]
+
+    def as_header(line: str) -> tuple[str, list[str]]:
+        options = ((delimiter, names(line, delimiter)) for delimiter in _DELIMITERS)
+        return next((x for x in options if any(map(source.holds_prompts, x[1]))), ("", []))
+
+    filled = [i for i, line in enumerate(lines[:50]) if re.search(r"\w", line)]
+    headers = [as_header(lines[i]) for i in filled]
+    pairs = itertools.pairwise([*headers, ("", [])])
+    for index, ((delimiter, own), (_, following)) in zip(filled, pairs, strict=True):
+        # One word, such as "Prompts", above a line that names the columns, is a title.
+        is_title = len(own) == 1 and (len(following) > 1 or following == ["prompt"])
+        if own and not is_title:
+            return index, delimiter
+    widest = (names(lines[i], delimiter) for i in filled[:5] for delimiter in _DELIMITERS[1:])
+    columns = [x for x in widest if len(x) > 1] or [[lines[i].strip() for i in filled[:1]]]
+    raise source.lacks_prompts(path, columns[0])
+
+
+def _csv_rows(text: str, path: Path, source: Source) -> NumberedRows:
+    if not text.strip():
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), MAX_TEXT_BYTES - 1)))
+    lines = io.StringIO(text).readlines()
+    start, delimiter = _csv_header(lines, path, source)
+    if any(re.search(r"\w", line) and not re.match('"?sep=', line) for line in lines[:start]):
+        note(f"{path}: the header is on line {start + 1}; the lines above it are left out")
+    spaced = delimiter + " " in lines[start]
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = start + 1
+    try:
+        header = next(reader)
+        # pandas writes its index under no name, and a spreadsheet may add empty columns.
+        named = {i: name for i, name in enumerate(header) if name.strip()}
+        if twice := repeated(map(plain, named.values())):
+            raise TrainError(f"{path}, line {line}: two columns are called {twice}")
+        width, line = max(named) + 1, start + reader.line_num + 1
+        for cells in reader:
+            if cells != header and any(map(str.strip, cells)):
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    advice = f"; put a cell that holds {delimiter!r} in quotation marks"
+                    raise TrainError(
+                        f"{path}, line {line}: {len(cells)} cells, but the header has {width}"
+                        + advice * (len(cells) > width)
+                    )
+                yield line, {name: cells[i] for i, name in named.items()}
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise TrainError(
+            f"{path}, line {line}: a quotation mark is out of place ({error})"
+        ) from error

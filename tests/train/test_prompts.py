@@ -1,0 +1,353 @@
+"""Prompts as people save them, as public datasets lay them out, and as tokens."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from policyhead._train import prompts, tables
+from policyhead.train import Config, TrainError
+from tests.support import training
+
+datasets = pytest.importorskip("datasets")
+arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+model = training.model
+
+TRUTH = [("Add 1, 2; é", "3"), ('Say "hi"\nnow', "007")]
+ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in TRUTH]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt,answer\n"Add 1, 2; é",3\n"Say ""hi""\nnow",007\n'
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+
+def delimited(delimiter):
+    return CSV.replace("t,", "t" + delimiter).replace('",', '"' + delimiter)
+
+
+def config(source, **settings):
+    return Config(prompts=source, reward="r.py:f", **settings)
+
+
+def prompts_of(source, **settings):
+    found, _ = prompts.read(config(source, **settings))
+    return [found[i] for i in range(len(found))]
+
+
+def read(tmp_path, name, content, **settings):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return prompts_of(tmp_path / name, **settings)
+
+
+def pairs(found):
+    return [(x.content, {k.lower(): v for k, v in x.columns.items()}["answer"]) for x in found]
+
+
+def zipped(name, text):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(name, text)
+    return file.getvalue()
+
+
+def as_arrow(writer):
+    table, file = arrow.Table.from_pylist(ROWS), io.BytesIO()
+    with writer(file, table.schema) as opened:
+        opened.write_table(table)
+    return file.getvalue()
+
+
+def if_short(value):
+    return value if isinstance(value, str) and len(value) < 50 else ""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.jsonl", JSONL),
+        ("p.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").rstrip()),
+        ("p.jsonl", JSONL.replace("}\n", "},\n\ufeff")),
+        ("p.jsonl", JSONL.encode("utf-16")),
+        ("p.jsonl", JSONL.encode("utf-16-le")),
+        ("p.jsonl", ("\ufeff" + JSONL).encode("utf-16-be")),
+        ("p.jsonl", JSONL.encode("utf-32")),
+        ("p [1].jsonl", JSONL),
+        ("p.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("p.jsonl.XZ", lzma.compress(JSONL.encode())),
+        ("p.csv.bz2", bz2.compress(CSV.encode())),
+        ("p.zip", zipped("p.csv", CSV)),
+        ("p.arrow", as_arrow(arrow.ipc.new_stream)),
+        ("p.feather", as_arrow(arrow.ipc.new_file)),
+        ("p.pq", as_arrow(parquet.ParquetWriter)),
+        ("p.csv", CSV.replace("prompt", "Question")),
+        ("p.jsonl", JSONL.replace('"prompt"', '"Prompt"').replace('"answer"', '"ANSWER"', 1)),
+        ("p.jsonl", json.dumps(ROWS)),
+        ("p.txt", JSONL),
+        ("p.csv", f"```csv\n{CSV}```\n"),
+        ("p.json", JSONL),
+        ("p.JSON", json.dumps(ROWS, indent=2)),
+        ("p.json", json.dumps({"version": 1, "data": ROWS})),
+        ("p.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
+        ("p.json", json.dumps({k: {i: row[k] for i, row in enumerate(ROWS)} for k in ROWS[0]})),
+        ("p.csv", CSV),
+        ("p.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("p.csv", CSV.replace("\n", "\r")),
+        ("p.csv", CSV.encode("cp1252")),
+        ("p.csv", delimited(";")),
+        ("p.csv", "sep=;\n" + delimited(";")),
+        ("p.csv", delimited(", ")),
+        ("p.tsv", delimited("\t").encode("utf-16")),
+        ("p.csv", CSV.replace("prompt,answer", " Prompt,ANSWER ")),
+        ("p.csv", "My prompts,\n\n" + CSV.replace("3\n", "3\n\n,\n \n") + ",\n"),
+        ("p.csv", "Prompts\n\n" + CSV),
+        ("p.csv", "Prompts,\n" + CSV),
+        ("p.csv", CSV.replace("3\n", "3,,\nprompt,answer\n")),
+        ("p.csv", ',prompt,answer\n0,"Add 1, 2; é",3\n1,"Say ""hi""\nnow",007\n'),
+    ],
+    ids=if_short,
+)
+def test_each_way_of_saving_gives_the_same_rows(name, content, tmp_path):
+    assert pairs(read(tmp_path, name, content)) == TRUTH
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("p.csv", "prompt\nAdd 1, 2; 3\n\n42\n", ["Add 1, 2; 3", "42"]),
+        ("p.csv", "prompt\n" + "x" * 200_000, ["x" * 200_000]),
+        ("p.csv", 'prompt\n"' + json.dumps(CHAT).replace('"', '""') + '"\n', [CHAT]),
+        ("p.csv", f'messages,n\n"{CHAT}",1\n', [CHAT]),
+        ("p.jsonl", json.dumps({"prompt": "a\u2028b "}, ensure_ascii=False), ["a\u2028b "]),
+        ("p.jsonl", json.dumps({"messages": CHAT, "tags": ["x", "y"]}), [CHAT]),
+        ("p.jsonl", json.dumps({"prompt": "one", "tests": ["x", "y"]}), ["one"]),
+        ("p.jsonl", json.dumps(CHAT), [CHAT]),
+        ("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)}), [CHAT]),
+        ("p.json", json.dumps(["one", "two", CHAT]), ["one", "two", CHAT]),
+        ("p.json", json.dumps({"prompts": ["one", "two"]}), ["one", "two"]),
+        ("p.csv", "prompt,source\nWhat is 2+2?,messages\nA city,web", ["What is 2+2?", "A city"]),
+        ("p.csv", "prompt\nquestion\nmessages", ["question", "messages"]),
+        ("p.jsonl", json.dumps({"prompt": None, "messages": CHAT}), [CHAT]),
+        ("p.jsonl", json.dumps({"question": "a", "choices": ["b", "c"]}), ["a"]),
+        ("p.jsonl", json.dumps({"question": "a", "prompt": "b"}), ["b"]),
+    ],
+    ids=if_short,
+)
+def test_text_and_messages(name, content, expected, tmp_path):
+    assert [prompt.content for prompt in read(tmp_path, name, content)] == expected
+
+
+def test_parquet(tmp_path):
+    named = [{"role": "user", "content": "Yo", "name": "Al"}]
+    rows = [{"Prompt": CHAT, "n": 1}, {"Prompt": None, "n": None}, {"Prompt": named, "n": None}]
+    parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "p.parquet")
+    found = prompts_of(tmp_path / "p.parquet")
+    assert [(p.content, p.columns) for p in found] == [(CHAT, {"n": 1}), (named, {"n": None})]
+    assert found[1].where.endswith("p.parquet, row 3")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.jsonl", JSONL + '\n{"prompt": "x"\n' + JSONL, "line 4: not JSON"),
+        ("p.jsonl", JSONL + '{"prompt": "x\n"}\n', "line 3: not JSON"),
+        ("p.jsonl", JSONL + '{"question": "x"}', "line 3: this row has no prompt"),
+        ("p.jsonl", JSONL + '{"prompt": " ", "answer": 1}', "line 3: the prompt is empty"),
+        ("p.jsonl", JSONL + '{"prompt": 5}', "line 3: a prompt is text or a list"),
+        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' occurs twice"),
+        ("p.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: two columns are called prompt"),
+        ("p.jsonl", JSONL + '{"prompt": [{"role": "user"}]}', "line 3: a message needs"),
+        ("p.jsonl", '{"messages": [{"role": "assistant", "content": "a"}]}', "line 1: .*assistant"),
+        ("p.json", '[\n{"prompt": "a"},\n\n{"prompt": null, "n": 1}\n]', "line 4: .* empty"),
+        ("p.json", '[\n{"prompt": "a"},\n{"prompt": oops}\n]', "line 3: not JSON"),
+        ("p.json", json.dumps(ROWS)[:-1], "line 1: not JSON"),
+        ("p.json", '[[{"role": "user", "content": " "}]]', "line 1: the prompt is empty"),
+        ("p.json", '[\n{"prompt": "a"},\n]', "not JSON: .*comma before"),
+        ("p.jsonl", "# mine\n" + JSONL, "line 1: not JSON: remove the comment"),
+        ("p.jsonl", JSONL + "{'prompt': 'a'}", "line 3: .* double quotation marks"),
+        ("p.jsonl", '{"task": "a", "tests": ["b", "c"]}', "columns are task, tests; .*-column"),
+        ("p.json", "[]", "holds no prompts"),
+        ("p.csv", "", "holds no prompts"),
+        ("p.csv", "prompt,answer\n", "holds no prompts"),
+        ("p.csv", CSV + "a, b,3\n", "line 5: 3 cells, but the header has 2"),
+        ("p.csv", CSV + "a\n", "line 5: 1 cells"),
+        ("p.csv", CSV + ",3\n", "line 5: the prompt is empty"),
+        ("p.csv", CSV + '"open,3\nb,4\n', "line 5: a quotation mark"),
+        ("p.csv", "task;answer\na;b\n", "columns are task, answer; .* --prompt-column"),
+        ("p.csv", "prompt,a,A\nx,1,2\n", "line 1: two columns are called a"),
+        ("p.xlsx", b"PK\x03\x04", "workbook"),
+        ("p.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "ended before"),
+        ("p.parquet", as_arrow(parquet.ParquetWriter)[:-9], "not a whole Parquet"),
+        ("p.jsonl", JSONL + "[" * 100_000, "line 3: values may be nested at most 64"),
+        ("p.jsonl", '{"prompt": "a", "b": ' + "[" * 64 + "]" * 64 + "}", "nested at most 64"),
+        ("p.csv", "prompt\n[{'role':" + "[" * 100_000, "line 2: .* not valid JSON"),
+        ("p.jsonl", '{"prompt": "a", "n": ' + "9" * 5000 + "}", "line 1: .* 4,300 digits"),
+        ("p.jsonl", json.dumps({"prompt": "a " * 2_500_000}), "line 1: .* most is 1,000,000"),
+        ("p.json", json.dumps([dict.fromkeys(range(20_000), 1)]), "more than 1,000 columns"),
+        ("p.csv", ",".join(map(str, range(20_000))), r"columns are 0, 1, .* 19, \.\.\.;"),
+        ("p.jsonl", JSONL + r'{"prompt": "a\ud83d"}', r"line 3: .*\\ud83d, which is half"),
+        ("p.csv", "\x1b[2J,b\n1,2", r"columns are \\x1b\[2j, b"),
+    ],
+    ids=if_short,
+)
+def test_a_bad_row_is_named(name, content, message, tmp_path):
+    with pytest.raises(TrainError, match=re.escape(name) + ".*" + message) as caught:
+        read(tmp_path, name, content)
+    assert str(caught.value).isprintable()
+    assert len(str(caught.value)) < 600
+
+
+def test_a_compressed_file_is_refused_once_it_has_passed_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_TEXT_BYTES", 1000)
+    with pytest.raises(TrainError, match="more than 1,000 bytes"):
+        read(tmp_path, "p.jsonl.gz", gzip.compress(JSONL.encode() * 100))
+
+
+def test_text_that_is_not_utf_8_is_shown_as_it_was_read(tmp_path, capsys):
+    read(tmp_path, "p.csv", "prompt\nпривет".encode("cp1251"))  # noqa: RUF001
+    assert "read as windows-1252. If line 2 should not have 'ïðèâåò'" in capsys.readouterr().err
+
+
+def test_values_keep_their_types(tmp_path):
+    answers = ["2024-01-01", 2**70, 0.1 + 0.2, [1, "a"], None]
+    rows = "\n".join(json.dumps({"prompt": "a", "answer": answer}) for answer in answers)
+    assert pairs(read(tmp_path, "p.jsonl", rows)) == [("a", answer) for answer in answers]
+
+
+ASKED = [{"role": "user", "content": "Hi"}]
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]
+LAYOUTS = {
+    "GSM8K": ({"question": "Hi", "answer": "#### 1"}, "Hi", {"answer": "#### 1"}),
+    "MATH": ({"problem": "Hi", "level": "Level 1", "solution": "1"}, "Hi", {"solution": "1"}),
+    "Alpaca": ({"instruction": "Add", "input": "1", "output": "3"}, "Add\n\n1", {"output": "3"}),
+    "Alpaca with no input": ({"instruction": "Hi", "input": "", "output": "3"}, "Hi", {}),
+    "ShareGPT": ({"conversations": SHAREGPT, "system": "Be brief."}, CHAT, {"answer": "Ho"}),
+    "messages": (
+        {"messages": [*ASKED, {"role": "assistant", "content": "Ho"}]}, ASKED, {"answer": "Ho"},
+    ),
+    "verl": (
+        {"data_source": "x", "prompt": ASKED, "reward_model": {"ground_truth": "1"}},
+        ASKED, {"ground_truth": "1", "data_source": "x"},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_layouts_of_public_datasets(name, tmp_path):
+    row, content, columns = LAYOUTS[name]
+    parquet.write_table(arrow.Table.from_pylist([row]), tmp_path / "p.parquet")
+    for (prompt,) in read(tmp_path, "p.json", json.dumps(row)), prompts_of(tmp_path / "p.parquet"):
+        assert prompt.content == content
+        assert prompt.columns.items() >= columns.items()
+
+
+def test_prompt_column_names_any_other(tmp_path):
+    (prompt,) = read(tmp_path, "p.csv", "Title\nMy Task;prompt\na;b", prompt_column="my task")
+    assert (prompt.content, prompt.columns["prompt"]) == ("a", "b")
+
+
+@pytest.fixture
+def shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    for i, row in enumerate(ROWS):
+        Path(f"data/train-{i}.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+    Path("data/test.jsonl.gz").write_bytes(gzip.compress(b'{"prompt": "held", "answer": "out"}'))
+
+
+def test_a_glob_and_a_folder_with_its_splits(shards):
+    assert pairs(prompts_of("data/train-*")) == pairs(prompts_of("data")) == TRUTH
+    assert prompts_of("data/train-*")[1].where == "data/train-1.jsonl.gz, line 1"
+    _, held_out = prompts.read(config("data", eval_split="test"))
+    assert pairs([held_out[0]]) == [("held", "out")]
+    for source, settings, message in (
+        ("data", {"split": "dev"}, "no split dev, only train, test"),
+        ("data", {"dataset_config": "main"}, "(?i)config.*main"),
+        ("data/*.csv", {}, "no file matches"),
+        ("data/typo", {}, "cannot read data/typo"),
+    ):
+        with pytest.raises(TrainError, match=message):
+            prompts_of(source, **settings)
+
+
+def test_a_dataset_from_python_and_from_save_to_disk(tmp_path):
+    rows = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=rows.select([0]), dev=rows).save_to_disk(tmp_path / "saved")
+    assert pairs(prompts_of(rows)) == pairs(prompts_of(tmp_path / "saved", split="dev")) == TRUTH
+
+
+def test_a_dataset_on_the_hub_is_asked_for_by_its_config_and_split():
+    settings = {"dataset_config": "main", "eval_split": "test[:9]"}
+    with mock.patch("datasets.load_dataset", return_value=datasets.Dataset.from_list(ROWS)) as load:
+        assert pairs(prompts_of("owner/sums", **settings)) == TRUTH
+    splits = ("train", "test[:9]")
+    assert load.call_args_list == [mock.call("owner/sums", "main", split=x) for x in splits]
+
+
+def encoded(tokenizer, row, **settings):
+    given = config([row], **settings)
+    ((prompt, ids),), _ = prompts.Encoder(tokenizer, given, None).first(prompts.read(given)[0], 1)
+    return " ".join(training.WORDS[i] for i in ids), isinstance(prompt.content, list)
+
+
+@pytest.fixture
+def tokenizer(model):
+    return training.transformers.AutoTokenizer.from_pretrained(model)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"prompt": "a"}, {}, "a"),
+        ({"prompt": "a"}, {"text_prompts": "chat"}, "user a assistant"),
+        ({"prompt": "a"}, {"system_prompt": "b"}, "system b user a assistant"),
+        ({"question": "a"}, {}, "user a assistant"),
+        ({"question": "a"}, {"text_prompts": "raw"}, "a"),
+        ([{"role": "user", "content": "a"}], {}, "user a assistant"),
+        (
+            [{"role": "system", "content": "c"}, {"role": "user", "content": "a"}],
+            {"system_prompt": "b"},
+            "system b c user a assistant",
+        ),
+    ],
+)
+def test_what_goes_through_the_chat_template(row, settings, expected, tokenizer):
+    assert encoded(tokenizer, row, **settings) == (expected, "user" in expected)
+
+
+def test_a_chat_template_gets_its_arguments(tokenizer):
+    tokenizer.chat_template += "{% if enable_thinking is false %} k{% endif %}"
+    off = {"enable_thinking": False}
+    assert encoded(tokenizer, "a", chat_template_kwargs=off)[0] == "user a assistant k"
+
+
+def test_a_template_that_is_missing_or_drops_a_message_is_refused(tokenizer):
+    tokenizer.chat_template = "{% for m in messages if m.role == 'user' %}{{m.content}}{% endfor %}"
+    with pytest.raises(TrainError, match=r"prompts\[0\]: .* drops the role 'human'"):
+        encoded(tokenizer, [{"role": "human", "content": "b"}, *ASKED])
+    with pytest.raises(TrainError, match="drops the role 'system'"):
+        encoded(tokenizer, "a", system_prompt="b")
+    tokenizer.chat_template = None
+    with pytest.raises(TrainError, match=r"prompts\[0\]: the model has no chat template"):
+        encoded(tokenizer, ASKED)
+    assert encoded(tokenizer, {"question": "a"}) == ("a", False)
+
+
+def test_mistrals_tokenizer_has_no_template_and_is_never_given_its_own_text():
+    class MistralCommonBackend:
+        def apply_chat_template(self, conversation, add_generation_prompt=False):
+            return {"input_ids": [3, 5, 4]}
+
+    assert encoded(MistralCommonBackend(), {"question": "a"}) == ("user a assistant", True)
+
+
+def test_every_turn_through_the_prompts_has_each_once_in_a_new_order():
+    taken = [prompts.row_at(position, 20, 0) for position in range(60)]
+    turns = [taken[:20], taken[20:40], taken[40:], [prompts.row_at(i, 20, 1) for i in range(20)]]
+    assert all(sorted(turn) == list(range(20)) for turn in turns)
+    assert len(set(map(tuple, turns))) == 4
