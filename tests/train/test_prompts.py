@@ -107,6 +107,9 @@ def if_short(value):
         ("p.csv", "My prompts,\n\n" + CSV.replace("3\n", "3\n\n,\n \n") + ",\n"),
         ("p.csv", "Prompts\n\n" + CSV),
         ("p.csv", "Prompts,\n" + CSV),
+        ("p.csv", "Prompts\n" + CSV.replace("prompt", "question")),
+        ("p.csv", "Problem,Addition\n\n" + CSV),
+        ("p.json", json.dumps({"instruction": "Answer these.", "data": ROWS})),
         ("p.csv", CSV.replace("3\n", "3,,\nprompt,answer\n")),
         ("p.csv", ',prompt,answer\n0,"Add 1, 2; é",3\n1,"Say ""hi""\nnow",007\n'),
     ],
@@ -131,6 +134,8 @@ def test_each_way_of_saving_gives_the_same_rows(name, content, tmp_path):
         ("p.json", json.dumps(["one", "two", CHAT]), ["one", "two", CHAT]),
         ("p.json", json.dumps({"prompts": ["one", "two"]}), ["one", "two"]),
         ("p.csv", "prompt,source\nWhat is 2+2?,messages\nA city,web", ["What is 2+2?", "A city"]),
+        ("p.csv", "prompt\nAsk, question, reply\nb", ["Ask, question, reply", "b"]),
+        ("p.csv", "question,kind\na,prompt\nb,web", ["a", "b"]),
         ("p.csv", "prompt\nquestion\nmessages", ["question", "messages"]),
         ("p.jsonl", json.dumps({"prompt": None, "messages": CHAT}), [CHAT]),
         ("p.jsonl", json.dumps({"question": "a", "choices": ["b", "c"]}), ["a"]),
@@ -171,6 +176,7 @@ def test_parquet(tmp_path):
         ("p.jsonl", "# mine\n" + JSONL, "line 1: not JSON: remove the comment"),
         ("p.jsonl", JSONL + "{'prompt': 'a'}", "line 3: .* double quotation marks"),
         ("p.jsonl", '{"task": "a", "tests": ["b", "c"]}', "columns are task, tests; .*-column"),
+        ("p.json", '[[{"from": "human.", "value": "a"}]]', "from 'human.'; use one of human"),
         ("p.json", "[]", "holds no prompts"),
         ("p.csv", "", "holds no prompts"),
         ("p.csv", "prompt,answer\n", "holds no prompts"),
@@ -191,7 +197,7 @@ def test_parquet(tmp_path):
         ("p.json", json.dumps([dict.fromkeys(range(20_000), 1)]), "more than 1,000 columns"),
         ("p.csv", ",".join(map(str, range(20_000))), r"columns are 0, 1, .* 19, \.\.\.;"),
         ("p.jsonl", JSONL + r'{"prompt": "a\ud83d"}', r"line 3: .*\\ud83d, which is half"),
-        ("p.csv", "\x1b[2J,b\n1,2", r"columns are \\x1b\[2j, b"),
+        ("p.csv", "\x1b[2J,b\n1,2", r"columns are \\x1b\[2J, b"),
     ],
     ids=if_short,
 )
@@ -211,6 +217,11 @@ def test_a_compressed_file_is_refused_once_it_has_passed_the_limit(tmp_path, mon
 def test_text_that_is_not_utf_8_is_shown_as_it_was_read(tmp_path, capsys):
     read(tmp_path, "p.csv", "prompt\nпривет".encode("cp1251"))  # noqa: RUF001
     assert "read as windows-1252. If line 2 should not have 'ïðèâåò'" in capsys.readouterr().err
+
+
+def test_a_row_of_totals_is_kept_with_a_note(tmp_path, capsys):
+    assert len(read(tmp_path, "p.csv", CSV + "Total,10")) == 3
+    assert "line 5 counts as a prompt" in capsys.readouterr().err
 
 
 def test_values_keep_their_types(tmp_path):

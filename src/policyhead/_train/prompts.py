@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from policyhead._train import tables
 from policyhead._train.config import Config, scalars
-from policyhead._train.errors import TrainError, note, reason
+from policyhead._train.errors import TrainError, listed, note, reason
 from policyhead._train.tables import Shard, Source
 
 MAX_COLUMNS = 1000
@@ -76,7 +76,10 @@ def _message(given: Any, where: str) -> dict[str, Any]:
     message = {_plain(key): value for key, value in items if value is not None}
     if "role" not in message and isinstance(message.get("from"), str):
         speaker = message["from"].strip().lower()
-        message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
+        if (role := _SHAREGPT_ROLES.get(speaker, speaker)) not in _ROLES:
+            known = listed([*_SHAREGPT_ROLES, *_ROLES])
+            raise TrainError(f"{where}: a message is from {speaker!r:.80}; use one of {known}")
+        message = {"role": role, "content": message.get("value")}
     has_body = isinstance(message.get("content"), str | list) or "tool_calls" in message
     if not (isinstance(message.get("role"), str) and has_body):
         raise TrainError(f"{where}: a message needs a role and text as content, got {given!r:.80}")

@@ -11,6 +11,7 @@ import glob
 import io
 import itertools
 import json
+import math
 import os
 import re
 import zlib
@@ -27,6 +28,7 @@ _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
 _ARROW = (".parquet", ".arrow", ".feather")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".lz4", ".zip")
 _DELIMITERS = "\x1f,;\t|"  # no text holds the first, so it reads a file of one column
+_TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 
 NumberedRows = Iterator[tuple[int, Any]]
@@ -54,9 +56,14 @@ class Source(NamedTuple):
     def holds_prompts(self, column: str) -> bool:
         return plain(column) in self.prompt_columns
 
+    def rank(self, columns: Iterable[str]) -> float:
+        """Lower for columns that are more surely those of the prompts."""
+        found = map(self.prompt_columns.index, filter(self.holds_prompts, map(plain, columns)))
+        return min(found, default=math.inf)
+
     def lacks_prompts(self, where: object, columns: Iterable[object]) -> TrainError:
         return TrainError(
-            f"{where}: no column is called {' or '.join(self.prompt_columns)}. The columns are "
+            f"{where}: found no prompt column ({listed(self.prompt_columns)}). The columns are "
             f"{listed(columns)}; name the one with the prompts as --prompt-column"
         )
 
@@ -152,6 +159,9 @@ def _file(path: Path, source: Source) -> Shard:
         unit, numbered = _json_rows(text, path, source)
     else:
         numbered = list(_csv_rows(text, path, source))
+        for line, row in numbered[-1:]:
+            if any(source.holds_prompts(k) and _TOTAL.fullmatch(x) for k, x in row.items()):
+                note(f"{path}, line {line} counts as a prompt; delete it if it is a row of totals")
     numbers, rows = [number for number, _ in numbered], [row for _, row in numbered]
     return Shard(rows, lambda i: f"{path}, {unit} {numbers[i]}", digest)
 
@@ -301,6 +311,9 @@ def _rows_within(whole: dict[str, Any], source: Source) -> list[Any] | None:
     by_name = {plain(name): value for name, value in whole.items() if value is not None}
     column = next((by_name[name] for name in source.prompt_columns if name in by_name), None)
     lists = [value for value in whole.values() if isinstance(value, list)]
+    first = next(iter(lists[0]), None) if len(lists) == 1 else None
+    if isinstance(first, dict) and source.rank(first) < source.rank(whole):
+        return lists[0]
     if isinstance(column, str) or _is_chat(column, source):
         return None
     if isinstance(column, dict) and all(isinstance(x, dict) for x in whole.values()):
@@ -316,25 +329,30 @@ def _rows_within(whole: dict[str, Any], source: Source) -> list[Any] | None:
 def _csv_header(lines: list[str], path: Path, source: Source) -> tuple[int, str]:
     """The header's index and its delimiter. It is the first line that names a prompt column."""
 
-    def names(line: str, delimiter: str) -> list[str]:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        return [plain(cell) for cell in cells if cell.strip()]
-
-    def as_header(line: str) -> tuple[str, list[str]]:
-        options = ((delimiter, names(line, delimiter)) for delimiter in _DELIMITERS)
-        return next((x for x in options if any(map(source.holds_prompts, x[1]))), ("", []))
+    def cells(index: int, delimiter: str) -> list[str]:
+        row = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
+        return [cell.strip() for cell in row if cell.strip()]
 
     filled = [i for i, line in enumerate(lines[:50]) if re.search(r"\w", line)]
-    headers = [as_header(lines[i]) for i in filled]
-    pairs = itertools.pairwise([*headers, ("", [])])
-    for index, ((delimiter, own), (_, following)) in zip(filled, pairs, strict=True):
-        # One word, such as "Prompts", above a line that names the columns, is a title.
-        is_title = len(own) == 1 and (len(following) > 1 or following == ["prompt"])
-        if own and not is_title:
-            return index, delimiter
-    widest = (names(lines[i], delimiter) for i in filled[:5] for delimiter in _DELIMITERS[1:])
-    columns = [x for x in widest if len(x) > 1] or [[lines[i].strip() for i in filled[:1]]]
-    raise source.lacks_prompts(path, columns[0])
+    headers: dict[int, tuple[str, list[str]]] = {}
+    for index, delimiter in itertools.product(filled, _DELIMITERS):
+        if any(map(source.holds_prompts, names := cells(index, delimiter))):
+            headers.setdefault(index, (delimiter, list(map(plain, names))))
+
+    def is_title(index: int, following: int) -> bool:
+        """Such as "Prompts", or "Problem,Addition" and a blank line, above another header."""
+        if following not in headers:
+            return False
+        own, next_names = headers[index][1], headers[following][1]
+        if len(own) == 1:
+            return own != ["prompt"] or "prompt" in next_names
+        return following > index + 1 and source.rank(next_names) < source.rank(own)
+
+    for index, following in itertools.pairwise([*filled, -1]):
+        if index in headers and not is_title(index, following):
+            return index, headers[index][0]
+    splits = [cells(i, delimiter) for i in filled[:5] for delimiter in _DELIMITERS]
+    raise source.lacks_prompts(path, max(splits, key=lambda x: len(x) > 1, default=[]))
 
 
 def _csv_rows(text: str, path: Path, source: Source) -> NumberedRows:
