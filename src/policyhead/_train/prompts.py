@@ -21,8 +21,9 @@ from policyhead._train.tables import Shard, Source
 
 MAX_COLUMNS = 1000
 MAX_CHARACTERS = 1_000_000  # in a prompt; a tokenizer takes 300 bytes of memory for each
-# So many rows are tokenised before the model loads, which shows a wrong setting at once.
-ROWS_TRIED_FIRST = 256
+# So many rows are checked, and so many tokenised, before the model loads. That shows most faults at
+# once, and takes under a second. The others wait until a step needs them.
+_ROWS_CHECKED_FIRST, ROWS_TRIED_FIRST = 10_000, 256
 _MAX_SKIPPED_IN_A_ROW = 1000
 
 # A file's prompts are in the first of these that it has: our own columns, which its rows may mix,
@@ -56,9 +57,11 @@ class OverlongPrompt(TrainError):
 
 
 def _is_blank(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_is_blank, value.values()))
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _is_blank_row(row: Any) -> bool:
+    return all(map(_is_blank, row.values())) if isinstance(row, Mapping) else _is_blank(row)
 
 
 def _check_text(content: Any, where: str) -> None:
@@ -131,12 +134,7 @@ def _with_system(content: str | Messages, system: str | None) -> Messages:
 
 
 class Prompts:
-    """The prompts of one source.
-
-    The rows of JSON, CSV and Python lists are all checked at once, so that a bad one stops a run
-    before it starts. Those of Parquet, Arrow and the Hub, which may be millions, wait until they
-    are needed.
-    """
+    """The prompts of one source. A row becomes a `Prompt` only when it is asked for."""
 
     def __init__(self, source: Source, config: Config) -> None:
         self._source, self._config = source, config
@@ -145,39 +143,37 @@ class Prompts:
         self._ends: list[int] = []
         self._noted_answers = False
         self.columns: dict[str, None] = {}  # those that a reward can have
-        digests = [self._add(shard) for shard in tables.read(source)]
-        self.digest = f"{zlib.crc32(' '.join(digests).encode()):08x}"
+        shards = tables.read(source)
+        for shard in shards:
+            self._add(shard)
+        self.digest = f"{zlib.crc32(' '.join(shard.digest for shard in shards).encode()):08x}"
         self.name = source.location if isinstance(source.location, str) else source.setting
         if not len(self):
             raise TrainError(f"{self.name} holds no prompts")
+        # `datasets` takes ten times as long as a list to give a row.
+        is_in_lists = not any(hasattr(shard.rows, "column_names") for shard in shards)
+        for index in range(min(len(self), _ROWS_CHECKED_FIRST if is_in_lists else 1)):
+            try:
+                self._prompt(index)
+            except OverlongPrompt:
+                if not config.skip_overlong_prompts:
+                    raise
 
-    def _add(self, shard: Shard) -> str:
-        """Checks the shard, and returns its digest."""
-        rows, kept = shard.rows, range(len(shard.rows))
-        numbers: Sequence[int] = kept
-        if is_lazy := hasattr(rows, "column_names"):
+    def _add(self, shard: Shard) -> None:
+        rows = shard.rows
+        kept: Sequence[int] = range(len(rows))
+        if hasattr(rows, "column_names"):
             names = dict.fromkeys(rows.column_names)
         else:
-            names = {}
-            for i, row in enumerate(rows):
-                for _ in scalars(row, shard.where(i)):  # which checks the nesting
-                    pass
-                names.update(dict.fromkeys(row if isinstance(row, Mapping) else ["prompt"]))
-            numbers = [i for i in kept if not _is_blank(rows[i])]
-        if numbers:
-            self._shards.append((shard, numbers, self._prompt_columns(names, shard.where(0))))
-            first = len(self)
-            self._ends.append(first + len(numbers))
-            for index in range(first, first + 1 if is_lazy else len(self)):
-                try:
-                    self._prompt(index)
-                except OverlongPrompt:
-                    if not self._config.skip_overlong_prompts:
-                        raise
-        # An object's repr may hold its address, so only its type counts.
-        return shard.digest or json.dumps(
-            list(rows), skipkeys=True, default=lambda x: type(x).__name__
-        )
+            kept = [i for i in kept if not _is_blank_row(rows[i])]
+            keys = (rows[i] if isinstance(rows[i], Mapping) else ["prompt"] for i in kept)
+            names = dict.fromkeys(itertools.chain.from_iterable(keys))
+        if kept:
+            candidates = self._prompt_columns(names, shard.where(kept[0]))
+            own = set(candidates).intersection(_OWN_COLUMNS)
+            self.columns |= {self._spellings[x]: None for x in map(_plain, names) if x not in own}
+            self._shards.append((shard, kept, candidates))
+            self._ends.append(len(self) + len(kept))
 
     def _prompt_columns(self, names: Mapping[Any, None], where: str) -> Sequence[str]:
         for name in names:
@@ -207,6 +203,8 @@ class Prompts:
         except Exception as error:  # `datasets` decodes a row only now
             raise TrainError(f"{where}: {reason(error)}") from error
         row = row if isinstance(row, Mapping) else {"prompt": row}
+        for _ in scalars(row, where):  # which checks the nesting
+            pass
         cells = {_plain(name): value for name, value in row.items()}
         if len(cells) < len(row):
             raise TrainError(f"{where}: two columns are called {tables.repeated(map(_plain, row))}")

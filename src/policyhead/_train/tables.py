@@ -84,8 +84,7 @@ def is_glob(name: str) -> bool:
 def read(source: Source) -> list[Shard]:
     if not isinstance(source.location, str):
         _refuse_splits(source, "rows from Python have")
-        digest = getattr(source.location, "_fingerprint", "")
-        return [Shard(source.location, lambda i: f"{source.setting}[{i}]", digest)]
+        return [Shard(source.location, lambda i: f"{source.setting}[{i}]", _digest(source))]
     name = os.path.expanduser(source.location)
     if os.path.isdir(name) or _is_on_the_hub(name):
         return _dataset(name, source)
@@ -96,6 +95,19 @@ def read(source: Source) -> list[Shard]:
             raise TrainError(f"{source.setting}: no file matches {name}")
     _refuse_splits(source, "a file has")
     return [_file(Path(file), source) for file in files]
+
+
+def _digest(source: Source) -> str:
+    """Of rows from Python. An object's repr may hold its address, so only its type counts."""
+    if hasattr(source.location, "column_names"):
+        return source.location._fingerprint
+    try:
+        text = json.dumps(list(source.location), skipkeys=True, default=lambda x: type(x).__name__)
+    except RecursionError:
+        raise too_deep(source.setting) from None
+    except ValueError as error:  # a row that holds itself, or a number of over 4,300 digits
+        raise TrainError(f"{source.setting}: {reason(error)}") from None
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
 def _refuse_splits(source: Source, subject: str) -> None:
@@ -203,8 +215,9 @@ def decode(data: bytes, path: Path) -> str:
             f"{path} is not UTF-8, so it is read as {encoding}. If line {line} should not have "
             f"{odd[0]!r}, save the file as UTF-8"
         )
-    # Files that were joined with `cat` keep their marks, at the start of a line.
-    text = re.sub("(?m)^\ufeff+", "", re.sub("(?<!\r)\r+\n|\r", "\n", text))
+    if "\r" in text:
+        text = re.sub("(?<!\r)\r+\n|\r", "\n", text)
+    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # files joined with `cat` keep theirs
     # A fence's own lines stay as blank ones, so that the others keep their numbers.
     fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
