@@ -8,6 +8,7 @@ nav:
       - update.md
       - trainers.md
       - train.md
+      - distillation.md
       - drop-ins.md
       - migrating.md
       - custom-objective.md

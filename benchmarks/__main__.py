@@ -9,7 +9,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import aggregate, compat, head, logits, peers, report, step, timing, trainer, update
+from benchmarks import (
+    aggregate,
+    compat,
+    distill,
+    head,
+    logits,
+    peers,
+    report,
+    step,
+    timing,
+    trainer,
+    update,
+)
 from benchmarks.inputs import Shape
 
 _head = functools.partial(functools.partial, head.contest)
@@ -33,6 +45,7 @@ GPU_CASES = {
     "trl-memory-2048": _head("Workspace of 1.5 GiB", Shape(2048), workspace_bytes=1536 << 20),
     "trl-memory-4096": _head("Workspace of 2.75 GiB", Shape(4096), workspace_bytes=2816 << 20),
     "frozen-2048": _head("Frozen head", Shape(2048), mode="frozen"),
+    "lora": _head("LoRA of rank 16 on the head", Shape(4096), mode="lora"),
     "gspo": _head("GSPO, KL and entropy bonus", Shape(4096, gspo=True)),
     "short": _head("Dense", Shape(4096, length=128)),
     "vocab-50k": _head("Dense", Shape(4096, vocab=50_257)),
@@ -45,6 +58,7 @@ GPU_CASES = {
     "tolerance-flat": _thinned("no skew", Shape(4096)),
     "logits": functools.partial(logits.contest, Shape(4096)),
     "aggregate": aggregate.contest,
+    **distill.CASES,
     **compat.CASES,
     **step.CASES,
     **update.CASES,

@@ -1,5 +1,6 @@
 """From hidden states: log-probabilities alone, or a loss and its gradients."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,7 +13,7 @@ from benchmarks import peers
 from benchmarks.inputs import CLIP_HIGH, CLIP_LOW, ENTROPY_COEF, KL_COEF, Inputs, Shape
 from benchmarks.timing import Contest, Run
 
-Mode = Literal["train", "frozen", "score"]
+Mode = Literal["train", "frozen", "lora", "score"]
 # From flat hidden states, the weight and flat targets, to logp and perhaps the entropy.
 Head = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
@@ -23,6 +24,14 @@ class Contenders:
         data.hidden.requires_grad_(mode != "score")
         data.weight.requires_grad_(mode == "train")
         self.head = ph.Head(data.weight, softcap=data.shape.softcap)
+        self.adapter: dict[str, Tensor] = {}
+        if mode == "lora":  # as LoRA starts: `up` is 0, so the truth is the frozen head's
+            down = (
+                torch.randn(16, data.shape.width, device=data.weight.device) / data.shape.width**0.5
+            )
+            up = down.new_zeros(data.shape.vocab, 16)
+            self.adapter = {"d down": down.requires_grad_(), "d up": up.requires_grad_()}
+            self.head = dataclasses.replace(self.head, adapter=(down, up))
 
     def plain(
         self, hidden: Tensor, weight: Tensor, targets: Tensor
@@ -34,7 +43,7 @@ class Contenders:
         return log_p.gather(1, targets[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
     def grads(self, loss: Tensor) -> dict[str, Tensor]:
-        inputs = {"d hidden": self.data.hidden, "d weight": self.data.weight}
+        inputs = {"d hidden": self.data.hidden, "d weight": self.data.weight} | self.adapter
         inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
         return dict(zip(inputs, torch.autograd.grad(loss, list(inputs.values())), strict=True))
 
@@ -150,6 +159,9 @@ def contest(
     if mode != "score":
         contenders["policyhead"] = them.one_call
     contenders |= {"policyhead, linear_logprobs": them.logprobs, "TRL": them.trl}
+    if mode == "lora":  # which no peer has
+        del contenders["TRL"]
+        return Contest(f"{title} ({shape})", contenders, data.truth)
     for tolerance in tolerances:
         thinned = Contenders(data, mode, ph.Compute(tolerance=tolerance))
         contenders[f"policyhead, tolerance={tolerance}"] = thinned.one_call

@@ -14,12 +14,12 @@ QUESTIONS = ["Name a colour.", "Name an animal.", "Name a fruit.", "Name a city.
 GROUP_SIZE, LONGEST_COMPLETION = 16, 16
 
 
-def set_up(description):
+def set_up(description, learning_rate=2e-5):
     """The model, its tokenizer and optimizer, and the number of steps, from the command line."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--learning-rate", type=float, default=learning_rate)
     options = parser.parse_args()
 
     torch.manual_seed(0)

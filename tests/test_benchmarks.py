@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import step, trainer, update
+from benchmarks import distill, head, step, trainer, update
+from benchmarks.inputs import Shape
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support import models
 from tests.support.trl_runs import fresh_accelerate  # noqa: F401
@@ -73,3 +74,21 @@ def test_the_trainer_takes_turns_stock_and_patched_on_the_same_rollouts():
     stock, ours = trainer.contest("tiny", workload, shape, [(4, False)], models.DEVICE).measure(1)
     assert (stock.name, stock.ratio, stock.errors) == ("TRL, 4 rows", 1, {"d model": 0})
     assert 0 < ours.errors["d model"] <= 2e-2
+
+
+@pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
+def test_every_way_to_distil_gives_the_same_gradient(kind):
+    pytest.importorskip("trl.trainer.utils")
+    shape = distill.Shape(64, 16, 24, vocab=301, dtype=torch.float32)
+    contest = distill.contest(shape, kind, models.DEVICE)
+    for name in "policyhead", "policyhead, linear_divergence", "TRL":
+        for key, grad in contest.contenders[name]()().items():
+            assert (grad - contest.truth[key]).norm() <= 1e-4 * contest.truth[key].norm()
+
+
+def test_lora_on_the_head_starts_from_the_frozen_heads_gradient():
+    shape = Shape(16, sequences=2, length=8, vocab=301, dtype=torch.float32)
+    contest = head.contest("tiny", shape, models.DEVICE, mode="lora")
+    found = contest.contenders["policyhead"]()()
+    torch.testing.assert_close(found["d hidden"], contest.truth["d hidden"])
+    assert found.keys() == {"logp", "d hidden", "d down", "d up"}

@@ -12,12 +12,12 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def rewards_of(tmp_path, monkeypatch, capsys):
-    def run(script, *arguments):
+    def run(script, *arguments, name="reward"):
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(EXAMPLES)  # as for a script, whose folder is on the path
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-        return [float(x) for x in re.findall(r"\breward[': ]+([-.\d]+)", capsys.readouterr().out)]
+        return [float(x) for x in re.findall(rf"\b{name}[': ]+([-.\d]+)", capsys.readouterr().out)]
 
     return run
 
@@ -46,6 +46,12 @@ def test_a_loop_of_your_own(rewards_of, tiny, script):
     rewards = rewards_of(script, *tiny)
     assert len(rewards) == 6
     assert rewards[-1] > rewards[0] / 2
+
+
+def test_distillation(rewards_of, tiny):
+    divergences = rewards_of("distillation.py", *tiny, name="KL")
+    assert len(divergences) == 6
+    assert divergences[-1] < divergences[0]
 
 
 def test_trl_patch(rewards_of, tiny):

@@ -1,8 +1,8 @@
 """Rollouts to log-probabilities, policy losses and gradients, with each token computed once."""
 
 from policyhead import advantages, objectives, testing
-from policyhead._head.api import linear_logprobs, token_logprobs
-from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._head.api import linear_divergence, linear_logprobs, linear_top_k, token_logprobs
+from policyhead._head.records import Compute, Head, LogProbs, Teacher
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
@@ -28,13 +28,16 @@ __all__ = [
     "Packing",
     "Rollouts",
     "StepOutput",
+    "Teacher",
     "Terms",
     "Tokens",
     "Work",
     "advantages",
     "forward_backward",
+    "linear_divergence",
     "linear_logprobs",
     "linear_policy_loss",
+    "linear_top_k",
     "loss_weights",
     "objectives",
     "patch",

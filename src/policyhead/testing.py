@@ -51,13 +51,16 @@ class _Case:
         return cls(objective, logp, 3 * torch.rand(_SHAPE), extra_logp, batch)
 
     def run(self, dtype: torch.dtype = torch.float64, **changes: Tensor | None) -> Tensor:
-        """The loss, then its gradients for the head's three results, as one vector."""
-        given = (self.logp, self.entropy, self.extra_logp)
-        logp, entropy, extra = inputs = [x.to(dtype, copy=True).requires_grad_() for x in given]
+        """The loss, then its gradients for the head's results, as one vector."""
+        given = (self.logp, self.entropy, self.extra_logp, self.entropy.flip(0))
+        logp, entropy, extra, divergence = inputs = [
+            x.to(dtype, copy=True).requires_grad_() for x in given
+        ]
         logprobs = LogProbs(
             logp,
             entropy if self.objective.needs_entropy else None,
             extra if extra.numel() else None,
+            divergence=None if self.objective._divergence is None else divergence,
         )
         batch = replace(self.batch, **changes)  # type: ignore[arg-type]
         with torch.random.fork_rng(devices=[]):  # the same draws for an objective that samples

@@ -183,7 +183,7 @@ def test_forward_for_logprobs(kind):
 
 def test_a_refused_model_gives_its_logits_and_one_warning():
     pytest.importorskip("peft")
-    model = models.with_lora(models.build(), target_modules=["lm_head"])
+    model = models.with_lora(models.build(), target_modules=["lm_head"], use_dora=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_forward(model)

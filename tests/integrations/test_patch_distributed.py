@@ -365,6 +365,7 @@ TRL_RUNS = {
         "loss_type": "grpo", "num_iterations": 2, "gradient_checkpointing": True,
     },
     "DPO": {"kind": "DPO", "gradient_checkpointing": True},
+    "distillation": {"kind": "Distillation"},
 }  # fmt: skip
 
 
@@ -400,10 +401,17 @@ def test_trls_trainer(folder, wrapper, kind, run):
     before = build("phi").parameters()
     with launched(wrapper) as options, trl_runs.without_trls_head(), warnings.catch_warnings():
         warnings.filterwarnings("error", "policyhead")
-        ours = ph.patch(trl_runs.trainer(folder, **options | TRL_RUNS[run]))
+        ours = trl_runs.trainer(folder, **options | TRL_RUNS[run])
+        if (run, wrapper) == ("distillation", "ZeRO-3"):
+            with pytest.warns(UserWarning, match="under ZeRO-3 it gathers both heads itself"):
+                ph.patch(ours)
+            return
+        ph.patch(ours)
         ours.train()
         after = ours.accelerator.get_state_dict(ours.model_wrapped)
-        if wrapper == "DDP" and run != "DPO" and dist.get_rank() == 0:  # as a callback might
+        if (
+            wrapper == "DDP" and run not in ("DPO", "distillation") and dist.get_rank() == 0
+        ):  # as a callback might
             with torch.no_grad():
                 assert trl_runs.scores(ours, ours.model, Rollouts("cpu"))[0].any()
     assert type(ours.model_wrapped).__name__ == kind
@@ -414,7 +422,7 @@ def test_trls_trainer(folder, wrapper, kind, run):
     if wrapper == "ZeRO-3":  # under which the trainer counts no parameter, patched or not
         ours.state.log_history[-1]["total_flos"] = theirs.state.log_history[-1]["total_flos"]
     trl_runs.assert_same_logs(ours, theirs)
-    assert ours.state.log_history[0][trl_runs.SAVED] > 0.3
+    assert ours.state.log_history[0][trl_runs.SAVED] > (0.2 if run == "distillation" else 0.3)
 
 
 @cases(

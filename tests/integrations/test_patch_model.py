@@ -106,11 +106,48 @@ def test_compute_is_the_default_of_calls_on_the_head():
     check(ph.patch(model, compute=ph.Compute(backend="torch")))
 
 
-def test_an_adapter_on_the_head_is_refused():
+ADAPTED_HEADS = {
+    "LoRA": ("phi", {"target_modules": ["q_proj", "lm_head"], "lora_alpha": 5}),
+    "LoRA, tied and capped": ("gemma2", {"target_modules": ["lm_head"], "use_rslora": True}),
+    "trainable tokens, tied": ("qwen2", {"trainable_token_indices": [7, 12, 40]}),
+    "trainable tokens, of the head": ("llama", {"trainable_token_indices": {"lm_head": [7, 12]}}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
+@pytest.mark.parametrize("name", ADAPTED_HEADS)
+def test_an_adapter_on_the_head(name):
+    pytest.importorskip("peft")
+    family, options = ADAPTED_HEADS[name]
+    model = ph.patch(models.with_lora(models.build(family), **options))
+    for key, parameter in model.named_parameters():
+        if "trainable_tokens_delta" in key:
+            torch.nn.init.normal_(parameter, std=0.2)
+    check(model)
+    data = Rollouts()
+    with torch.no_grad():
+        adapted = data.loss(model, "logprobs")
+        with model.disable_adapter():
+            assert_values(data.loss(model, "logprobs"), data.loss(model, "logits"))
+            assert abs(data.loss(model, "logprobs") - adapted) > 1e-3
+        model.merge_adapter()
+        assert_values(data.loss(model, "logprobs"), data.loss(model, "logits"))
+
+
+def test_the_dropout_of_an_adapter_on_the_head_acts():
+    pytest.importorskip("peft")
+    options = {"target_modules": ["lm_head"], "lora_dropout": 0.5}
+    model, data = ph.patch(models.with_lora(models.build(), **options)).train(), Rollouts()
+    assert data.loss(model, "logprobs") != data.loss(model, "logprobs")
+    check(model.eval())
+
+
+def test_other_adapters_on_the_head_are_refused():
     pytest.importorskip("peft")
     with pytest.raises(ValueError, match=r"adapter.*modules_to_save"):
-        ph.patch(models.with_lora(models.build(), target_modules=["lm_head"]))
+        ph.patch(models.with_lora(models.build(), target_modules=["lm_head"], use_dora=True))
     late = models.with_lora(ph.patch(models.build()), target_modules=["lm_head"])
+    late.lm_head.base_layer.register_forward_hook(lambda module, inputs, logits: 2 * logits)
     with pytest.raises(ValueError, match=r"adapter.*modules_to_save"):
         Rollouts().loss(late, "logprobs")
 

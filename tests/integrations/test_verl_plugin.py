@@ -202,7 +202,9 @@ def test_lora_is_served_on_the_backbone_and_refused_on_the_head(served):
     saved = {"modules_to_save": ["lm_head"]}
     check_head(models.with_lora(ours, **saved), models.with_lora(models.build(), **saved))
     with pytest.raises(ValueError, match=r"adapter.*use_fused_kernels=False"):
-        Rollouts().loss(models.with_lora(adapted, target_modules=["lm_head"]), "verl")
+        Rollouts().loss(
+            models.with_lora(adapted, target_modules=["lm_head"], use_dora=True), "verl"
+        )
 
 
 def test_a_model_that_scales_its_hidden_states_is_refused(served):

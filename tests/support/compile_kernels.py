@@ -15,8 +15,11 @@ from triton.backends.compiler import GPUTarget
 from policyhead._backends import triton as backend
 from policyhead._backends import triton_attention
 from policyhead._kernels import ratio_clip, tuning
+from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
     AttentionRules,
+    Comparison,
+    Distribution,
     LogitGradCoefs,
     LogitRows,
     TokenOperand,
@@ -73,6 +76,11 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.partition(ids > 0, ids, V)
         kernels.logit_stats(logits, True)
         kernels.logit_grads(logits, vector, coefs, ids, out, ids)
+        distribution = Distribution(out.float(), vector, vector, vector)
+        for kind in "reverse_kl", "forward_kl", "jsd":
+            compared = Comparison(distribution, distribution, Divergence(kind, 0.5))
+            kernels.divergence(compared)
+            kernels.divergence_grads(compared, ids, coefs, vector, vector, 30.0, out)
         tables = backend.score_positions(out[None], ids[None], ids[None] > 0, 1.0)
         backend.write_position_grads(out[None], tables, vector[None], vector[None], out)
 

@@ -31,6 +31,11 @@ def main():
             out = problem.ours(place.compute(workspace_bytes=workspace), extra_ids=extra_ids)
             (out.entropy.sum() + out.extra_logp.sum()).backward()
         problem.ours(place.compute(), support=support).logp.sum().backward()
+        teacher = ph.Teacher(problem.hidden.flip(0), problem.head)
+        for kind in "reverse_kl", "forward_kl", "jsd":
+            ph.linear_divergence(
+                problem.hidden, problem.head, teacher, kind=kind, compute=place.compute()
+            ).sum().backward()
     logits = (problem.hidden @ problem.weight.T).detach().requires_grad_()
     out = ph.token_logprobs(logits, problem.targets, mask=problem.mask, compute=place.compute())
     ph.ratio_clip_aggregate(

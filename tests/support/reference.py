@@ -67,3 +67,16 @@ def token_mean(values, mask):
 
 def sequence_mean(values, mask):
     return row_mean(values, mask).mean()
+
+
+def divergence(student, teacher, kind="reverse_kl", beta=0.5):
+    """Of two rows of final logits, in which a banned id has -inf."""
+    p, q = student.softmax(-1), teacher.softmax(-1)
+
+    def kl(a, b):
+        return (a * (a.where(a > 0, 1.0).log() - b.where(a > 0, 1.0).log())).sum(-1)
+
+    if kind == "jsd":
+        m = beta * q + (1 - beta) * p
+        return beta * kl(q, m) + (1 - beta) * kl(p, m)
+    return kl(p, q) if kind == "reverse_kl" else kl(q, p)

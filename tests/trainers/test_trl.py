@@ -170,8 +170,8 @@ def test_a_head_that_we_cannot_serve_stays_with_trl(tmp_path):
 
 def test_an_adapter_on_the_head_is_never_ignored(tmp_path):
     trainer = trl_runs.trainer(tmp_path, beta=0.0)
-    trainer.model = models.with_lora(trainer.model, target_modules=["lm_head"])
-    with pytest.warns(UserWarning, match="head carries an adapter"):
+    trainer.model = models.with_lora(trainer.model, target_modules=["lm_head"], use_dora=True)
+    with pytest.warns(UserWarning, match="head carries a LoRA adapter with a bias or a variant"):
         ph.patch(trainer)
 
 

@@ -276,9 +276,13 @@ def test_an_older_trl(release):
     chosen = (
         "loss_type and (dapo or bnpo) or regrouped and (KL or vLLM) or on_the_tree or luspo_reads"
     )
+    files = [__file__]
+    if release != "1.0.0":  # which has no DistillationTrainer
+        files.append(Path(__file__).with_name("test_trl_distillation.py"))
+        chosen += " or stock_one and JSD"
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen],
         env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False,
     )  # fmt: skip
     assert done.returncode == 0, done.stdout[-3000:]

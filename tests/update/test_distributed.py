@@ -1,6 +1,9 @@
 """Under every wrapper, uneven ranks give the one-process gradient and reduce it once."""
 
 import contextlib
+import copy
+import functools
+import warnings
 from unittest import mock
 
 import pytest
@@ -18,7 +21,8 @@ from tests.support import alone, models
 from tests.support.marks import cases, slow
 from tests.support.models import assert_same
 from tests.support.ranks import on_both_ranks
-from tests.support.wrappers import sharded, trained, whole, zero3
+from tests.support.wrappers import sharded, trained, whole, zero3, zero_config
+from tests.update.test_distillation import distilled
 from tests.update.test_models import router_loss
 from tests.update.test_update import FORMULAS, off_policy
 
@@ -298,3 +302,39 @@ def test_zero3_under_accelerate():
         engine = zero3(build(), steps=1)
         step(engine, share(DATA, SPLITS[0])[0], backward=accelerator.backward)
         assert engine.global_steps == 1  # Accelerate's backward steps an engine, and here only once
+
+
+def zero3_for_inference(model):
+    deepspeed = pytest.importorskip("deepspeed")
+    return deepspeed.initialize(model=model, config=zero_config(1))[0]
+
+
+@cases(
+    ("wrapper", "wrap_teacher"),
+    {
+        "DDP, a whole teacher": (Ddp, copy.copy),
+        "FSDP2": (Fsdp2, functools.partial(sharded, grouping="with the embedding")),
+        "ZeRO-3": slow(Zero, zero3_for_inference),
+    },
+)
+@on_both_ranks
+def test_a_teacher(wrapper, wrap_teacher):
+    teacher, student = models.build("gemma2", "cpu", hidden_size=24).eval(), build()
+    distilled(student, teacher, DATA).backward()
+    truth, setup, teacher = alone.taken(student), wrapper(build()), wrap_teacher(teacher)
+    for first in SPLITS[0], []:
+        step(setup.wrapped, share(DATA, first)[0], objectives.distill(), teacher=teacher)
+        assert_same(setup.taken(), truth)
+
+
+@cases("wrapper, served", {"FSDP2": (Fsdp2, True), "ZeRO-3": slow(Zero, False)})
+@on_both_ranks
+def test_lora_on_the_head(wrapper, served):
+    pytest.importorskip("peft")
+    ours, theirs = (models.with_lora(build(), target_modules=["q_proj", "lm_head"]) for _ in "ab")
+    setup = wrapper(ours)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step(setup.wrapped, share(DATA, SPLITS[0])[0])
+    assert any("forms all its logits" in str(x.message) for x in caught) != served
+    assert_same(setup.taken(), alone.update(theirs, DATA)[1])

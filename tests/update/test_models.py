@@ -229,7 +229,9 @@ def test_checkpointing_and_lora(reentrant, lora):
 
 
 def test_a_head_that_cannot_be_served_forms_its_logits():
-    model = models.with_lora(two_layers("llama"), target_modules=["q_proj", "lm_head"])
+    model = models.with_lora(
+        two_layers("llama"), target_modules=["q_proj", "lm_head"], use_dora=True
+    )
     layout, (warning,) = layout_and_warnings(model)
     assert layout == "tree"
     assert "forms all its logits" in warning
@@ -247,9 +249,14 @@ def test_prompt_tuning_takes_rows():
 
 
 @pytest.mark.parametrize(
-    "options", [{"target_modules": ["embed_tokens"]}, {"trainable_token_indices": [7, 12]}]
+    "options",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head"]},
+        {"trainable_token_indices": [7, 12]},
+    ],
 )
-def test_an_adapter_on_the_embedding(options):
+def test_an_adapter_on_the_embedding_or_the_head(options):
     assert layout_and_warnings(models.with_lora(two_layers("llama"), **options)) == ("tree", [])
 
 

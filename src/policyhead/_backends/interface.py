@@ -9,6 +9,7 @@ from torch import Tensor
 
 from policyhead._backends.torch import TorchBackend
 from policyhead._runtime.operands import (
+    Comparison,
     LogitGradCoefs,
     LogitRows,
     Partition,
@@ -111,6 +112,21 @@ class Backend(Protocol):
         out_rows: Tensor,
     ) -> None:
         """Write row `slots[p]`'s gradient to `out[out_rows[p]]`, or zeros where the slot is -1."""
+
+    def divergence(self, compared: Comparison) -> tuple[Tensor, Tensor]:
+        """Each row's divergence, and its centre; see `_head/divergence.py`."""
+
+    def divergence_grads(
+        self,
+        compared: Comparison,
+        targets: Tensor,
+        coefs: LogitGradCoefs,
+        weights: Tensor,
+        centres: Tensor,
+        cap: float | None,
+        out: Tensor,
+    ) -> None:
+        """Write the raw logits' gradient: that of `coefs`, plus `weights * (u - p * centres)`."""
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from policyhead._runtime import checks
 from policyhead._runtime.operands import (
     LOWEST_EXPONENT,
     SAFE_SUM,
+    Comparison,
     LogitGradCoefs,
     LogitRows,
     Partition,
@@ -34,20 +35,22 @@ class _Source(NamedTuple):
         self, rows: Selection, columns: slice, shift: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         x, cap_grad = self.tile(rows, columns)
-        return x.sub_(shift[rows, None]).mul_(self.scales[rows, None]).clamp_(
-            min=LOWEST_EXPONENT
-        ), cap_grad
+        x.sub_(shift[rows, None]).mul_(self.scales[rows, None])
+        return x.clamp_(min=LOWEST_EXPONENT), cap_grad
 
 
-def _transform(raw: Tensor, bias: Tensor | None, how: VocabOperand) -> tuple[Tensor, Tensor | None]:
-    """Bias, rounding and soft cap, in place."""
+def transform_logits(
+    raw: Tensor, bias: Tensor | None, how: VocabOperand, derivative: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """Bias, rounding and soft cap, in place; and the cap's derivative, if any is wanted."""
     if bias is not None:
         raw += bias
     if how.rounded:
         raw.copy_(raw.to(how.weight.dtype))
     if how.cap is None:
         return raw, None
-    cap_grad = raw.div_(how.cap).cosh().pow_(-2)
+    raw /= how.cap
+    cap_grad = raw.cosh().pow_(-2) if derivative else None
     return raw.tanh_().mul_(how.cap), cap_grad
 
 
@@ -56,10 +59,10 @@ class TorchBackend:
         self.spare_bytes = spare_bytes
 
     def _tiles(
-        self, rows: Selection, width: int, like: Tensor
+        self, rows: Selection, width: int, like: Tensor, copies: int = 8
     ) -> Iterator[tuple[Selection, slice]]:
-        # Half of the spare memory holds four tiles; the other half is for widened operands.
-        elements = max(1, self.spare_bytes // (8 * like.element_size()))
+        # By default half of the spare memory holds four tiles, and the rest widened operands.
+        elements = max(1, self.spare_bytes // (copies * like.element_size()))
         columns = min(width, elements, max(elements // min(size(rows), 512), 64))
         for part in spans(size(rows), elements // columns):
             for slab in spans(width, columns):
@@ -70,7 +73,7 @@ class TorchBackend:
             slab = vocab.slab(columns)
             raw = rows.scales.new_empty(size(which), size(columns))
             multiply(rows.hidden[which], slab.weight.T, raw, self.spare_bytes // 2)
-            return _transform(raw, slab.bias, vocab)
+            return transform_logits(raw, slab.bias, vocab)
 
         return _Source(tile, rows.targets, rows.scales, len(vocab.weight))
 
@@ -176,7 +179,7 @@ class TorchBackend:
                 picked = vocab.weight[real[rows, columns]].to(out.dtype)
                 raw[rows, columns] = picked.mul_(hidden[rows, None]).sum(2)
         bias = None if vocab.bias is None else vocab.bias[real]
-        cap_grad = _transform(raw, bias, vocab)[1]
+        cap_grad = transform_logits(raw, bias, vocab)[1]
         raw.masked_fill_(ids < 0, 0.0)
         if softcap_grad is not None and cap_grad is not None:
             softcap_grad.view(ids.shape).copy_(cap_grad)
@@ -265,3 +268,40 @@ class TorchBackend:
             for positions, columns in self._tiles(live, source.width, shift):
                 grad = self._grad_tile(source, slots[positions], columns, shift, coefs)
                 out[:, columns][out_rows[positions]] = grad.to(out.dtype)
+
+    def _compared_tiles(
+        self, compared: Comparison
+    ) -> Iterator[tuple[Selection, slice, tuple[Tensor, Tensor, Tensor]]]:
+        student, teacher, divergence = compared
+        n, width = student.logits.shape
+        for tile in self._tiles(slice(0, n), width, student.logits, copies=24):
+            yield *tile, divergence.compare(student.logp(*tile), teacher.logp(*tile))
+
+    def divergence(self, compared: Comparison) -> tuple[Tensor, Tensor]:
+        values, centres, mass = (torch.zeros_like(compared.student.shift) for _ in range(3))
+        for rows, _, (terms, u, p) in self._compared_tiles(compared):
+            values[rows] += terms.sum(1)
+            centres[rows] += u.sum(1)
+            mass[rows] += p.sum(1)
+        return values, centres / mass
+
+    def divergence_grads(
+        self,
+        compared: Comparison,
+        targets: Tensor,
+        coefs: LogitGradCoefs,
+        weights: Tensor,
+        centres: Tensor,
+        cap: float | None,
+        out: Tensor,
+    ) -> None:
+        logits, shift, scales, _ = compared.student
+        source = _Source(lambda *tile: (logits[tile].clone(), None), targets, scales, out.shape[1])
+        for rows, columns, (_, u, p) in self._compared_tiles(compared):
+            own = (u - p * centres[rows, None]) * weights[rows, None]
+            grad = self._grad_tile(source, rows, columns, shift, coefs)
+            grad += own.masked_fill_(weights[rows, None] == 0, 0.0)  # the divergence may be inf
+            if cap is not None:
+                tanh = logits[rows, columns] / cap
+                grad *= (1 - tanh) * (1 + tanh)
+            out[rows, columns] = grad

@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from policyhead._kernels import epilogue, indexing, prune, tuning
+from policyhead._kernels import divergence, epilogue, indexing, prune, tuning
 from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import stats as stat_kernels
 from policyhead._kernels.matmul import tile_kernel
 from policyhead._kernels.tuning import cdiv, launch
 from policyhead._runtime.operands import (
+    Comparison,
     LogitGradCoefs,
     LogitRows,
     Partition,
@@ -28,6 +29,7 @@ _STREAM_BLOCK = 4096
 _MASS = {"ROWS": 32, "BLOCK": 128, "num_warps": 4}
 _KEEP = {"ROWS": 2, "BLOCK": 1024, "num_warps": 4}
 _PICK = {"IDS": 16, "BLOCK": 256, "num_warps": 4}
+_DIVERGENCE = {"BLOCK": 2048, "num_warps": 8}  # not yet tuned on a GPU
 _SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
 
 
@@ -251,6 +253,32 @@ class TritonBackend:
         launch(logit_kernels.grads_kernel, (len(slots) * cdiv(v, options["BLOCK"]),))(
             *rows, shift, *coefs, slots, out, out_rows, v, *rows.logits.stride(), out.stride(0),
             **options,
+        )  # fmt: skip
+
+    def divergence(self, compared: Comparison) -> tuple[Tensor, Tensor]:
+        student, teacher, how = compared
+        n, v = student.logits.shape
+        values, centres = student.shift.new_empty(2, n)
+        launch(divergence.divergence_kernel, (n,))(
+            *student, *teacher, values, centres, float(how.beta), v, student.logits.stride(0),
+            KIND=how.kind, **_DIVERGENCE,
+        )  # fmt: skip
+        return values, centres
+
+    def divergence_grads(
+        self,
+        compared: Comparison,
+        targets: Tensor,
+        coefs: LogitGradCoefs,
+        weights: Tensor,
+        centres: Tensor,
+        cap: float | None,
+        out: Tensor,
+    ) -> None:
+        (student, teacher, how), (n, v) = compared, out.shape
+        launch(divergence.divergence_grads_kernel, (n * cdiv(v, _DIVERGENCE["BLOCK"]),))(
+            *student, *teacher, targets, *coefs, weights, centres, out, float(how.beta), cap, v,
+            student.logits.stride(0), out.stride(0), KIND=how.kind, **_DIVERGENCE,
         )  # fmt: skip
 
 

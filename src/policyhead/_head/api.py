@@ -1,12 +1,23 @@
-"""`linear_logprobs` and `token_logprobs`: log-probabilities from hidden states, or from logits."""
+"""The head's public functions, from hidden states or from logits."""
+
+from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from policyhead._head import execute
-from policyhead._head.problem import HeadArgs, as_head, check_args, prepare
-from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
-from policyhead._runtime.torch_modes import eager_unless_fullgraph
+from policyhead._head import divergence, execute
+from policyhead._head.plan import plan
+from policyhead._head.problem import HeadArgs, Operands, as_head, check_args, prepare, with_teacher
+from policyhead._head.records import Compute, Head, LogProbs, Teacher, TopK, as_logprobs
+from policyhead._runtime import checks
+from policyhead._runtime.divergences import Divergence
+from policyhead._runtime.torch_modes import eager, eager_unless_fullgraph, working_on
+
+
+def takes_two_calls(args: HeadArgs) -> bool:
+    """The teacher's schedules gather no ids, so those are scored by a call of their own."""
+    return args.teacher is not None and not (args.support is None and args.extra_ids is None)
 
 
 def logprobs_of(args: HeadArgs) -> LogProbs:
@@ -14,6 +25,9 @@ def logprobs_of(args: HeadArgs) -> LogProbs:
         from policyhead._head import custom_ops
 
         return custom_ops.logprobs(args)
+    if takes_two_calls(args):
+        taught = logprobs_of(args._replace(support=None, extra_ids=None, entropy=False))
+        return replace(logprobs_of(args._replace(teacher=None)), divergence=taught.divergence)
     problem = prepare(args)
     outputs = execute.score(problem, args.inputs)
     return as_logprobs(problem.live, outputs, args.support is not None, problem.dropped_share)
@@ -91,3 +105,96 @@ def token_logprobs(
     """
     tokens = (targets, mask, temperature, entropy, support, extra_ids)
     return logprobs_of(check_args(logits, None, *tokens, compute))
+
+
+def _without_targets(
+    hidden: Tensor,
+    head: Head | Tensor,
+    mask: Tensor | None,
+    temperature: float | Tensor,
+    compute: Compute | None,
+) -> HeadArgs:
+    """A target only sets a row's shift, so any id will do."""
+    ids = checks.floats("hidden", hidden).new_zeros(hidden.shape[:-1], dtype=torch.int64)
+    if mask is not None:
+        checks.shaped("mask", checks.tensor("mask", mask), ids.shape, like="hidden's leading axes")
+    return check_args(hidden, as_head(head), ids, mask, temperature, False, None, None, compute)
+
+
+@eager
+def linear_divergence(
+    hidden: Tensor,
+    head: Head | Tensor,
+    teacher: Teacher,
+    *,
+    kind: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    compute: Compute | None = None,
+) -> Tensor:
+    """Each token's exact divergence from a teacher, over the whole vocabulary, in bounded memory.
+
+    Differentiable in `hidden` and in the student's head. The backward forms both models' logits
+    again; `linear_policy_loss` with `objectives.distill` does not, and so is the faster.
+
+    Args:
+        hidden: the student's, `[..., H]`.
+        head: the student's `[V, H]` weight or `Head`.
+        teacher: its hidden states at the same positions, and its head.
+        kind: with student p and teacher q: `"reverse_kl"`, KL(p || q); `"forward_kl"`,
+            KL(q || p); or `"jsd"`, `beta * KL(q || m) + (1 - beta) * KL(p || m)`.
+        beta: for `"jsd"`, the teacher's share of the mixture m. It lies between 0 and 1.
+        mask: `[...]`, 1 where a token counts. None means all. The others are never read.
+        temperature: a number, or one per token. It divides the logits of both models.
+        compute: backend and memory settings.
+
+    Returns:
+        `[...]` in fp32 (float64 for float64), 0 where masked.
+
+    Example:
+        >>> hidden, weight = torch.tensor([[1.0]]), torch.tensor([[1.0], [0.0]])
+        >>> linear_divergence(hidden, weight, Teacher(hidden, -weight))
+        tensor([0.4621])
+    """
+    args = _without_targets(hidden, head, mask, temperature, compute)
+    result = logprobs_of(with_teacher(args, teacher, Divergence(kind, beta))).divergence
+    assert result is not None
+    return result
+
+
+@eager
+@torch.no_grad()
+def linear_top_k(
+    hidden: Tensor,
+    head: Head | Tensor,
+    k: int,
+    *,
+    mask: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    compute: Compute | None = None,
+) -> TopK:
+    """Each position's `k` most likely ids and their log-probabilities, in bounded memory.
+
+    There is no gradient. The other arguments are those of `linear_divergence`.
+
+    Returns:
+        `ids` and `logp`, both `[..., k]`, the most likely first. At a masked position, and for an
+        id whose logit is -inf, they are -1 and -inf. That is the padding that `extra_ids` and
+        `objectives.distill_top_k` take.
+
+    Example:
+        >>> linear_top_k(torch.tensor([[1.0]]), torch.tensor([[0.0], [2.0], [1.0]]), 2).ids
+        tensor([[1, 2]])
+    """
+    args = _without_targets(hidden, head, mask, temperature, compute)
+    if args.group is not None:
+        raise ValueError("linear_top_k cannot take a head that is cut over a group")
+    if checks.count("k", k) > args.vocab:
+        raise ValueError(f"k={k} exceeds the vocabulary's {args.vocab} ids")
+    problem = prepare(args._replace(top_k=True))
+    schedule, live = plan(problem.budget, len(problem.live)), problem.live
+    with working_on(hidden.device):
+        ids, logp = divergence.top_k(Operands(problem, *args.inputs), schedule, k)
+    ids = live.scatter(ids + 1) - 1
+    return TopK(ids, live.scatter(logp).masked_fill(ids < 0, -torch.inf))

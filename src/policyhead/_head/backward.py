@@ -16,7 +16,7 @@ from policyhead._head.plan import RecomputeWork
 from policyhead._head.problem import Operands
 from policyhead._head.prune import PrunedColumns, prune_columns
 from policyhead._head.scorer import ForwardCache
-from policyhead._head.softmax import RowGrads, SparseLogitGrad
+from policyhead._head.softmax import RowGrads, RowOutputs, SparseLogitGrad
 from policyhead._runtime.live import AsyncScalar
 from policyhead._runtime.operands import LogitGradCoefs, SoftmaxStats
 
@@ -72,7 +72,7 @@ class LogitGrad(NamedTuple):
 
     def scaled_hidden(self, operands: Operands) -> Tensor:
         """What the matrix's transpose is multiplied by to give d weight."""
-        return operands.scaled_hidden(self.rows, self.factors, self.matrix.dtype)
+        return operands.trained(operands.scaled_hidden(self.rows, self.factors, self.matrix.dtype))
 
     def add_to_bias(self, operands: Operands, out: Tensor) -> None:
         matrix, factors = self.matrix, self.factors
@@ -112,7 +112,7 @@ class NonzeroRows:
     Making one asks the device, and using it waits for the answer. Work queued in between is free.
     """
 
-    def __init__(self, operands: Operands, grads: RowGrads, rows: slice) -> None:
+    def __init__(self, operands: Operands, grads: RowGrads | RowOutputs, rows: slice) -> None:
         """`grads` covers `rows` alone."""
         self._backend, self._rows, self._count = operands.backend, rows, None
         if size(rows) and operands.problem.budget.skipping_pays(size(rows)):
@@ -226,7 +226,7 @@ class RecomputeBackward:
             self._walk(chunks, tiles.columns, kept, rest)
 
     def _tile(self, rows: Selection, slab: slice, buffer: Tensor) -> tuple[Tensor, Tensor]:
-        """A tile's gradient, and the hidden states that it came from."""
+        """A tile's gradient, and what its transpose is multiplied by to give d weight."""
         operands, out = self.operands, buffer[: size(rows), : size(slab)]
         tokens = operands.tokens(rows)
         tokens = tokens._replace(targets=tokens.targets - slab.start)
@@ -235,7 +235,7 @@ class RecomputeBackward:
         )
         if (entries := self.row_grads.entries) is not None:
             SparseLogitGrad(entries.ids[rows] - slab.start, entries.values[rows]).write(out)
-        return out, tokens.hidden
+        return out, operands.trained(tokens.hidden)
 
     def _walk(
         self, chunks: list[Selection], columns: int, kept: LogitGrad | None, grads: Grads
@@ -248,7 +248,7 @@ class RecomputeBackward:
         d_hidden = []
         if grads.hidden is not None:
             d_hidden = [operands.accumulators(size(rows), shape.width) for rows in chunks]
-        slab_sum = None if direct else operands.accumulators(columns, shape.width)
+        slab_sum = None if direct else operands.accumulators(columns, operands.weight.shape[1])
         if kept is not None and grads.weight is not None:
             kept_hidden = kept.scaled_hidden(operands)
         for slab in spans(shape.vocab, columns):
@@ -334,7 +334,7 @@ def sparse_backward(operands: Operands, sparse: SparseLogitGrad) -> Grads:
         starts, values, rows = torch.searchsorted(ids, every_id), values[order], order // per_row
         if grads.weight is not None:
             matrix, places = operands.hidden_rows
-            sum_rows(matrix, places[rows], values, starts, grads.weight)
+            sum_rows(operands.trained(matrix), places[rows], values, starts, grads.weight)
         if grads.bias is not None:
             sum_rows(values.new_ones(n, 1), rows, values, starts, grads.bias[:, None])
     return grads

@@ -4,7 +4,6 @@ What the forward keeps depends on the mask's values, so it cannot be an output. 
 storage of a one-byte ticket instead. That is only a cache: without it the backward starts afresh.
 """
 
-import typing
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ _SCHEMA_TYPES = {
     torch.dtype: "ScalarType",
 }
 # The ops take the first fields of `HeadArgs`, which begin with the tensors.
-_HINTS = list(typing.get_type_hints(HeadArgs).items())[: HeadArgs._fields.index("tolerance")]
+_HINTS = list(HeadArgs.__annotations__.items())[: HeadArgs._fields.index("tolerance")]
 _FIELDS = {name: _SCHEMA_TYPES[kind] for name, kind in _HINTS}
 _SCHEMA = ", ".join(f"{kind} {name}" for name, kind in _FIELDS.items())
 _TENSORS = sum(kind.startswith("Tensor") for kind in _FIELDS.values())
@@ -123,9 +122,10 @@ score.register_autograd(_differentiate, setup_context=_keep)
 
 
 def logprobs(args: HeadArgs) -> LogProbs:
-    if args.tolerance or args.group is not None:
+    if args.tolerance or args.group is not None or args.teacher is not None:
         raise ValueError(
-            "a tolerance and a vocabulary-parallel head need a graph break; use fullgraph=False"
+            "a tolerance, a teacher and a vocabulary-parallel head need a graph break; use "
+            "fullgraph=False"
         )
     logp, entropy, extra, _ = score(*args[: len(_FIELDS)])
     return LogProbs(

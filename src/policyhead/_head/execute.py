@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from policyhead._backends.matmul import padded_empty, size, spans
-from policyhead._head import backward, softmax
+from policyhead._head import backward, divergence, softmax
 from policyhead._head.backward import Grads, LogitGrad, NonzeroRows
 from policyhead._head.gathered import GatheredScorer
 from policyhead._head.logits import LogitScorer
@@ -91,13 +91,15 @@ class HiddenScorer(VocabScorer):
         return backward.dense_backward(operands, cache, dense)
 
 
-def _wrapped(problem: HeadProblem, plain: Callable[..., VocabScorer], *inputs: Any) -> Scorer:
+def _wrapped(problem: HeadProblem, plain: Callable[..., Any], *inputs: Any) -> Scorer:
     """The scorer `plain(*inputs)`, inside whichever wrappers the problem needs."""
     backend, entropy, gathered = problem.backend, problem.entropy, problem.gathered
     if not len(problem.live):
         new, has_extra = problem.scales.new_empty, gathered is not None and gathered.has_extra
         extra = new(gathered.absent_extras.shape) if gathered and has_extra else None
-        outputs = RowOutputs(new(0), new(0) if entropy else None, extra)
+        outputs = RowOutputs(
+            new(0), new(0) if entropy else None, extra, new(0) if problem.teacher else None
+        )
         return EmptyScorer(outputs, inputs, problem.shape.needs_grad)
     if problem.shard is None:
         scorer = plain(*inputs)
@@ -111,10 +113,11 @@ def _wrapped(problem: HeadProblem, plain: Callable[..., VocabScorer], *inputs: A
 
 def binder(problem: HeadProblem, schedule: Schedule | None = None) -> Callable[..., Scorer]:
     """A function from the problem's large inputs to its scorer. Logits need no schedule."""
-    plain: Callable[..., VocabScorer] = functools.partial(LogitScorer, problem)
+    plain: Callable[..., Scorer] = functools.partial(LogitScorer, problem)
     if not problem.shape.from_logits:
         schedule = schedule or plan(problem.budget, len(problem.live))
-        plain = functools.partial(HiddenScorer, problem, schedule)
+        kind = HiddenScorer if problem.teacher is None else divergence.TeacherScorer
+        plain = functools.partial(kind, problem, schedule)
     return functools.partial(_wrapped, problem, plain)
 
 
@@ -171,6 +174,8 @@ class _Chunk(VocabScorer):
 def single_pass(operands: Operands, schedule: Schedule, differentiate: Differentiate) -> Grads:
     """The gradients, with d weight and d bias still in their accumulators."""
     problem, shape = operands.problem, operands.shape
+    if problem.teacher is not None:
+        return divergence.single_pass(operands, schedule, differentiate)
     odds = padded_empty(schedule.height, shape.vocab, shape.odds_dtype, operands.device)
     grads = functools.cache(lambda: backward.new_grads(operands, problem.scales.dtype))
     for rows in schedule.chunks:
@@ -238,4 +243,5 @@ class _Attach(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, scale: Tensor) -> Gradients:
         with working_on(scale.device):
-            return None, scale, *ctx.work.scaled_grads(scale, *ctx.saved_tensors)
+            inputs = ctx.saved_tensors
+            return None, scale, *ctx.work.scaled_grads(scale, *inputs), *[None] * (len(inputs) - 3)

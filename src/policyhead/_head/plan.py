@@ -56,6 +56,7 @@ _OBJECTIVE_SYNCS = 12
 _KEPT_ODDS_ALLOWANCE = 5 / 4
 # The share of the columns above which moving them costs more than pruning saves (`tolerance-flat`).
 _MOST_KEPT_COLUMNS = 2 / 3
+_ONE_PASS = "the loss can be formed a chunk at a time"
 _TILE_ROWS = 128  # of the matmul kernels; chunks are whole tiles where they can be
 
 
@@ -105,6 +106,7 @@ class Shape:
     support: bool = False
     extra_ids: bool = False
     sharded: bool = False
+    logit_row: int = 0  # bytes of a row's stored fp32 logits, for a teacher or a top-k
     from_logits: bool = False  # the logits exist already, so there is no matmul to plan
 
     @property
@@ -213,14 +215,12 @@ class Budget:
         room = self.free_bytes - kept_rows * self.shape.stored_row
         return max(1, min(4 * self.limits.chunk, room // self.shape.summed_row))
 
-    def stored_rows(self, n: int, held: int, row_bytes: int) -> int | None:
+    def stored_rows(self, n: int, held: int) -> int | None:
         """Rows per chunk of `n` beside `held` bytes, or None if too few fit to be worth it."""
-        fit = (self.free_bytes - held) // row_bytes
+        fit = (self.free_bytes - held) // self.shape.working_row
         if fit < min(n, self.limits.least_chunk):
             return None
-        most = min(fit, self.chunk)
-        even = _ceil_div(n, _ceil_div(n, most))  # no short last chunk
-        return min(most, _ceil_div(even, _TILE_ROWS) * _TILE_ROWS)
+        return _even_step(n, min(fit, self.chunk))
 
     def kept_rows(self, n: int) -> int:
         """How many rows' odds a forward can keep for the backward."""
@@ -267,6 +267,12 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _even_step(n: int, most: int) -> int:
+    """A step of at most `most` rows that leaves no short last chunk."""
+    even = _ceil_div(n, _ceil_div(n, most))
+    return min(most, _ceil_div(even, _TILE_ROWS) * _TILE_ROWS)
+
+
 def _whole_tiles(length: int) -> int:
     """Rounded down to whole matmul tiles, if it holds one."""
     return length // _TILE_ROWS * _TILE_ROWS or length
@@ -278,10 +284,12 @@ def _slab(columns: int) -> int:
 
 
 class KnownLoss(NamedTuple):
-    """What planning needs of a loss that can be evaluated during the forward."""
+    """What planning needs of a loss, in order to evaluate it during the forward."""
 
-    scope: str  # what one token's terms depend on: "token", "sequence" or "batch"
-    logp_only: bool  # no gradient is expected for the entropy; a wrong guess only costs time
+    scope: str | None = None  # what one token's terms depend on; None if it cannot be evaluated
+    logp_only: bool = (
+        False  # no gradient is expected for the entropy; a wrong guess only costs time
+    )
     # The rows at which sequences start, then their end; or None if chunks cannot follow them.
     # It takes a host sync, so it is called only if the answer matters.
     sequence_bounds: Callable[[], list[int] | None] = lambda: None
@@ -295,9 +303,13 @@ class Schedule:
     frozen_head   2      Each chunk's jacobian is saved, and the backward only scales its rows.
     single_pass   3      Each chunk's odds, loss and gradients are formed at once.
     kept_odds     3 to 5 The first chunk's odds are kept, and the backward recomputes the others.
+
+    A teacher adds its own logits to the single pass, which makes 4. Or else it takes
+
+    stored_logits 6      Each chunk's logits are formed in the forward, and again in the backward.
     """
 
-    kind: Literal["sums_only", "frozen_head", "single_pass", "kept_odds"]
+    kind: Literal["sums_only", "frozen_head", "single_pass", "kept_odds", "stored_logits"]
     reason: str
     chunks: list[slice]
     early_jacobian: bool = False  # form the first chunk's, to keep the GPU busy during the loss
@@ -315,12 +327,28 @@ class Schedule:
 
 def plan(budget: Budget, n: int, loss: KnownLoss | None = None) -> Schedule:
     """The schedule for `n` live rows. Without `loss`, that is not known until the backward."""
-    schedule = _choose(budget, n, loss)
+    schedule = (_with_stored_logits if budget.shape.logit_row else _with_odds)(
+        budget, n, loss or KnownLoss()
+    )
     _log.debug("%s", schedule)
     return schedule
 
 
-def _choose(budget: Budget, n: int, loss: KnownLoss | None) -> Schedule:
+def _with_stored_logits(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
+    shape = budget.shape
+    fit = 1 + budget.free_bytes // (shape.logit_row + shape.working_row)  # `copies` holds the first
+    # Two matrices in fp32 and a gradient take five times the bytes of bf16 odds.
+    step = _even_step(max(n, 1), min(fit, max(1, budget.chunk // 4)))
+    chunks: list[slice] | str = "no gradient is needed"
+    if n and any(shape.needs_grad):
+        chunks = _against_single_pass(shape, loss) or _cut(n, step, fit, loss)
+    overlap = budget.overlap_columns(step)
+    if isinstance(chunks, str):
+        return Schedule("stored_logits", chunks, spans(n, step), overlap_columns=overlap)
+    return Schedule("single_pass", _ONE_PASS, chunks, overlap_columns=overlap)
+
+
+def _with_odds(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
     shape, needs = budget.shape, budget.shape.needs_grad
     for applies, reason in (
         (not (n and any(needs)), "no gradient is needed"),
@@ -334,13 +362,11 @@ def _choose(budget: Budget, n: int, loss: KnownLoss | None) -> Schedule:
     chunks = _single_pass_chunks(budget, n, kept, loss)
     if not isinstance(chunks, str):
         height = max(map(size, chunks))
-        early = plain and needs.hidden and budget.is_host_bound(height)
-        reason = "the loss can be formed a chunk at a time"
-        early = early and loss is not None and loss.logp_only
-        return Schedule("single_pass", reason, chunks, early, budget.overlap_columns(height))
+        early = plain and needs.hidden and loss.logp_only and budget.is_host_bound(height)
+        return Schedule("single_pass", _ONE_PASS, chunks, early, budget.overlap_columns(height))
 
     if plain and not needs.head and not (n <= budget.chunk and kept == n):
-        step = budget.stored_rows(n, n * shape.summed_row, shape.working_row)
+        step = budget.stored_rows(n, n * shape.summed_row)
         if step is not None:
             return Schedule("frozen_head", f"{chunks}, and only d hidden is needed", spans(n, step))
 
@@ -352,29 +378,30 @@ def _choose(budget: Budget, n: int, loss: KnownLoss | None) -> Schedule:
     return Schedule("kept_odds", chunks, [slice(0, kept), *rest], early)
 
 
-def _single_pass_chunks(
-    budget: Budget, n: int, kept: int, loss: KnownLoss | None
-) -> list[slice] | str:
-    """The chunks of the single pass, or why it is not taken."""
-    shape = budget.shape
-    if loss is None:
-        return "the loss is not known until the backward"
-    peak = budget.chunk * shape.stored_row + shape.accumulators
-    # d weight in 16 bits is half as large as its accumulators.
-    lighter = n * shape.stored_row + shape.accumulators // 2 <= peak * _KEPT_ODDS_ALLOWANCE
-    step = budget.stored_rows(n, shape.accumulators, shape.working_row)
+def _against_single_pass(shape: Shape, loss: KnownLoss) -> str | None:
     for applies, reason in (
+        (loss.scope is None, "the loss is not known until the backward"),
         (loss.scope == "batch", "the objective needs the whole batch"),
         (shape.sharded, "the ranks of the head must join their results first"),
         (shape.fp16_hidden, "an fp16 d hidden would underflow before the loss scale arrives"),
-        (lighter and kept == n, "keeping all the odds is faster, in about as much memory"),
     ):
         if applies:
             return reason
-    if step is None:
+    return None
+
+
+def _single_pass_chunks(budget: Budget, n: int, kept: int, loss: KnownLoss) -> list[slice] | str:
+    """The chunks of the single pass, or why it is not taken."""
+    shape = budget.shape
+    if reason := _against_single_pass(shape, loss):
+        return reason
+    peak = budget.chunk * shape.stored_row + shape.accumulators
+    # d weight in 16 bits is half as large as its accumulators.
+    if kept == n and n * shape.stored_row + shape.accumulators // 2 <= peak * _KEPT_ODDS_ALLOWANCE:
+        return "keeping all the odds is faster, in about as much memory"
+    if (step := budget.stored_rows(n, shape.accumulators)) is None:
         return "the workspace cannot hold a chunk beside the accumulators of d weight"
-    fit = (budget.free_bytes - shape.accumulators) // shape.working_row
-    return _cut(n, step, fit, loss)
+    return _cut(n, step, (budget.free_bytes - shape.accumulators) // shape.working_row, loss)
 
 
 def _cut(n: int, step: int, fit: int, loss: KnownLoss) -> list[slice] | str:

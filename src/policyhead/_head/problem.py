@@ -5,23 +5,32 @@ call's one host sync and gives a `HeadProblem`, which holds nothing large. `Oper
 hidden states and the head beside it again, for the length of one forward or one backward.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._backends import interface as backends
 from policyhead._backends.interface import Backend
-from policyhead._backends.matmul import Selection, as_rows, multiply, size, sums_in_fp32
+from policyhead._backends.matmul import (
+    Selection,
+    as_rows,
+    multiply,
+    padded_width,
+    size,
+    sums_in_fp32,
+)
 from policyhead._head import gathered, plan, sharded
 from policyhead._head.gathered import GatheredIds
 from policyhead._head.plan import Budget, NeedsGrad, Shape
-from policyhead._head.records import Compute, Head, checked_compute
+from policyhead._head.records import Adapter, Compute, Head, Teacher, checked_compute
 from policyhead._head.sharded import Shard
 from policyhead._runtime import checks
-from policyhead._runtime.live import IGNORE_INDEX, DeviceChecks, LiveIndex
+from policyhead._runtime.divergences import Divergence
+from policyhead._runtime.live import IGNORE_INDEX, DeviceChecks, LiveIndex, live_mask
 from policyhead._runtime.operands import TokenOperand, VocabOperand
 from policyhead._runtime.torch_modes import working_on
 
@@ -51,11 +60,36 @@ class HeadArgs(NamedTuple):
     overwrite_logits: bool = False
     group: Any = None
     vocab_start: int | None = 0  # None if the ranks' rows lie in the ranks' order
+    frozen: Tensor | None = None  # columns of the weight that stand before those of `weight`
+    teacher: "HeadArgs | None" = None
+    divergence: Divergence | None = None
+    top_k: bool = False
 
     @property
     def inputs(self) -> tuple[Any, ...]:
-        """The large tensors, which can get a gradient."""
-        return (self.source,) if self.weight is None else (self.source, self.weight, self.bias)
+        """The large tensors, as `Operands` takes them. Only the first three can get a gradient."""
+        if self.weight is None:
+            return (self.source,)
+        own = (self.source, self.weight, self.bias)
+        if self.teacher is not None:
+            return (
+                *own,
+                self.frozen,
+                *(None if x is None else x.detach() for x in self.teacher.inputs),
+            )
+        return own if self.frozen is None else (*own, self.frozen)
+
+    @property
+    def vocab(self) -> int:
+        """The real ids, unless the head is sharded."""
+        return self.vocab_size or (
+            self.source.shape[-1] if self.weight is None else len(self.weight)
+        )
+
+    @property
+    def cap(self) -> float | None:
+        """The soft cap on raw logits."""
+        return None if self.softcap is None else self.softcap / self.logit_scale
 
 
 def as_head(head: object) -> Head:
@@ -102,6 +136,13 @@ def check_args(
             f"round_logits rounds logits to their inputs' 16-bit dtype, but here that is {dtype}; "
             "cast the inputs to the sampler's dtype"
         )
+    frozen = None
+    if head is not None and weight is not None and head.adapter is not None:
+        source, up = adapted(source, weight, head.adapter, live_mask(targets, mask) != 0)
+        if torch.compiler.is_compiling() or (weight.requires_grad and torch.is_grad_enabled()):
+            weight = torch.cat([weight, up.to(weight.dtype)], 1)
+        else:
+            frozen, weight = weight.detach(), up
     each, one = (temperature, 1.0) if isinstance(temperature, Tensor) else (None, temperature)
     recording = torch.is_grad_enabled()
     args = HeadArgs(
@@ -115,8 +156,64 @@ def check_args(
     start = None if checks.is_dtensor(head.weight) else head.vocab_start
     return args._replace(
         logit_scale=head.logit_scale, softcap=head.softcap, vocab_size=head.vocab_size,
-        group=head.group, vocab_start=start,
+        group=head.group, vocab_start=start, frozen=frozen,
     )  # fmt: skip
+
+
+def adapted(
+    hidden: Tensor, weight: Tensor, adapter: Adapter, live: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`[hidden, hidden @ down.T]`, and `up`: an adapter is only a few more columns of both sides.
+
+    So every kernel serves it as it is, and d weight is formed for those columns alone.
+    """
+    down, up = adapter
+    checks.floats("the adapter's up", up, hidden.device)
+    if up.dim() != 2 or len(up) != len(weight):
+        raise ValueError(f"the adapter's up must be [{len(weight)}, r], got {tuple(up.shape)}")
+    hidden = hidden.where(
+        live[..., None], 0.0
+    )  # a masked NaN must not reach the gradient of `down`
+    if callable(down):
+        low = checks.floats("the result of the adapter's down", down(hidden), hidden.device)
+        wanted = torch.Size([*hidden.shape[:-1], up.shape[1]])
+        checks.shaped("the result of the adapter's down", low, wanted, like="[..., r]")
+    else:
+        checks.floats("the adapter's down", down, hidden.device)
+        checks.shaped(
+            "the adapter's down", down, torch.Size([up.shape[1], weight.shape[1]]), "[r, H]"
+        )
+        low = F.linear(hidden.to(down.dtype), down)
+    padding = (0, -up.shape[1] % 8)  # rows of whole 16-byte words, for TMA and cuBLAS
+    return torch.cat([hidden, F.pad(low.to(hidden.dtype), padding)], -1), F.pad(up, padding)
+
+
+def with_teacher(args: HeadArgs, teacher: Teacher, divergence: Divergence) -> HeadArgs:
+    checks.instance("teacher", teacher, Teacher)
+    hidden, head = teacher.hidden, as_head(teacher.head)
+    if (
+        checks.tensor("the teacher's hidden", hidden, args.source.device).shape[:-1]
+        != args.targets.shape
+    ):
+        raise ValueError(
+            f"the teacher's hidden must have one row for each of the student's, "
+            f"{tuple(args.targets.shape)}, but has shape {tuple(hidden.shape)}"
+        )
+    if args.group is not None or head.group is not None:
+        raise ValueError("a head that is cut over a group cannot be, or have, a teacher")
+    try:
+        with torch.no_grad():
+            theirs = check_args(
+                hidden, head, args.targets, args.mask, 1.0, False, None, None, Compute()
+            )
+    except ValueError as error:
+        raise ValueError(f"for the teacher, {error}") from None
+    if theirs.vocab != args.vocab:
+        raise ValueError(
+            f"the student's vocabulary has {args.vocab} ids and the teacher's {theirs.vocab}, but "
+            "they must be the same. If the extra rows are only padding, pass Head(vocab_size=...)"
+        )
+    return args._replace(teacher=theirs, divergence=divergence)
 
 
 def _check_tokens(name: str, source: Tensor, targets: Tensor, temperature: float | Tensor) -> None:
@@ -183,6 +280,8 @@ class HeadProblem:
     overwrite_logits: bool
     tolerance: float
     dropped_share: Tensor | None  # the largest so far, if there is a tolerance
+    teacher: "HeadProblem | None" = None  # on the same rows
+    divergence: Divergence | None = None
 
     @property
     def shape(self) -> Shape:
@@ -194,6 +293,24 @@ def _usable(weight: Tensor, dtype: torch.dtype) -> bool:
     return weight.dtype == dtype and weight.stride(1) == 1 and weight.stride(0) >= weight.shape[1]
 
 
+def _copied_bytes(args: HeadArgs) -> int:
+    """Of the copy of the weight that `Operands` will make, if it makes one."""
+    weight = args.inputs[1]
+    as_it_lies = args.frozen is None and _usable(weight, args.dtype)
+    return 0 if as_it_lies else len(weight) * args.source.shape[-1] * args.dtype.itemsize
+
+
+def _storing_logits(shape: Shape, teacher: HeadArgs | None) -> Shape:
+    """Such a call has no schedule without the accumulators and one row, so they count as copies."""
+    row, copies = padded_width(shape.vocab) * shape.sum_size, shape.copies + shape.accumulators
+    if teacher is not None:
+        row = 2 * row + teacher.source.shape[-1] * teacher.dtype.itemsize
+        copies += _copied_bytes(teacher)
+    if shape.odds_dtype == torch.float16:  # whose range would need one scale for all chunks
+        shape = replace(shape, odds_dtype=torch.float32)
+    return replace(shape, logit_row=row, copies=copies + row + shape.working_row, accumulators=0)
+
+
 def _budget(args: HeadArgs, vocab: int, fused: bool) -> Budget:
     hidden, weight, bias, needs = args.source, args.weight, args.bias, NeedsGrad(*args.needs_grad)
     limits, sum_dtype = plan.limits_for(hidden.device), checks.accum_dtype(args.dtype)
@@ -201,14 +318,14 @@ def _budget(args: HeadArgs, vocab: int, fused: bool) -> Budget:
         shape = Shape(vocab, 0, needs, sum_dtype, from_logits=True)
         return Budget.for_logits(shape, limits, args.workspace_bytes)
     sum_size = sum_dtype.itemsize
-    copies = 0 if _usable(weight, args.dtype) else weight.numel() * args.dtype.itemsize
+    copies = _copied_bytes(args)
     if bias is not None:
         copies += len(bias) * sum_size * (needs.bias + (not bias.is_contiguous()))
     if args.group is not None and needs.hidden:
         copies += hidden.numel() * sum_size
     shape = Shape(
         vocab,
-        weight.shape[1],
+        hidden.shape[-1],
         needs,
         odds_dtype=args.dtype if fused or sums_in_fp32(hidden.device, args.dtype) else sum_dtype,
         sum_size=sum_size,
@@ -220,6 +337,8 @@ def _budget(args: HeadArgs, vocab: int, fused: bool) -> Budget:
         extra_ids=args.extra_ids is not None,
         sharded=args.group is not None,
     )
+    if args.teacher is not None or args.top_k:
+        shape = _storing_logits(shape, args.teacher)
     return Budget.of(shape, limits, args.workspace_bytes, bool(args.tolerance))
 
 
@@ -227,7 +346,7 @@ def prepare(args: HeadArgs, pending: DeviceChecks | None = None) -> HeadProblem:
     """Check the tensors' values and find the live rows. `pending` may bring a loss's checks."""
     pending = pending or DeviceChecks.of(args.targets, args.mask)
     device, sum_dtype, shard = args.source.device, checks.accum_dtype(args.dtype), None
-    vocab = args.vocab_size or (args.source.shape[-1] if args.weight is None else len(args.weight))
+    vocab = args.vocab
     if args.group is not None:
         masked = args.targets.long().where(pending.mask, -1)
         rows = len(args.inputs[1])
@@ -256,36 +375,55 @@ def prepare(args: HeadArgs, pending: DeviceChecks | None = None) -> HeadProblem:
     if targets is None:  # a copy, so that the caller may reuse its tensor before the backward
         targets = live.gather(args.targets)
         targets = targets.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
-    if args.temperatures is None:
-        scales = targets.new_full(
-            targets.shape, args.logit_scale / args.temperature, dtype=sum_dtype
-        )
-    else:
-        scales = (args.logit_scale / live.gather(each).to(sum_dtype)).contiguous()
+
+    def scales_of(model: HeadArgs) -> Tensor:
+        if args.temperatures is not None:
+            return (model.logit_scale / live.gather(each).to(sum_dtype)).contiguous()
+        scale = model.logit_scale / args.temperature
+        return torch.full((len(live),), scale, dtype=sum_dtype, device=device)
+
+    scales = scales_of(args)
     ids = GatheredIds.of(live, targets, args.support, args.extra_ids) if gathers else None
     if shard is not None:
         # Any column will do for a row whose target is elsewhere: it only sets the shift.
         targets = shard.local(targets)
         targets, shard = targets.clamp(min=0), shard._replace(owned=targets >= 0)
-    return HeadProblem(
-        live, targets, scales, args.entropy,
-        None if args.softcap is None else args.softcap / args.logit_scale,
-        args.round_logits, args.dtype, backend, budget, ids, shard, args.overwrite_logits,
-        args.tolerance, scales.new_zeros(()) if args.tolerance else None,
+    problem = HeadProblem(
+        live, targets, scales, args.entropy, args.cap, args.round_logits, args.dtype, backend,
+        budget, ids, shard, args.overwrite_logits, args.tolerance,
+        scales.new_zeros(()) if args.tolerance else None,
     )  # fmt: skip
+    if (theirs := args.teacher) is None:
+        return problem
+    # A float64 teacher follows a narrower student, since the kernels sum in one dtype.
+    dtype = sum_dtype if theirs.dtype == torch.float64 else theirs.dtype
+    teacher = replace(problem, scales=scales_of(theirs), cap=theirs.cap, dtype=dtype)
+    return replace(problem, teacher=teacher, divergence=args.divergence)
 
 
 class Operands:
     """A problem with its hidden states and its head, in the form that a backend takes."""
 
     def __init__(
-        self, problem: HeadProblem, hidden: Tensor, weight: Tensor, bias: Tensor | None
+        self,
+        problem: HeadProblem,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        frozen: Tensor | None = None,
+        *teacher: Any,
     ) -> None:
         self.problem, self.backend, self.shape = problem, problem.backend, problem.shape
         self.hidden, self.weight, self.device = hidden, weight, hidden.device
         vocab, dtype = self.shape.vocab, problem.dtype
         real = weight.detach() if vocab == weight.shape[0] else weight.detach()[:vocab]
-        if not _usable(real, dtype):
+        self.width = hidden.shape[-1]
+        self.teacher = None if problem.teacher is None else Operands(problem.teacher, *teacher)
+        if frozen is not None:
+            joined = real.new_empty(vocab, self.width, dtype=dtype)
+            joined[:, : frozen.shape[1]], joined[:, frozen.shape[1] :] = frozen[:vocab], real
+            real = joined
+        elif not _usable(real, dtype):
             real = real.new_empty(real.shape, dtype=dtype).copy_(real)
         real_bias = None if bias is None else bias.detach()[:vocab].contiguous()
         self.vocab = VocabOperand(real, real_bias, problem.cap, problem.rounded)
@@ -301,11 +439,16 @@ class Operands:
     def scaled_hidden(self, rows: Selection, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
         as_it_is = factors is None and dtype == self.problem.dtype
         if as_it_is and self.in_place and isinstance(rows, slice):
-            return self.hidden.detach().view(-1, self.shape.width)[rows]
+            return self.hidden.detach().view(-1, self.width)[rows]
         matrix, places = self.hidden_rows
-        out = torch.empty(size(rows), self.shape.width, dtype=dtype, device=self.device)
+        out = torch.empty(size(rows), self.width, dtype=dtype, device=self.device)
         self.backend.copy_rows(matrix, out, factors=factors, source_rows=places[rows])
         return out
+
+    def trained(self, hidden: Tensor) -> Tensor:
+        """The columns of some hidden states that d weight is formed for."""
+        first = self.width - self.weight.shape[1]
+        return hidden[:, first:] if first else hidden
 
     def tokens(self, rows: Selection) -> TokenOperand:
         hidden = self.scaled_hidden(rows, None, self.problem.dtype)

@@ -1,13 +1,16 @@
 """The head's public records."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from policyhead._head.softmax import RowOutputs
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.live import LiveIndex
+
+Adapter: TypeAlias = tuple[Tensor | Callable[[Tensor], Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,9 @@ class Head:
             same hidden states and tokens, compute the same loss, and all get the whole d hidden.
             The weight and the bias may then be DTensors, sharded on their first axis.
         vocab_start: with `group`, the id of this rank's first row. A DTensor knows its own.
+        adapter: `(down, up)` of `[r, H]` and `[V, r]`, as in LoRA: the weight is then
+            `weight + up @ down`, which is never formed. Put LoRA's scaling into either. For
+            dropout, `down` may be a function from `[..., H]` to `[..., r]`.
     """
 
     weight: Tensor
@@ -37,6 +43,7 @@ class Head:
     vocab_size: int | None = None
     group: "collectives.ProcessGroup | None" = None
     vocab_start: int = 0
+    adapter: Adapter | None = None
     # What `patch(compute=...)` was given, for the calls on this head that bring none of their own.
     _compute: "Compute | None" = field(default=None, repr=False)
 
@@ -55,6 +62,32 @@ class Head:
             declared = self.group is not None and checks.is_dtensor(tensor)
             if not declared and (tensor is not None or name != "bias"):
                 checks.floats(name, tensor)
+        if self.adapter is not None:
+            if not (isinstance(self.adapter, tuple) and len(self.adapter) == 2):
+                raise TypeError(
+                    f"adapter must be a pair (down, up), got {type(self.adapter).__name__}"
+                )
+            if self.group is not None:
+                raise ValueError("a head that is cut over a group cannot have an adapter")
+
+
+@dataclass(frozen=True, eq=False)
+class Teacher:
+    """A second model at the student's positions. It gets no gradient.
+
+    Args:
+        hidden: `[..., H]`, one row for each of the student's. H may differ from the student's.
+        head: its `[V, H]` weight or `Head`, with its own bias, scale, soft cap and padding. Its
+            real vocabulary must be the student's.
+    """
+
+    hidden: Tensor
+    head: Head | Tensor
+
+    def __post_init__(self) -> None:
+        checks.floats("the teacher's hidden", self.hidden)
+        if not isinstance(self.head, Head):
+            checks.floats("the teacher's head", self.head)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +133,7 @@ class LogProbs:
         dropped_share: with `Compute(tolerance=...)`, a scalar: the largest share of a chunk's
             gradient that was left out. Read it after the backward, which may raise it.
         aux_loss: from a patched mixture-of-experts model, its router loss, not yet weighted.
+        divergence: from a teacher, if the objective has one.
     """
 
     logp: Tensor
@@ -108,14 +142,25 @@ class LogProbs:
     _: KW_ONLY
     dropped_share: Tensor | None = None
     aux_loss: Tensor | None = None
+    divergence: Tensor | None = None
     _unrestricted: bool = field(default=False, repr=False)  # known to have had no support
+
+
+class TopK(NamedTuple):
+    """`[..., K]` each, the most likely first. Where masked or banned, they are -1 and -inf."""
+
+    ids: Tensor
+    logp: Tensor
 
 
 def as_logprobs(
     live: LiveIndex, outputs: RowOutputs, has_support: bool, dropped_share: Tensor | None
 ) -> LogProbs:
-    results = outputs.map(live.scatter)
-    return LogProbs(*results, dropped_share=dropped_share, _unrestricted=not has_support)
+    logp, entropy, extra_logp, divergence = outputs.map(live.scatter)
+    return LogProbs(
+        logp, entropy, extra_logp, divergence=divergence, dropped_share=dropped_share,
+        _unrestricted=not has_support,
+    )  # fmt: skip
 
 
 _DEFAULT = Compute()

@@ -135,7 +135,8 @@ class Score(torch.autograd.Function):
         inputs, cache = tensors[: ctx.inputs], ForwardCache(*tensors[ctx.inputs :])
         cache, ctx.consumed = cache._replace(consumed=ctx.consumed), True
         with working_on(inputs[0].device):
-            return None, *ctx.bind(*inputs).backward(cache, filled(grads, ctx.like))
+            found = ctx.bind(*inputs).backward(cache, filled(grads, ctx.like))
+        return None, *found, *[None] * (len(inputs) - len(found))
 
 
 class SmallSoftmax:

@@ -49,6 +49,7 @@ class RowOutputs(NamedTuple):
     logp: Tensor
     entropy: Tensor | None = None
     extra_logp: Tensor | None = None
+    divergence: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "RowOutputs":
         rest = (None if x is None else function(x) for x in self[1:])
@@ -134,8 +135,8 @@ def _any_nonzero(first: Tensor, *rest: Tensor | None) -> Tensor:
     return flags
 
 
-def _log_total(stats: SoftmaxStats) -> Tensor:
-    # log1p keeps logp's relative accuracy as the target's probability nears 1.
+def log_total(stats: SoftmaxStats) -> Tensor:
+    """log(1 + S). With log1p, logp keeps its relative accuracy as the probability nears 1."""
     return torch.log1p(stats.odds_sum + torch.expm1(stats.target_exponent))
 
 
@@ -152,13 +153,14 @@ def _mean_exponent(stats: SoftmaxStats) -> Tensor:
 
 def outputs(stats: SoftmaxStats, entropy: bool) -> RowOutputs:
     """Each row's logp and, if asked for, its entropy."""
-    log_total = _log_total(stats)
-    logp = stats.target_exponent - log_total
-    return RowOutputs(logp, log_total - _mean_exponent(stats) if entropy else None)
+    total = log_total(stats)
+    return RowOutputs(
+        stats.target_exponent - total, total - _mean_exponent(stats) if entropy else None
+    )
 
 
 def normaliser(stats: SoftmaxStats, scales: Tensor) -> Tensor:
-    return torch.addcmul(_log_total(stats), stats.shift, scales)
+    return torch.addcmul(log_total(stats), stats.shift, scales)
 
 
 def row_factors(stats: SoftmaxStats, scales: Tensor, logp_grad: Tensor) -> Tensor:
@@ -189,5 +191,5 @@ def gradient_bound(stats: SoftmaxStats, scales: Tensor, grads: RowGrads) -> Tens
         bound = bound + grads.entries.values.abs().amax(1)
     if grads.entropy is None:
         return bound
-    entropy = _log_total(stats) - _mean_exponent(stats)
+    entropy = log_total(stats) - _mean_exponent(stats)
     return bound + scales * grads.entropy.abs() * (entropy + 1)

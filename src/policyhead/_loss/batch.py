@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from policyhead._head import gathered
+from policyhead._head.records import Teacher
 from policyhead._runtime import checks, collectives
 
 
@@ -34,6 +35,7 @@ class Batch:
         context_group: the ranks that each hold a part of every sequence.
         extras: more tensors for a custom objective: per sequence, or with the shape of `targets`
             as their leading axes.
+        teacher: for `objectives.distill` and `objectives.with_teacher`.
     """
 
     targets: Tensor
@@ -50,6 +52,7 @@ class Batch:
     group: collectives.Group = None
     context_group: "collectives.ProcessGroup | None" = None
     extras: Mapping[str, Tensor] | None = None
+    teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
         device = checks.integers("targets", self.targets).device
@@ -70,6 +73,8 @@ class Batch:
             raise TypeError(f"extras must map names to tensors, got {type(self.extras).__name__}")
         for name, value in per_sequence(self).items():
             _check_per_sequence(self, name, value)
+        if self.teacher is not None:
+            checks.instance("teacher", self.teacher, Teacher)
         collectives.check("group", self.group)
         collectives.check("context_group", self.context_group, local=False)
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from policyhead._head import execute
-from policyhead._head.api import logprobs_of
+from policyhead._head.api import logprobs_of, takes_two_calls
 from policyhead._head.plan import plan
-from policyhead._head.problem import as_head, check_args, prepare
+from policyhead._head.problem import as_head, check_args, prepare, with_teacher
 from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
 from policyhead._head.softmax import RowOutputs
 from policyhead._loss.batch import Batch
 from policyhead._loss.metrics import Metrics
-from policyhead._loss.objective import Objective, check_advantages
+from policyhead._loss.objective import Objective, check_advantages, check_teacher
 from policyhead._loss.tokens import (
     ChunkedLoss,
     Evaluation,
@@ -84,9 +84,16 @@ def _given(given: LogProbs, batch: Batch, objective: Objective) -> RowOutputs:
     """Checked, and in the shape of the targets."""
     device, shape = batch.targets.device, batch.targets.shape
     checks.shaped("logprobs", checks.floats("logprobs", given.logp, device), shape)
-    if given.entropy is not None:
-        name = "logprobs.entropy"
-        checks.shaped(name, checks.floats(name, given.entropy, device), shape)
+    for name, values in (("entropy", given.entropy), ("divergence", given.divergence)):
+        if values is not None:
+            checks.shaped(
+                f"logprobs.{name}", checks.floats(f"logprobs.{name}", values, device), shape
+            )
+    if objective._divergence is not None and given.divergence is None:
+        raise ValueError(
+            "this objective needs the divergence from a teacher, but logprobs has none; call "
+            "linear_policy_loss, or set LogProbs(divergence=linear_divergence(...))"
+        )
     if given.extra_logp is not None:
         name = "logprobs.extra_logp"
         extra = checks.floats(name, given.extra_logp, device)
@@ -106,7 +113,7 @@ def _given(given: LogProbs, batch: Batch, objective: Objective) -> RowOutputs:
                 f"this {what}, but logprobs has none; pass {option} to linear_logprobs or "
                 "token_logprobs"
             )
-    return RowOutputs(given.logp, given.entropy, given.extra_logp)
+    return RowOutputs(given.logp, given.entropy, given.extra_logp, given.divergence)
 
 
 @eager_unless_fullgraph
@@ -147,6 +154,8 @@ def linear_policy_loss(
 ) -> LossOutput:
     """`policy_loss(linear_logprobs(...), ...)`, up to rounding, in three matmuls.
 
+    With `Batch(teacher=...)` it also gives the objective the divergence, in one matmul more.
+
     For thousands of tokens and an objective of token or sequence scope, the gradients are formed
     here, a chunk at a time, and `backward` only scales them. So evaluate under `torch.no_grad()`.
 
@@ -166,7 +175,10 @@ def linear_policy_loss(
         hidden, as_head(head), batch.targets, batch.mask, temperature, entropy, batch.support,
         batch.extra_ids, compute,
     )  # fmt: skip
-    if torch.compiler.is_compiling():
+    check_teacher(objective, batch.teacher)
+    if batch.teacher is not None and objective._divergence is not None:
+        args = with_teacher(args, batch.teacher, objective._divergence)
+    if torch.compiler.is_compiling() or takes_two_calls(args):
         return policy_loss(logprobs_of(args), batch, objective)
     problem = prepare(args, device_checks(*checked_fields(batch)))  # the host sync
     tokens = TokenBatch(batch, objective, problem.live, problem.scales.dtype)

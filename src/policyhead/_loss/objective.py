@@ -9,6 +9,7 @@ from torch import Tensor
 
 from policyhead._loss.sequences import Sequences
 from policyhead._runtime import checks, collectives
+from policyhead._runtime.divergences import Divergence
 
 Scope = Literal["token", "sequence", "batch"]
 Reduction = Literal[
@@ -28,8 +29,8 @@ REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 class Tokens:
     """An objective's argument: the live tokens, flat, with each sequence's tokens together.
 
-    Tensors are `[n]`, and n may be 0. Only `logp`, `entropy`, `extra_logp` and `extras` carry
-    gradients.
+    Tensors are `[n]`, and n may be 0. Only `logp`, `entropy`, `extra_logp`, `divergence` and
+    `extras` carry gradients.
 
     Attributes:
         logp: under the policy being trained.
@@ -41,6 +42,7 @@ class Tokens:
         extra_logp: `[n, M]`, at the batch's `extra_ids` and 0 at -1; None without them.
         policy_weights: the batch's own (1 by default) times every correction and mask.
         extras: the batch's extras, `[n, ...]`.
+        divergence: from the teacher; None unless the objective is under `with_teacher`.
     """
 
     logp: Tensor
@@ -52,6 +54,7 @@ class Tokens:
     extra_logp: Tensor | None
     policy_weights: Tensor
     extras: Mapping[str, Tensor]
+    divergence: Tensor | None = None
     _sequences: Sequences | str = field(repr=False)  # or why there are none
     _group: collectives.Group = field(repr=False)
     _ones: Tensor | None = field(repr=False)  # policy_weights, while nothing has set them
@@ -124,6 +127,7 @@ class Objective:
     needs_entropy: bool = False
     needs_advantages: bool = True
     zero_at_ties: bool = False
+    _divergence: Divergence | None = field(default=None, repr=False)  # if it needs a teacher
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -139,6 +143,16 @@ def check_advantages(objective: Objective, advantages: object) -> None:
         raise TypeError(
             "advantages is None, but this objective needs them. For supervised training, use "
             "objectives.cross_entropy()"
+        )
+
+
+def check_teacher(objective: Objective, teacher: object) -> None:
+    if teacher is None and objective._divergence is not None:
+        raise TypeError("teacher is None, but this objective needs one")
+    if teacher is not None and objective._divergence is None:
+        raise ValueError(
+            "there is a teacher, but this objective would ignore it; use objectives.distill() or "
+            "objectives.with_teacher(...)"
         )
 
 

@@ -174,6 +174,7 @@ class TokenBatch:
             advantages=torch.zeros_like(logp) if advantages is None else advantages,
             entropy=outputs.entropy,
             extra_logp=outputs.extra_logp,
+            divergence=outputs.divergence,
             policy_weights=policy_weights,
             extras={key: values[rows] for key, values in inputs.extras.items()},
             _sequences=self._sequences_of(rows),

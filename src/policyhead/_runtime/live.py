@@ -12,6 +12,12 @@ from policyhead._runtime.operands import Partition
 IGNORE_INDEX = -100
 
 
+def live_mask(targets: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return targets.long() != IGNORE_INDEX
+    return checks.shaped("mask", checks.tensor("mask", mask, targets.device), targets.shape)
+
+
 class LiveIndex:
     """The live tokens of a batch, in the order in which they are worked on."""
 
@@ -69,10 +75,7 @@ class DeviceChecks:
 
     @classmethod
     def of(cls, targets: Tensor, mask: Tensor | None) -> "DeviceChecks":
-        if mask is None:
-            return cls(targets.long() != IGNORE_INDEX)
-        mask = checks.tensor("mask", mask, targets.device)
-        return cls(checks.shaped("mask", mask, targets.shape))
+        return cls(live_mask(targets, mask))
 
     def reject(self, wrong: Tensor, values: Tensor, rule: str) -> None:
         """Have `sync` raise if `wrong` is set at a live token."""

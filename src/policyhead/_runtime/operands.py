@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from policyhead._runtime.divergences import Divergence
+
 # A row whose odds sum to more than this (logp < -44) is shifted by its maximum instead of its
 # target. That leaves half of fp32's exponent range for the gradient that is divided by the sum.
 SAFE_SUM = 2.0**64
@@ -96,6 +98,27 @@ def put_in_rows(tile: Tensor, columns: Tensor, values: Tensor | float) -> None:
     nearest = columns.clamp(0, tile.shape[1] - 1)[:, None]
     entries = torch.where(nearest[:, 0] == columns, values, tile.gather(1, nearest)[:, 0])
     tile.scatter_(1, nearest, entries[:, None])
+
+
+class Distribution(NamedTuple):
+    """Stored logits, after any soft cap and before the scale, and what normalises them."""
+
+    logits: Tensor  # [n, V] with contiguous rows, in the dtype of sums
+    shift: Tensor
+    scales: Tensor
+    log_total: Tensor  # of the odds exp(x), the target's included
+
+    def logp(self, rows: slice | Tensor, columns: slice) -> Tensor:
+        x = (self.logits[rows, columns] - self.shift[rows, None]).mul_(self.scales[rows, None])
+        return x.sub_(self.log_total[rows, None])
+
+
+class Comparison(NamedTuple):
+    """Both matrices have the same shape and strides."""
+
+    student: Distribution
+    teacher: Distribution
+    divergence: Divergence
 
 
 class Partition(NamedTuple):

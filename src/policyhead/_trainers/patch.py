@@ -5,14 +5,14 @@ from typing import Any, Literal, TypeVar
 from policyhead._head.records import Compute, checked_compute
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
-from policyhead._trainers import trl_step
+from policyhead._trainers import trl_distillation, trl_step
 from policyhead.integrations import _layers, _layout, _model, _trl
 from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._sharing import Sharing
 
 T = TypeVar("T")
 
-_BY_CALL = ("SFTTrainer", "DPOTrainer", "KTOTrainer")
+_BY_CALL = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "DistillationTrainer")
 _HEAD_ONLY = ("AsyncGRPOTrainer",)  # which makes trees of its own
 _TRAINERS = _trl.BY_STEP + _BY_CALL + _HEAD_ONLY
 
@@ -72,6 +72,9 @@ def _patch_trainer(
         note = "gets the head alone: each rank holds only a slice of every sequence"
         _layout.warn_once(_layers.unwrapped(trainer.model), note, stacklevel=3)
         packing = False
+    if _trl.is_trainer(trainer, "DistillationTrainer"):  # it never calls its models' heads
+        trl_distillation.install(trainer, compute, packing or None)
+        return
     reasons = []
     for wrapped in _models(trainer):
         try:
@@ -104,9 +107,9 @@ def patch(
     """Make one TRL trainer's update faster, or give one Hugging Face causal model this head.
 
     A trainer keeps its config, its loss, its update and its logs. `GRPOTrainer` and `RLOOTrainer`
-    run each optimizer step as prefix trees, as `forward_backward` does. `SFTTrainer`, `DPOTrainer`
-    and `KTOTrainer` share prefixes and drop padding within each batch, and `AsyncGRPOTrainer` gets
-    the head. What cannot be served stays with TRL, and one warning says why.
+    run each optimizer step as prefix trees, as `forward_backward` does. `SFTTrainer`, `DPOTrainer`,
+    `KTOTrainer` and `DistillationTrainer` share prefixes and drop padding within each batch, and
+    `AsyncGRPOTrainer` gets the head. What cannot be served stays with TRL, and a warning says why.
 
     A model is called as before. With the keyword `policyhead=fn` it forms no logits and returns
     `fn(hidden, head)`: tensors, `LogProbs` or `LossOutput`s, alone or in tuples, lists and dicts.
@@ -122,8 +125,8 @@ def patch(
         Its argument.
 
     Raises:
-        ValueError: for a model whose logits a `Head` cannot describe, such as one with an adapter
-            or quantisation on its head.
+        ValueError: for a model whose logits a `Head` cannot describe, such as one with DoRA or
+            quantisation on its head.
     """
     checked_compute(compute)
     if not (packing is None or packing is False):
@@ -141,7 +144,9 @@ def patch(
 
 def unpatch(trainer_or_model: T) -> T:
     """Undo `patch`, if it was applied, and return the argument."""
-    if _trl.is_trainer(trainer_or_model, *_TRAINERS):
+    if _trl.is_trainer(trainer_or_model, "DistillationTrainer"):
+        trl_distillation.remove(trainer_or_model)
+    elif _trl.is_trainer(trainer_or_model, *_TRAINERS):
         trl_step.remove(trainer_or_model)
         for model in filter(None, map(_layers.unwrapped, _models(trainer_or_model))):
             _model.unpatch(model)

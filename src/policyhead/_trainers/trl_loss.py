@@ -316,5 +316,10 @@ class TrlLoss:
 
     def objective(self) -> Objective:
         _, needs_entropy, zero_at_ties = self._findings
-        promises = {"needs_entropy": needs_entropy, "zero_at_ties": zero_at_ties}
-        return Objective(self, reduction="sum", scope="sequence", **promises)
+        return Objective(
+            self,
+            reduction="sum",
+            scope="sequence",
+            needs_entropy=needs_entropy,
+            zero_at_ties=zero_at_ties,
+        )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Compute, LogProbs
-from policyhead._loss.objective import Objective
+from policyhead._loss.objective import Objective, check_teacher
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.torch_modes import eager
@@ -29,6 +29,7 @@ def forward_backward(
     backward: Callable[[Tensor], object] | None = None,
     packing: Packing | None = None,
     compute: Compute | None = None,
+    teacher: nn.Module | None = None,
 ) -> StepOutput:
     """Add one optimizer step's gradient to the model's parameters. Then call `optimizer.step()`.
 
@@ -50,6 +51,8 @@ def forward_backward(
             `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`.
         packing: the size of a pass, sharing, and what becomes of ties.
         compute: backend and memory settings.
+        teacher: for `objectives.distill` and `objectives.with_teacher`: a second model with the
+            same vocabulary, bare or wrapped, in eval mode. It runs the same trees, with no graph.
 
     Raises:
         ValueError: for a bad rollout, which it names, before any gradient is touched.
@@ -60,6 +63,7 @@ def forward_backward(
     """
     checks.instance("objective", objective, Objective)
     checks.flag("entropy", entropy)
+    check_teacher(objective, teacher)
     if not torch.is_grad_enabled():
         raise RuntimeError(
             "forward_backward cannot run under no_grad or inference_mode. For log-probabilities "
@@ -67,7 +71,8 @@ def forward_backward(
         )
     passes = Passes(
         model, rollouts, temperature=temperature, entropy=entropy or objective.needs_entropy,
-        group=group, packing=packing, compute=compute,
+        group=group, packing=packing, compute=compute, teacher=teacher,
+        divergence=objective._divergence,
     )  # fmt: skip
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._head.api import linear_logprobs, token_logprobs
-from policyhead._head.records import Compute, Head, LogProbs, checked_compute
+from policyhead._head.api import logprobs_of
+from policyhead._head.problem import check_args, with_teacher
+from policyhead._head.records import Compute, Head, LogProbs, Teacher, checked_compute
 from policyhead._packing import packs, plan
 from policyhead._packing.packs import Entry, Pack, Trie
 from policyhead._packing.plan import Packing, Pass
 from policyhead._runtime import checks, collectives
+from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import without_autocast
 from policyhead._update import table as tables
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.table import ID_LISTS
+from policyhead._update.teacher import TeacherModel
 from policyhead.integrations import _accumulation, _layers, _layout, _model
 from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._packed import Runner
@@ -45,11 +48,11 @@ class Ran(NamedTuple):
     router_sums: Tensor | None
 
 
-def _causal_model(wrapper: object) -> Any:
+def _causal_model(wrapper: object, name: str = "model") -> Any:
     model = _layers.unwrapped(wrapper)
     if model is None:
         raise TypeError(
-            f"model must be a Hugging Face causal model, got {type(wrapper).__name__}. With any "
+            f"{name} must be a Hugging Face causal model, got {type(wrapper).__name__}. With any "
             "other model, call linear_logprobs or linear_policy_loss on its hidden states"
         )
     try:
@@ -73,6 +76,8 @@ class Passes:
         packing: Packing | None,
         compute: Compute | None,
         fp32_head: bool = False,
+        teacher: Any = None,
+        divergence: Divergence | None = None,
     ) -> None:
         model = _causal_model(wrapper)
         checks.instance("rollouts", rollouts, Rollouts)
@@ -93,20 +98,38 @@ class Passes:
         )
 
         self._near = next(model.parameters()).device  # where the ranks exchange
-        self.require_equal(packing=self.packing, temperature=self.temperature, entropy=entropy)
+        self.require_equal(
+            packing=self.packing,
+            temperature=self.temperature,
+            entropy=entropy,
+            divergence=divergence,
+        )
 
         self.table = table = tables.gathered(rollouts._table, self.group, self._near)
         first = sum(table.rank_sizes[: self.rank])
         self.own = slice(first, first + len(rollouts))
-        self.layout = layout = _layout.layout_of(wrapper, model, self.group)
-        self.positions = _layout.Positions.of(model)
-        inputs = _layers.token_embedding(model).num_embeddings
-        table.check_against(inputs, layout.outputs, self.positions.table)
-        self.runner = Runner(wrapper, model, self.compute, layout.transform, layout.recurrent)
-        self._regimes = [self.positions.regime(length) for length in table.lengths.tolist()]
+        self.runner, layout = self._serve(wrapper, model)
+        self._models = [(self.runner, _layout.Positions.of(model))]
+        self._teacher: TeacherModel | None = None
+        self.taught: Teacher | None = None  # for the pass that is running
+        self._divergence = divergence
+        if teacher is not None:
+            _accumulation.check_group(teacher, self.group)
+            runner, theirs = self._serve(teacher, _causal_model(teacher, "teacher"))
+            self._teacher = TeacherModel(runner, theirs, layout)
+            self._models.append((runner, _layout.Positions.of(runner.model)))
+            layout = _layout.for_both(layout, theirs)
+        self.layout = layout
+        for runner, positions in self._models:
+            inputs = _layers.token_embedding(runner.model).num_embeddings
+            table.check_against(inputs, layout.outputs, positions.table)
+        lengths = table.lengths.tolist()
+        self._regimes = list(zip(*(map(x.regime, lengths) for _, x in self._models), strict=True))
 
         self._dropped: Tensor | None = None
         shapes = {"logp": (), "entropy": ()} if entropy else {"logp": ()}
+        if teacher is not None:
+            shapes["divergence"] = ()
         if "extra_ids" in table.columns:
             shapes["extra_logp"] = table.columns["extra_ids"].shape[1:]  # type: ignore[assignment]
         dtype, rows = checks.accum_dtype(layout.dtype), len(table.targets)
@@ -114,6 +137,10 @@ class Passes:
             name: torch.zeros(rows, *shape, dtype=dtype, device=layout.device)
             for name, shape in shapes.items()
         }
+
+    def _serve(self, wrapper: Any, model: Any) -> tuple[Runner, _layout.Layout]:
+        layout = _layout.layout_of(wrapper, model, self.group)
+        return Runner(wrapper, model, self.compute, layout.transform, layout.recurrent), layout
 
     def require_equal(self, **settings: object) -> None:
         """Or the ranks would make different plans, and run some rollouts twice and others never."""
@@ -135,7 +162,7 @@ class Passes:
         if every_token:
             return packs.entries_of(table.ids, starts, table.lengths.tolist(), [0] * len(table))
         # Some rollouts get other results if even their last token is left off.
-        whole = (packs.integers(self._regimes) > 0) | (self.layout.kind == "alone")
+        whole = (packs.integers(map(any, self._regimes)) > 0) | (self.layout.kind == "alone")
         lengths = torch.where(whole, table.lengths, table.prompt_lengths + last)
         entries = packs.entries_of(
             table.ids, starts, lengths.tolist(), (table.prompt_lengths - 1).tolist()
@@ -143,7 +170,7 @@ class Passes:
         return list(itertools.compress(entries, (last >= 0).tolist()))
 
     def schedule(self, entries: Sequence[Entry]) -> Schedule:
-        layout, by_regime = self.layout, dict[int, list[Entry]]()
+        layout, by_regime = self.layout, dict[tuple[int, ...], list[Entry]]()
         for entry in entries:
             by_regime.setdefault(self._regimes[entry.owner], []).append(entry)
         tries = [Trie.of(x, self.packing.share and layout.share) for x in by_regime.values()]
@@ -184,11 +211,13 @@ class Passes:
     @contextlib.contextmanager
     def running(self, one: Pass | None, fn: Fn, routers: bool = False) -> Iterator[Ran]:
         """Make a forward pass. Its backward belongs inside the block."""
-        if self.positions.per_length and any(self._regimes):
-            with torch.no_grad():  # a short call resets the frequencies that the last one left
-                self.runner.run(self._empty_pack(), lambda states, _: LogProbs(states))
+        for runner, positions in self._models:
+            if positions.per_length and any(map(any, self._regimes)):
+                with torch.no_grad():  # a short call resets the frequencies that the last one left
+                    runner.run(self._empty_pack(), lambda states, _: LogProbs(states))
         pack = self._empty_pack() if one is None else one.pack()
         rows, places = self._live_tokens(pack)
+        self.taught = None if self._teacher is None else self._teacher.run(pack, places)
 
         def on_live_tokens(states: Tensor, head: Head | None) -> Any:
             states = packs.take_rows(states, places, self.compute.backend)
@@ -216,15 +245,14 @@ class Passes:
 
     def logprobs(self, states: Tensor, head: Head | None, rows: Tensor) -> LogProbs:
         lists = {name: x for name, x in self.table.columns.items() if name in ID_LISTS}
-        options = self.on_device(lists | {"targets": self.table.targets}, rows)
-        options |= {
-            "temperature": self.temperature,
-            "entropy": self.entropy,
-            "compute": self.compute,
-        }
-        if head is None:
-            return token_logprobs(states, **options)
-        return linear_logprobs(states, head, **options)
+        ids = self.on_device(lists | {"targets": self.table.targets}, rows)
+        args = check_args(
+            states, head, ids["targets"], None, self.temperature, self.entropy, ids.get("support"),
+            ids.get("extra_ids"), self.compute,
+        )  # fmt: skip
+        if self.taught is not None and self._divergence is not None:
+            args = with_teacher(args, self.taught, self._divergence)
+        return logprobs_of(args)
 
     @torch.no_grad()
     def score(self) -> list[LogProbs]:

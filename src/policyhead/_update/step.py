@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from policyhead._head.records import Head, LogProbs
+from policyhead._head.records import Head, LogProbs, Teacher
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import LossOutput, linear_policy_loss, policy_loss
 from policyhead._loss.metrics import Metrics
@@ -111,7 +111,8 @@ class Step:
         passes.require_equal(objective=declared, max_length=max_length)
         weights = _weights(table, objective.reduction, max_length)
         # With no rollout at all there are no fields, which the objective might look for.
-        self.passes, self.objective = passes, objective if len(table) else cross_entropy()
+        idle = replace(cross_entropy(), _divergence=objective._divergence)
+        self.passes, self.objective = passes, objective if len(table) else idle
         check_advantages(self.objective, table.columns.get("advantages"))
         self._columns = {name: x for name, x in table.columns.items() if name != "mask"}
         self._columns |= {"targets": table.targets, "weights": weights}
@@ -159,16 +160,17 @@ class Step:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _batch(self, rows: Tensor | slice) -> Batch:
+    def _batch(self, rows: Tensor | slice, teacher: Teacher | None = None) -> Batch:
         passes = self.passes
         columns = passes.on_device(self._columns | {"mask": passes.table.live}, rows)
         if self.objective.scope != "token":
             numbers = passes.table.owners[rows].unique_consecutive(return_inverse=True)[1]
             columns["seq_ids"] = upload(numbers, passes.layout.device)
-        return Batch(**columns, extras=passes.on_device(passes.table.extras, rows), group="local")
+        extras = passes.on_device(passes.table.extras, rows)
+        return Batch(**columns, extras=extras, group="local", teacher=teacher)
 
     def _loss_of(self, states: Tensor, head: Head | None, rows: Tensor) -> LossOutput:
-        passes, batch = self.passes, self._batch(rows)
+        passes, batch = self.passes, self._batch(rows, self.passes.taught)
         if head is None:
             return policy_loss(passes.logprobs(states, None, rows), batch, self.objective)
         return linear_policy_loss(

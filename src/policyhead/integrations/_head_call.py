@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from policyhead._head.records import Compute, Head
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager
-from policyhead.integrations import _finish, _hook_bridge, _layers, _outputs
+from policyhead.integrations import _adapters, _finish, _hook_bridge, _layers, _outputs
 from policyhead.integrations._finish import LogitTransform, UnsupportedModel
 
 Fn = Callable[[Tensor, Head], Any]
@@ -66,7 +66,8 @@ class HeadInterceptor:
         return stand_in if mesh is None else DTensor.from_local(stand_in, mesh, everywhere)
 
     def _head(self, layer: nn.Linear) -> Head:
-        weight: Any = layer.weight
+        weight: Any
+        weight, adapter = _adapters.operands_of(layer)
         if len(weight) != layer.out_features:
             raise UnsupportedModel(
                 f"its head's weight has {len(weight)} of {layer.out_features} rows inside the "
@@ -83,11 +84,12 @@ class HeadInterceptor:
         scale, softcap, vocab = self.transform
         return Head(
             weight,
-            bias=layer.bias,
+            bias=_adapters.base_of(layer).bias,
             logit_scale=scale,
             softcap=softcap,
             vocab_size=vocab if vocab < layer.out_features else None,
             group=group,
+            adapter=adapter,
             _compute=self.compute,
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from policyhead._runtime import checks
+from policyhead.integrations import _adapters
 from policyhead.integrations._finish import UnsupportedModel
 
 # A wrapper's module, its class, and the attribute that holds what it wraps.
@@ -88,13 +89,22 @@ def forward_slot(layer: nn.Module) -> str:
 
 
 def linear_layers(head: nn.Module) -> list[nn.Linear]:
-    """The layers of which the head runs exactly one: itself, or PEFT's copies of it."""
+    """The layers of which the head runs exactly one: itself, or PEFT's copies of it.
+
+    One may be an adapter that `_adapters.py` can describe, around a linear layer.
+    """
     layers: list[Any] = [head]
     if is_a(head, "peft.utils.other", "ModulesToSaveWrapper"):
         copies: Any = head.modules_to_save
         layers = [head.original_module, *copies.values()]
+    elif is_a(head, "peft.utils.other", "TrainableTokensWrapper"):
+        layers = [head.token_adapter]
     for layer in layers:
-        _check_plain(layer)
+        base = _adapters.base_of(layer)
+        _check_plain(base)
+        if base is not layer:
+            _check_forward(layer)
+            _adapters.check(layer)
     return layers
 
 
@@ -115,18 +125,7 @@ def _is_linear(forward: object) -> bool:
     return by_trl or getattr(forward, "__func__", None) is nn.Linear.forward
 
 
-def _check_plain(layer: nn.Module) -> None:
-    kind = f"{type(layer).__module__}.{type(layer).__name__}"
-    if kind.startswith("peft."):
-        raise UnsupportedModel(
-            f"its head carries an adapter ({kind}), which the head's weight does not show. Take "
-            "the head out of target_modules; to train it, list it in modules_to_save"
-        )
-    if type(layer).forward is not nn.Linear.forward:
-        raise UnsupportedModel(
-            f"its head is a {kind}, not a plain torch.nn.Linear. If it is quantised, leave the "
-            "head out of the quantisation"
-        )
+def _check_forward(layer: nn.Module) -> None:
     own = vars(layer).get(forward_slot(layer))
     if getattr(own, "is_head_call", False):
         raise RuntimeError(BUSY)
@@ -134,6 +133,21 @@ def _check_plain(layer: nn.Module) -> None:
         raise UnsupportedModel(
             f"its head's forward was replaced by {own!r}; remove the replacement"
         )
+
+
+def _check_plain(layer: nn.Module) -> None:
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if kind.startswith("peft."):
+        raise UnsupportedModel(
+            f"its head carries an adapter ({kind}) other than LoRA or trainable tokens. "
+            f"{_adapters.REMEDY}"
+        )
+    if type(layer).forward is not nn.Linear.forward:
+        raise UnsupportedModel(
+            f"its head is a {kind}, not a plain torch.nn.Linear. If it is quantised, leave the "
+            "head out of the quantisation"
+        )
+    _check_forward(layer)
     # Not `layer.weight`, which makes ZeRO-3 gather it.
     for weight in dict.values(layer._parameters):
         plain = type(weight) in (Tensor, nn.Parameter) or checks.is_dtensor(weight)

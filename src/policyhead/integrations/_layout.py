@@ -240,6 +240,18 @@ def layout_of(wrapper: Any, model: Any, group: "collectives.ProcessGroup | None"
     return layout
 
 
+def for_both(student: Layout, teacher: Layout) -> Layout:
+    """The student's layout, held back to what its teacher can run too."""
+    both = dataclasses.replace(
+        student,
+        share=student.share and teacher.share,
+        own_attention_is_fast=student.own_attention_is_fast and teacher.own_attention_is_fast,
+    )
+    if _KINDS.index(teacher.kind) <= _KINDS.index(student.kind):
+        return both
+    return dataclasses.replace(both, kind=teacher.kind, reason=f"for its teacher, {teacher.reason}")
+
+
 def layout_of_backbone(call: Any, model: Any) -> Layout:
     """For use inside the model's own forward, where `call` runs its backbone."""
     backbone, adapters = model.base_model, adapters_of(model)

@@ -25,7 +25,7 @@ Report = Callable[[int, int], None]
 _READ = ("input_ids", "attention_mask", "position_ids")
 # What a packed call says again of its positions, for FlashAttention and for recurrent layers.
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-_HARMLESS = ("return_dict", "output_router_logits")
+_HARMLESS = ("return_dict", "output_router_logits", "logits_to_keep")  # a backbone ignores the last
 
 
 class Unshareable(ValueError):

@@ -6,12 +6,14 @@ chunks of logits.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._head.api import linear_logprobs
+from policyhead._head.problem import adapted
 from policyhead._head.records import Head, LogProbs
 from policyhead._runtime.live import IGNORE_INDEX
 
@@ -63,6 +65,9 @@ def statistics(
 ) -> dict[str, Tensor]:
     """In the shape of `targets`, and 0 where those are -100."""
     found = {}
+    if head.adapter is not None and names:  # two of these read the weight themselves
+        hidden, up = adapted(hidden, head.weight, head.adapter, targets != IGNORE_INDEX)
+        head = replace(head, weight=torch.cat([head.weight, up.to(head.weight)], 1), adapter=None)
     if "is_top1" in names:
         found["is_top1"] = _is_top1(hidden, head, targets, scores)
     if "mean_logits" in names:

@@ -7,6 +7,7 @@ from policyhead.objectives._corrections import (
     with_top_entropy,
 )
 from policyhead.objectives._covariance import clip_cov, kl_cov
+from policyhead.objectives._distill import distill, distill_top_k, with_teacher
 from policyhead.objectives._penalties import with_entropy, with_kl
 from policyhead.objectives._reinforce import (
     cispo,
@@ -25,6 +26,8 @@ __all__ = [
     "clip_cov",
     "cross_entropy",
     "dapo",
+    "distill",
+    "distill_top_k",
     "dppo",
     "dr_grpo",
     "dro",
@@ -42,5 +45,6 @@ __all__ = [
     "with_kl",
     "with_off_policy_mask",
     "with_sampler_correction",
+    "with_teacher",
     "with_top_entropy",
 ]

@@ -49,6 +49,7 @@ def modified(
         needs_entropy=objective.needs_entropy or needs_entropy,
         needs_advantages=objective.needs_advantages or needs_advantages,
         zero_at_ties=objective.zero_at_ties and not penalises,
+        _divergence=objective._divergence,
     )
 
 
@@ -65,3 +66,9 @@ def token_count(values: Tensor) -> Tensor:
 
 def reporting(terms: Terms, **metrics: Tensor) -> Terms:
     return replace(terms, metrics={**(terms.metrics or {}), **metrics})
+
+
+def with_penalty(terms: Terms, penalty: Tensor | None, **metrics: Tensor) -> Terms:
+    if terms.penalty is not None:
+        penalty = terms.penalty if penalty is None else terms.penalty + penalty
+    return reporting(replace(terms, penalty=penalty), **metrics)

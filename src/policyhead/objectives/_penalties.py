@@ -1,14 +1,14 @@
 """Modifiers that add to the penalty, which corrections and masks never scale."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
 from policyhead._runtime import checks
-from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified, reporting
+from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified, with_penalty
 from policyhead.objectives._ratios import largest_exponent, log_ratio, safe_exp
 
 
@@ -24,12 +24,6 @@ ESTIMATORS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "k3": _k3,
     "abs": Tensor.abs,
 }
-
-
-def _added(terms: Terms, penalty: Tensor | None, **metrics: Tensor) -> Terms:
-    if terms.penalty is not None:
-        penalty = terms.penalty if penalty is None else terms.penalty + penalty
-    return reporting(replace(terms, penalty=penalty), **metrics)
 
 
 def _clamped(x: Tensor, bound: float | None) -> Tensor:
@@ -58,7 +52,7 @@ class _WithKL(Modifier):
         if self.estimator.endswith("+"):
             carrier = ESTIMATORS["k2"](gap)
             kl = kl.detach() + (carrier - carrier.detach())
-        return _added(terms, self.coef * kl if self.coef else None, kl=kl)
+        return with_penalty(terms, self.coef * kl if self.coef else None, kl=kl)
 
 
 def with_kl(
@@ -108,7 +102,7 @@ class _WithEntropy(Modifier):
 
     def __call__(self, tokens: Tokens) -> Terms:
         bonus = -self.coef * entropy_of(tokens) if self.coef else None
-        return _added(terms_of(self.inner, tokens), bonus)
+        return with_penalty(terms_of(self.inner, tokens), bonus)
 
 
 def with_entropy(objective: Objective, coef: float) -> Objective:

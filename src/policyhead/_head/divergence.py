@@ -1,0 +1,128 @@
+"""The exact divergence from a teacher over the whole vocabulary, and a head's most likely ids.
+
+These need a row's logits side by side, so here a chunk of them is stored, in fp32. Two bf16
+matrices would cancel as the student nears its teacher. A chunk takes four matmuls: the logits of
+both models, d hidden and d weight. The gradients of logp and the entropy ride in the same four.
+
+Derivation. Let p be the student, q the teacher, and m = beta * q + (1 - beta) * p. For two
+distributions a and b,
+
+    KL(a || b) = sum of a * log(a / b) - a + b
+
+since the added terms sum to 0. In this form no term is negative, so nothing cancels in the sum,
+and an error in a normaliser enters only squared. Each divergence's gradient for the student's final
+logits is `u - p * sum(u)`, with
+
+    reverse_kl   KL(p || q)                                     u = p * log(p / q)
+    forward_kl   KL(q || p)                                     u = p - q
+    jsd          beta KL(q || m) + (1 - beta) KL(p || m)        u = (1 - beta) * p * log(p / m)
+
+The code multiplies p by the row's *centre*, `sum(u) / sum(p)`. On paper `sum(p)` is 1, and for the
+forward KL `sum(u)` is 0. As computed they hold the rounding of the normalisers, which then cancels.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from policyhead._backends.matmul import multiply, padded_empty, size, spans
+from policyhead._backends.torch import transform_logits
+from policyhead._head import backward, softmax
+from policyhead._head.backward import Grads, LogitGrad, NonzeroRows
+from policyhead._head.plan import Schedule
+from policyhead._head.problem import HeadProblem, Operands
+from policyhead._head.scorer import ForwardCache, Gradients
+from policyhead._head.softmax import RowGrads, RowOutputs
+from policyhead._runtime.operands import Comparison, Distribution, LogitRows, SoftmaxStats
+
+
+class StoredLogits:
+    """A buffer for one model's logits, a chunk of rows at a time."""
+
+    def __init__(self, operands: Operands, height: int) -> None:
+        self.operands, dtype = operands, operands.problem.scales.dtype
+        self.buffer = padded_empty(height, operands.shape.vocab, dtype, operands.device)
+        self.places = torch.arange(height, device=operands.device)
+
+    def compute(self, rows: slice) -> tuple[Distribution, SoftmaxStats]:
+        operands, vocab, backend = self.operands, self.operands.vocab, self.operands.backend
+        (hidden, targets, scales), logits = operands.tokens(rows), self.buffer[: size(rows)]
+        multiply(hidden, vocab.weight.T, logits, backend.spare_bytes)
+        if vocab.bias is not None or vocab.cap is not None or vocab.rounded:
+            for part in spans(len(logits), max(1, backend.spare_bytes // logits[0].nbytes)):
+                transform_logits(logits[part], vocab.bias, vocab, derivative=False)
+        given = LogitRows(logits, self.places[: len(logits)], targets, scales)
+        stats = backend.logit_stats(given, operands.problem.entropy)
+        return Distribution(logits, stats.shift, scales, softmax.log_total(stats)), stats
+
+
+class _Pair:
+    """The student and its teacher, on one chunk after another."""
+
+    def __init__(self, operands: Operands, height: int) -> None:
+        assert operands.teacher is not None
+        self.operands, self.problem = operands, operands.problem
+        self.student, self.teacher = (StoredLogits(x, height) for x in (operands, operands.teacher))
+
+    def forward(self, rows: slice) -> RowOutputs:
+        assert self.problem.divergence is not None
+        student, self.stats = self.student.compute(rows)
+        self.compared = Comparison(student, self.teacher.compute(rows)[0], self.problem.divergence)
+        values, self.centres = self.operands.backend.divergence(self.compared)
+        return softmax.outputs(self.stats, self.problem.entropy)._replace(divergence=values)
+
+    def logit_grad(self, rows: slice, grads: RowOutputs, out: Tensor) -> LogitGrad:
+        """For the rows of the last `forward`."""
+        problem, scales = self.problem, self.compared.student.scales
+        coefs = softmax.logit_grad_coefs(self.stats, scales, RowGrads(grads.logp, grads.entropy))
+        weights = scales * (0 if grads.divergence is None else grads.divergence)
+        self.operands.backend.divergence_grads(
+            self.compared, problem.targets[rows], coefs, weights, self.centres, problem.cap, out
+        )
+        return LogitGrad(out, None, rows)
+
+
+def single_pass(
+    operands: Operands, schedule: Schedule, differentiate: Callable[[slice, RowOutputs], RowOutputs]
+) -> Grads:
+    """`execute.single_pass` with a teacher."""
+    shape, pair = operands.shape, _Pair(operands, schedule.height)
+    buffer = padded_empty(schedule.height, shape.vocab, shape.odds_dtype, operands.device)
+    grads = backward.new_grads(operands, operands.problem.scales.dtype)
+    for rows in schedule.chunks:
+        row_grads = differentiate(rows, pair.forward(rows))
+        nonzero = NonzeroRows(operands, row_grads, rows)
+        grad = pair.logit_grad(rows, row_grads, buffer[: size(rows)])
+        backward.accumulate(
+            operands, grad, nonzero, grads, overlap_columns=schedule.overlap_columns
+        )
+    return grads
+
+
+class TeacherScorer:
+    """For a loss that is not known until the backward, which forms both models' logits again."""
+
+    def __init__(self, problem: HeadProblem, schedule: Schedule, *inputs: Tensor) -> None:
+        self.operands, self.schedule = Operands(problem, *inputs), schedule
+
+    def forward(self) -> tuple[RowOutputs, ForwardCache]:
+        pair = _Pair(self.operands, self.schedule.height)
+        return RowOutputs.joined([pair.forward(x) for x in self.schedule.chunks]), ForwardCache()
+
+    def backward(self, cache: ForwardCache, grads: RowOutputs) -> Gradients:
+        return single_pass(
+            self.operands, self.schedule, lambda rows, _: grads.map(lambda x: x[rows])
+        )
+
+
+def top_k(operands: Operands, schedule: Schedule, k: int) -> tuple[Tensor, Tensor]:
+    """Each live row's `k` most likely ids and their log-probabilities. A banned id becomes -1."""
+    n, stored = len(operands.problem.live), StoredLogits(operands, schedule.height)
+    logp = operands.accumulators(n, k)
+    ids = torch.empty_like(logp, dtype=torch.int64)
+    for rows in schedule.chunks:
+        distribution, _ = stored.compute(rows)
+        logits, ids[rows] = distribution.logits.topk(k)
+        logp[rows] = distribution._replace(logits=logits).logp(slice(None), slice(None))
+    return ids.masked_fill_(logp == -torch.inf, -1), logp

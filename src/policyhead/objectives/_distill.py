@@ -1,0 +1,126 @@
+"""Objectives that move the policy toward a teacher."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._runtime import checks
+from policyhead._runtime.divergences import Divergence
+from policyhead.objectives._modified import Modifier, inner_of, modified, with_penalty
+
+Kind = Literal["reverse_kl", "forward_kl", "jsd"]
+
+
+def _divergence_of(tokens: Tokens) -> Tensor:
+    if tokens.divergence is None:
+        raise ValueError("this objective needs a teacher; build it with distill or with_teacher")
+    return tokens.divergence
+
+
+def _distilled(tokens: Tokens) -> Terms:
+    divergence = _divergence_of(tokens)
+    return Terms(divergence, metrics={"divergence": divergence})
+
+
+def distill(*, kind: Kind = "reverse_kl", beta: float = 0.5) -> Objective:
+    """The exact divergence from a teacher over the whole vocabulary, as a mean over tokens.
+
+    It needs `Batch(teacher=...)` or `forward_backward(teacher=...)`, and no advantages. The
+    divergence is the policy term, so corrections and masks scale it. It is reported as
+    `divergence`.
+
+    Paper: https://arxiv.org/abs/2306.13649
+
+    Args:
+        kind: with student p and teacher q: `"reverse_kl"`, KL(p || q); `"forward_kl"`,
+            KL(q || p); or `"jsd"`, `beta * KL(q || m) + (1 - beta) * KL(p || m)`.
+        beta: for `"jsd"`, the teacher's share of the mixture m. It lies between 0 and 1.
+    """
+    return Objective(
+        _distilled,
+        reduction="token_mean",
+        scope="token",
+        needs_advantages=False,
+        _divergence=Divergence(kind, beta),
+    )
+
+
+@dataclass(frozen=True)
+class _WithTeacher(Modifier):
+    coef: float
+
+    def __call__(self, tokens: Tokens) -> Terms:
+        divergence = _divergence_of(tokens)
+        penalty = self.coef * divergence if self.coef else None
+        return with_penalty(terms_of(self.inner, tokens), penalty, divergence=divergence)
+
+
+def with_teacher(
+    objective: Objective, coef: float, *, kind: Kind = "reverse_kl", beta: float = 0.5
+) -> Objective:
+    """Add `coef` times the exact divergence from a teacher, and report it as `divergence`.
+
+    With the reference model as the teacher, this is the KL that `with_kl` only estimates.
+
+    Args:
+        objective: what to add it to. Its function may read `Tokens.divergence` too.
+        coef: at 0 the divergence is only reported.
+        kind: as for `distill`.
+        beta: as for `distill`.
+    """
+    inner = inner_of(objective, _WithTeacher, "with_teacher")
+    if objective._divergence is not None:
+        raise ValueError("this objective has a teacher already, and a call can have only one")
+    fn = _WithTeacher(inner, checks.number("coef", coef, at_least=0))
+    return replace(
+        modified(objective, fn, penalises=bool(coef)), _divergence=Divergence(kind, beta)
+    )
+
+
+@dataclass(frozen=True)
+class _TopK:
+    divergence: Divergence
+
+    def __call__(self, tokens: Tokens) -> Terms:
+        student, teacher = tokens.extra_logp, tokens.extras.get("teacher_top_logp")
+        if student is None or teacher is None or teacher.shape != student.shape:
+            raise ValueError(
+                "distill_top_k needs the teacher's most likely ids as extra_ids, and its "
+                "log-probabilities of those, in the same shape, as extras['teacher_top_logp']"
+            )
+        # The mass that is left over is a difference from 1, so it needs all the digits there are.
+        dtype = checks.float64_if_supported(student.device)
+        absent = ~(teacher > -torch.inf)  # or NaN
+        listed = (x.to(dtype).masked_fill(absent, -torch.inf) for x in (student, teacher.detach()))
+        log_p, log_q = map(_with_the_rest, listed)
+        value = self.divergence.differentiable(log_p, log_q).to(student.dtype)
+        return Terms(value, metrics={"divergence": value, "teacher_mass": 1 - log_q[:, -1].exp()})
+
+
+def _with_the_rest(logp: Tensor) -> Tensor:
+    """One more column, for all other ids together.
+
+    fp32 log-probabilities cannot tell a mass under about 1e-7 from none, so that is the least.
+    """
+    rest = (1 - logp.exp().sum(1, keepdim=True)).clamp(min=torch.finfo(torch.float32).eps)
+    return torch.cat([logp, rest.log()], 1)
+
+
+def distill_top_k(*, kind: Kind = "reverse_kl", beta: float = 0.5) -> Objective:
+    """`distill` for a teacher that is served elsewhere, from its K most likely ids at each token.
+
+    All other ids count as one outcome, so this is a lower bound on the exact divergence, and meets
+    it when the ids hold all the mass. Pass them as `extra_ids`, each once, and the teacher's
+    log-probabilities as `extras["teacher_top_logp"]`; `linear_top_k` gives both. Where there are
+    fewer than K, pad the ids with -1 and the values with -inf or NaN. The teacher's mass on the ids
+    is reported as `teacher_mass`.
+
+    Args:
+        kind: as for `distill`.
+        beta: as for `distill`.
+    """
+    fn = _TopK(Divergence(kind, beta))
+    return Objective(fn, reduction="token_mean", scope="token", needs_advantages=False)

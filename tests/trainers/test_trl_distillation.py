@@ -1,0 +1,51 @@
+"""A patched `DistillationTrainer` makes the stock one's update, and logs the same."""
+
+from unittest import mock
+
+import pytest
+
+import policyhead as ph
+from tests.support import models, trl_runs
+from tests.support.marks import cases
+from tests.support.trl_runs import SAVED, fresh_accelerate  # noqa: F401
+
+pytest.importorskip("datasets")
+theirs = pytest.importorskip("trl.trainer.distillation_trainer")
+
+
+def build(folder, **options):
+    return trl_runs.trainer(folder, kind="Distillation", gradient_accumulation_steps=2, **options)
+
+
+@cases(
+    "options, packing",
+    {
+        "reverse KL": ({"beta": 1.0, "family": "phi"}, None),
+        "forward KL, LoRA": ({"beta": 0.0, "lora": True}, None),
+        "JSD, checkpointing": (
+            {"beta": 0.3, "family": "cohere", "gradient_checkpointing": True},
+            None,
+        ),
+        "the head alone": ({"beta": 1.0}, False),
+    },
+)
+def test_the_update_is_the_stock_one(tmp_path, options, packing):
+    stock = build(tmp_path, **options)
+    expected = trl_runs.update(stock)
+    ours = ph.patch(build(tmp_path, **options), packing=packing)
+    failure = AssertionError("TRL's own divergence ran")
+    with mock.patch.object(theirs, "_chunked_divergence_loss", side_effect=failure):
+        models.assert_same(trl_runs.update(ours), expected, 1e-4)
+        trl_runs.assert_same_logs(ours, stock)
+        saved = ours.state.log_history[0].get(SAVED)
+        assert saved is None if packing is False else saved > 0.2
+        with pytest.raises(AssertionError, match="TRL's own"):
+            ph.unpatch(ours).train()
+
+
+def test_a_trl_that_has_changed_is_left_alone_with_a_warning(tmp_path, monkeypatch):
+    trainer = build(tmp_path)
+    monkeypatch.setattr(theirs, "_chunked_divergence_loss", lambda top_k, **_: None)
+    with pytest.warns(UserWarning, match="differs from 1.20's in .*top_k"):
+        ph.patch(trainer)
+    assert "_compute_loss" not in vars(trainer)
