@@ -85,6 +85,13 @@ def test_the_default_workspace_fits_the_device(width):
     assert workspace(80) == workspace(141) >= 4 * GIB
 
 
+@pytest.mark.parametrize(("width", "measured_gib"), [(2048, 1.5), (4096, 2.75)])
+def test_inside_another_trainer_the_workspace_is_no_larger_than_its_own_heads(width, measured_gib):
+    """With those workspaces, the benchmarks put the head's peak just under TRL's."""
+    lean = plan.Budget.of(budget(width).shape, plan.GPU, None, prunes=False, lean=True)
+    assert 0.9 * measured_gib * GIB < lean.free_bytes + lean.backend_bytes <= measured_gib * GIB
+
+
 def test_a_call_logs_its_schedule():
     lines, logger = [], logging.getLogger("policyhead")
     handler = logging.Handler()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import policyhead as ph
+from policyhead._head import plan
 from tests.support import models, trl_runs
 from tests.support.helpers import assert_values
 from tests.support.models import Rollouts, assert_same, gradients
@@ -136,6 +137,18 @@ def test_every_field_of_the_fused_call(tmp_path, name):
         assert not any(x.any() for x in actual)
     else:
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(("workspace", "kept"), [(None, False), (1 << 20, True)])
+def test_the_fused_call_keeps_few_odds_unless_it_is_given_a_workspace(
+    tmp_path, monkeypatch, schedules, workspace, kept
+):
+    limits = plan.CPU._replace(workspace=24_000)  # the usual default would grow to hold them all
+    monkeypatch.setattr(plan, "limits_for", lambda device: limits)
+    trainer, data = trl_runs.trainer(tmp_path, beta=0.0), Rollouts()
+    ph.patch(trainer, compute=ph.Compute(workspace_bytes=workspace), packing=False)
+    trainer.model(**data.inputs, labels=data.ids, fused_lm_head=True)
+    assert [x.kind for x in schedules] == ["kept_odds" if kept else "sums_only"]
 
 
 def test_patching_is_per_trainer_and_undone(tmp_path):

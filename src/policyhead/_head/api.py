@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from policyhead._head import divergence, execute
+from policyhead._head.args import HeadArgs, as_head, check_args, with_teacher
 from policyhead._head.plan import plan
-from policyhead._head.problem import HeadArgs, Operands, as_head, check_args, prepare, with_teacher
+from policyhead._head.problem import Operands, prepare
 from policyhead._head.records import Compute, Head, LogProbs, Teacher, TopK, as_logprobs
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.torch_modes import eager, eager_unless_fullgraph, working_on
-
-
-def takes_two_calls(args: HeadArgs) -> bool:
-    """The teacher's schedules gather no ids, so those are scored by a call of their own."""
-    return args.teacher is not None and not (args.support is None and args.extra_ids is None)
 
 
 def logprobs_of(args: HeadArgs) -> LogProbs:
@@ -25,7 +21,7 @@ def logprobs_of(args: HeadArgs) -> LogProbs:
         from policyhead._head import custom_ops
 
         return custom_ops.logprobs(args)
-    if takes_two_calls(args):
+    if args.takes_two_calls:
         taught = logprobs_of(args._replace(support=None, extra_ids=None, entropy=False))
         return replace(logprobs_of(args._replace(teacher=None)), divergence=taught.divergence)
     problem = prepare(args)

@@ -56,6 +56,9 @@ _OBJECTIVE_SYNCS = 12
 _KEPT_ODDS_ALLOWANCE = 5 / 4
 # The share of the columns above which moving them costs more than pruning saves (`tolerance-flat`).
 _MOST_KEPT_COLUMNS = 2 / 3
+# TRL's head takes a little more than d weight in fp32 plus this share of the default workspace
+# (`trl-memory-2048`, `trl-memory-4096`).
+_LEAN_SHARE = 1 / 12
 _ONE_PASS = "the loss can be formed a chunk at a time"
 _TILE_ROWS = 128  # of the matmul kernels; chunks are whole tiles where they can be
 
@@ -164,13 +167,18 @@ class Budget:
     prunes: bool = False
 
     @classmethod
-    def of(cls, shape: Shape, limits: Limits, workspace: int | None, prunes: bool) -> "Budget":
+    def of(
+        cls, shape: Shape, limits: Limits, workspace: int | None, prunes: bool, lean: bool = False
+    ) -> "Budget":
         # The backend's quarter must hold one row's partial sums, and the rest a one-element tile.
         smallest = shape.copies + 16 * shape.sum_size * max(shape.width, 16) + shape.vocab
         _require_workspace(workspace, smallest)
         growth = limits.chunk_odds // (limits.chunk * shape.vocab or 1)
         chunk = limits.chunk * min(4, max(1, growth))
-        if workspace is None:
+        if workspace is None and lean:
+            d_weight = shape.vocab * shape.summed_row * shape.needs_grad.weight
+            workspace = max(shape.copies, d_weight) + int(limits.workspace * _LEAN_SHARE)
+        elif workspace is None:
             # Pruning gathers rows of the weight, into as much memory again as the backend has.
             single_pass = shape.accumulators + chunk * shape.working_row
             wanted = max(limits.workspace, (1 + prunes) * limits.backend_bytes + single_pass)

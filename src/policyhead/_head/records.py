@@ -1,7 +1,7 @@
 """The head's public records."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -53,7 +53,8 @@ class Head:
             checks.number("softcap", self.softcap, above=0)
         if self.vocab_size is not None:
             checks.count("vocab_size", self.vocab_size)
-        collectives.check("group", self.group, local=False)
+        if self.group is not None:
+            collectives.check("group", self.group, local=False)
         if checks.count("vocab_start", self.vocab_start, at_least=0) and self.group is None:
             raise ValueError("vocab_start needs group, the ranks that hold the other rows")
         if self.vocab_start and checks.is_dtensor(self.weight):
@@ -112,6 +113,7 @@ class Compute:
     overwrite_logits: bool = False
     round_logits: bool = False
     tolerance: float = 0.0
+    _lean: bool = field(default=False, repr=False)  # see `lean_compute`
 
     def __post_init__(self) -> None:
         checks.choice("backend", self.backend, ("auto", "triton", "torch"))
@@ -171,3 +173,11 @@ def checked_compute(compute: Compute | None) -> Compute:
         return _DEFAULT
     checks.instance("compute", compute, Compute)
     return compute
+
+
+def lean_compute(head: Head) -> Compute:
+    """The head's settings, for a call that stands in for another trainer's chunked head.
+
+    The default workspace is then no larger than that head's, so the step's peak does not rise.
+    """
+    return replace(checked_compute(head._compute), _lean=True)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from policyhead._head import execute
-from policyhead._head.api import logprobs_of, takes_two_calls
+from policyhead._head.api import logprobs_of
+from policyhead._head.args import as_head, check_args, with_teacher
 from policyhead._head.plan import plan
-from policyhead._head.problem import as_head, check_args, prepare, with_teacher
+from policyhead._head.problem import prepare
 from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
 from policyhead._head.softmax import RowOutputs
 from policyhead._loss.batch import Batch
@@ -178,7 +179,7 @@ def linear_policy_loss(
     check_teacher(objective, batch.teacher)
     if batch.teacher is not None and objective._divergence is not None:
         args = with_teacher(args, batch.teacher, objective._divergence)
-    if torch.compiler.is_compiling() or takes_two_calls(args):
+    if torch.compiler.is_compiling() or args.takes_two_calls:
         return policy_loss(logprobs_of(args), batch, objective)
     problem = prepare(args, device_checks(*checked_fields(batch)))  # the host sync
     tokens = TokenBatch(batch, objective, problem.live, problem.scales.dtype)

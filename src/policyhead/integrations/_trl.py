@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head.api import linear_logprobs
-from policyhead._head.records import Head, LogProbs
+from policyhead._head.records import Head, LogProbs, lean_compute
 from policyhead._packing.plan import Packing
 from policyhead._runtime.live import IGNORE_INDEX
 from policyhead.integrations import _model
@@ -99,6 +99,7 @@ class FusedHead:
                     entropy=self.entropy,
                     support=None if support is None else support.to(device),
                     extra_ids=None if extra_ids is None else extra_ids.to(device),
+                    compute=lean_compute(head),
                 )
                 return scores, statistics(
                     self.statistics, hidden, head, ids, self.temperature, scores

@@ -14,7 +14,8 @@ from verl.utils.experimental.torch_functional import FusedLinearForPPO
 from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 
 from policyhead._head.api import linear_logprobs
-from policyhead._head.records import Head, LogProbs
+from policyhead._head.args import as_head
+from policyhead._head.records import Head, LogProbs, lean_compute
 from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _probe
 from policyhead.integrations._finish import LogitTransform, UnsupportedModel
@@ -87,7 +88,10 @@ def _head(
         return _verls_head(self, hidden_states, vocab_weights, input_ids, temperature)
 
     def score(hidden: Tensor, head: Head | Tensor) -> LogProbs:
-        return linear_logprobs(hidden, head, input_ids, temperature=temperature, entropy=True)
+        compute = lean_compute(as_head(head))
+        return linear_logprobs(
+            hidden, head, input_ids, temperature=temperature, entropy=True, compute=compute
+        )
 
     if not isinstance(backend, _Backend):  # called directly, with no model behind it
         out = score(hidden_states, vocab_weights)
