@@ -16,6 +16,10 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:policyhead. this"),
 ]
 SMALL = {"steps": 1, "batch_size": 8, "max_completion_length": 4}
+QWEN3_5 = {
+    "head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 4,
+    "linear_value_head_dim": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 1,
+}  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -67,18 +71,18 @@ def test_the_router_loss_is_that_of_the_whole_update(kind, coefficient, micro_ba
 @pytest.mark.parametrize(
     ("kind", "options", "names", "adapters"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, ["experts", "q_proj"], 3),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, ["experts", "q_proj"], 6),
         (
             "qwen3_5_moe_text",
             {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8,
-             "head_dim": 8, "layer_types": ["full_attention"]},
+             **QWEN3_5},
             ["experts.down_proj"],
-            1,
+            2,
         ),
     ],
 )  # fmt: skip
 def test_lora_can_name_routed_experts(kind, options, names, adapters, tmp_path):
-    options = options | {"num_experts_per_tok": 2, "num_hidden_layers": 1}
+    options = options | {"num_experts_per_tok": 2}
     folder = training.save_model(tmp_path / "model", kind, **options)
     result = run(folder, tmp_path / "run", lora_rank=2, lora_modules=names, **SMALL)
     trained = [x for name, x in training.weights(result.model_dir).items() if "lora_B" in name]
@@ -95,8 +99,7 @@ def with_a_tower(tmp_path_factory):
     folder = training.save_model(tmp_path_factory.mktemp("qwen"))
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
     config = transformers.Qwen3_5Config(
-        text_config=training.SIZES | {
-            "head_dim": 8, "layer_types": ["full_attention"] * 2,
+        text_config=training.SIZES | QWEN3_5 | {
             "rope_parameters": rope | {"mrope_section": [2, 1, 1]},
         },
         vision_config={
@@ -125,7 +128,9 @@ def test_an_adapter_loads_on_the_model_with_its_tower(with_a_tower, tmp_path):
     original = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(with_a_tower)
     loaded = peft.PeftModel.from_pretrained(original, adapter)
     factors = {name: x for name, x in loaded.named_parameters() if "lora_B" in name}
-    assert len(factors) == 2 * 7
+    assert (
+        len(factors) == 5 + 4 + 2 * 3
+    )  # the linear layers of both kinds of attention, and of the MLPs
     assert all("language_model" in name and x.any() for name, x in factors.items())
 
 
