@@ -68,7 +68,7 @@ def save_model(path, kind="llama", **options):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
+    return save_model(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
 
 
 def load(path):
@@ -120,9 +120,9 @@ def samples(folder, name):
 
 
 def run(model, folder, **settings):
-    """Drawing the plot would take as long as the run. The command's tests draw it."""
+    """The plot and the flushes would take as long as the run. The command's tests have them."""
     given = {"model": model, "output_dir": folder, "prompts": ROWS, "reward": Recorder()}
-    with mock.patch("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch()):
+    with mock.patch("policyhead._train.report.Report.plot", lambda _: None), mock.patch("os.fsync"):
         return train(Config(**given | SETTINGS | settings))
 
 

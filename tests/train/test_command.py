@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import types
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -374,7 +376,7 @@ def test_a_run_of_a_billion_steps_on_many_rows_starts_at_once(model):
 
 
 def test_every_preset_trains(model):
-    small = {"steps": 1, "epochs": 2, "batch_size": 4, "max_completion_length": 3}
+    small = {"steps": 1, "epochs": 2, "batch_size": 4, "max_completion_length": 2}
     names = {name for name in objectives.__all__ if not name.startswith("with_")}
     for name in sorted(names - {"score_centering", "distill"}):  # distill needs a teacher
         (row,) = training.run(model, name, objective=name, **small).metrics
@@ -429,33 +431,30 @@ def test_the_hub_gets_the_model_only_if_asked_and_a_failed_upload_can_be_retried
     assert len(training.metrics(Path("policyhead-run"))) == 2
 
 
-KILLER = """
-import os, signal, safetensors.torch
+def die_while_saving(words):
+    def save(tensors, path):
+        training.safetensors.save_file(tensors, path)
+        if "checkpoint-2" in str(path) and "optimizer" in str(path):
+            os.truncate(path, 100)
+            os.kill(os.getpid(), signal.SIGKILL)
 
-def dies(tensors, path, save=safetensors.torch.save_file):
-    save(tensors, path)
-    if "checkpoint-2" in str(path) and "optimizer" in str(path):
-        os.truncate(path, 100)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-if "DIE" in os.environ:
-    safetensors.torch.save_file = dies
-"""
+    with mock.patch("policyhead._train.checkpoints.save_file", save):
+        main(words)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
-def test_a_process_that_is_killed_while_saving_resumes_to_the_same_run(model):
-    Path("r.py").write_text(KILLER + training.REWARD_FILE)
+@pytest.mark.skipif(
+    sys.platform != "linux" or training.torch.cuda.is_available(), reason="needs a safe fork"
+)
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_process_that_is_killed_while_saving_resumes_to_the_same_run(model, request):
+    request.addfinalizer(partial(training.torch.set_num_threads, training.torch.get_num_threads()))
+    training.torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     words = tiny(model, steps=3, checkpoint_every=1, keep_checkpoints=1)
-    threads = str(training.torch.get_num_threads())
-    killed = subprocess.run(
-        [sys.executable, "-m", "policyhead", *words],
-        env=os.environ | {"DIE": "1", "OMP_NUM_THREADS": threads},
-        capture_output=True,
-    )
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert main([*words, "--output-dir", "whole"]) == 0
+    killed = multiprocessing.get_context("fork").Process(target=die_while_saving, args=[words])
+    killed.start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL
     assert [path.name for path in Path("policyhead-run").glob("check*")] == ["checkpoint-1"]
     assert main(["train", "--resume"]) == 0
-    assert main([*words, "--output-dir", "whole"]) == 0
     training.assert_same_run(Path("policyhead-run"), Path("whole"))

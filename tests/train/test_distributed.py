@@ -24,16 +24,16 @@ pytestmark = [
 # 9 completions: the ranks get 5 and 4 to sample, 2 and 1 groups to score, and unequal shares of
 # each mini-batch.
 FULL = {
-    "steps": 2, "batch_size": 9, "group_size": 3, "sample_batch_size": 2, "mini_batches": 2,
-    "micro_batch_size": 1, "reference": True, "kl_coef": 0.5, "reference_tau": 0.3,
+    "steps": 2, "batch_size": 9, "group_size": 3, "sample_batch_size": 4, "mini_batches": 2,
+    "micro_batch_size": 2, "reference": True, "kl_coef": 0.5, "reference_tau": 0.3,
     "weight_decay": 0.1, "decay_biases_and_norms": False, "max_grad_norm": 0.5,
     "eval_prompts": training.ROWS[:1], "checkpoint_every": 1, "export_every": 1,
-    "max_completion_length": 4,  # sharded weights are gathered for every sampled token
+    "max_completion_length": 3,  # sharded weights are gathered for every sampled token
 }  # fmt: skip
 RECIPES = {
     "full": FULL,
     "lora": FULL | {
-        "lora_rank": 2, "objective": "grpo", "micro_batch_size": None, "pack_length": 12,
+        "lora_rank": 2, "objective": "grpo", "micro_batch_size": None, "pack_length": 10,
         "mini_batches": 1, "sample_batch_size": 5, "lora_modules": ["v_proj", "down_proj"],
         "top_k": 8, "top_p": 0.9, "activation_checkpointing": True,
     },

@@ -16,8 +16,13 @@ from policyhead._cli import main
 from tests.support import training
 from tests.support.training import Recorder, Textbook, assert_close_together
 
-on_the_cpu, model = training.on_the_cpu, training.model
+on_the_cpu = training.on_the_cpu
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return training.save_model(tmp_path_factory.mktemp("model"))
 
 
 # `run/` is what commit 7f2f183 left of this command, less final/ and reward.png:

@@ -10,7 +10,7 @@ from tests.support import training
 from tests.support.training import Recorder, Textbook, assert_close_together, run
 
 transformers, peft = training.transformers, pytest.importorskip("peft")
-on_the_cpu, model = training.on_the_cpu, training.model
+on_the_cpu = training.on_the_cpu
 pytestmark = [
     pytest.mark.usefixtures("on_the_cpu"),
     pytest.mark.filterwarnings("ignore:policyhead. this"),

@@ -23,6 +23,7 @@ BUSY = {
     "steps": 4, "checkpoint_every": 1, "keep_checkpoints": 1, "mini_batches": 2, "epochs": 2,
     "reference": True, "kl_coef": 0.1, "reference_tau": 0.5, "lr_schedule": "cosine",
     "warmup_steps": 1, "eval_prompts": training.ROWS, "eval_every": 2, "eval_on_start": True,
+    "max_completion_length": 4,
     # This objective draws from torch's global generator.
     "objective": "clip_cov", "objective_options": {"fraction": 0.2, "cov_low": -1},
 }  # fmt: skip

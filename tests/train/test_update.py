@@ -202,7 +202,7 @@ def test_activation_checkpointing_runs_each_layer_again(lora_rank, model, tmp_pa
             settings = {"activation_checkpointing": on, "lora_rank": lora_rank}
             ((_, work),) = watch_updates(model, tmp_path / str(on), **settings)
         calls.append(forward.call_count)
-    assert calls[1] - calls[0] == 2 * work.passes
+    assert calls[1] - calls[0] == work.passes
     training.assert_same_run(tmp_path / "True", tmp_path / "False")
 
 
@@ -217,7 +217,7 @@ def test_lora_trains_only_an_adapter_against_the_base_model(model, tmp_path):
     recorder = Recorder()
     result = run(model, tmp_path / "run", reward=recorder, reference=True, kl_coef=0.5, **lora)
     textbook = Textbook(start, kl=0.5)
-    assert len(textbook.trained) == 8
+    assert len(textbook.trained) == 4
     check(tmp_path / "run", textbook, recorder, None, lambda name: name.replace(".default", ""))
     ids = torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(
