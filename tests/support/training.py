@@ -28,6 +28,7 @@ REWARD_FILE = """
 def score(completions, wanted, **_):
     return [text.split().count(word) + len(text) / 7 for text, word in zip(completions, wanted)]
 """
+_PLOT = "policyhead._train.report.Report.plot"
 # On a GPU the default is bfloat16.
 SETTINGS = {
     "steps": 2, "batch_size": 12, "group_size": 4, "max_completion_length": 9,
@@ -122,7 +123,7 @@ def samples(folder, name):
 def run(model, folder, **settings):
     """The plot and the flushes would take as long as the run. The command's tests have them."""
     given = {"model": model, "output_dir": folder, "prompts": ROWS, "reward": Recorder()}
-    with mock.patch("policyhead._train.report.Report.plot", lambda _: None), mock.patch("os.fsync"):
+    with mock.patch(_PLOT, return_value=None), mock.patch("os.fsync"):
         return train(Config(**given | SETTINGS | settings))
 
 

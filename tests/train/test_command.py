@@ -80,9 +80,10 @@ EVERYTHING = {
     "system_prompt": "Be brief.", "max_prompt_length": 7, "skip_overlong_prompts": True,
     "reward_timeout": 2.5, "keep_special_tokens": True, "top_k": 5, "top_p": 0.9,
     "mask_truncated": True, "activation_checkpointing": True, "eval_dataset_config": "hard",
-    "log_samples": 3, "log_samples_every": 4, "export_every": 5,
+    "log_samples": 3, "log_samples_every": 4, "export_every": 5, "teacher": "some/other",
+    "teacher_coef": 0.2,
     "objective_options": {"clip_low": 0.1, "level": "token"}, "kl_options": {"max_gap": 20},
-    "chat_template_kwargs": {"enable_thinking": False},
+    "chat_template_kwargs": {"enable_thinking": False}, "teacher_options": {"kind": "jsd"},
 }  # fmt: skip
 THE_REST = {
     "prompts": "a.csv", "reward": ["b.py:f", "c.d:g"], "reward_weights": [1.0, -0.5],
@@ -174,6 +175,9 @@ def test_only_the_built_in_task_changes_the_defaults():
         ("--top-k 1025", "", "top_k must be at most 1024"),
         ("--kl-options max_gap=1", "", "kl_options needs reference"),
         ("--reference --kl-options gap=1", "", "the KL: .*'gap'"),
+        ("--teacher t", "", "ignores teacher; add --teacher-coef"),
+        ("--objective distill", "", "add --teacher"),
+        ("--teacher t --objective distill --teacher-coef 1", "", "has a teacher already"),
         ("--split test", "", "a file has no configs or splits"),
         ("--batch-size 8000000000", "", "batch_size must be at most"),
         pytest.param("--seed " + "9" * 400, "", "at most 308 digits", id="400 digits"),
@@ -353,6 +357,16 @@ def test_two_weighted_rewards_on_gsm8ks_layout_each_have_a_curve_and_samples(mod
     assert saved["prompts"] == str(tmp_path / "q.jsonl")
 
 
+def test_distillation_needs_no_reward(model, capsys):
+    training.save_model(Path("teacher"), hidden_size=8)
+    settings = training.SETTINGS | {"model": model, "teacher": "teacher", "objective": "distill"}
+    assert main(["train", "--prompts", "p.jsonl", *flags(settings | {"steps": 1})]) == 0
+    assert main(["train", "--resume", "--steps", "4"]) == 0
+    summary = capsys.readouterr().out.splitlines()[-2]
+    first, last = map(float, re.findall(r"(\S+) at step [14]", summary))
+    assert last < first
+
+
 def test_which_steps_leave_samples(model):
     settings = {"max_completion_length": 1, "log_samples_every": 3, "eval_prompts": training.ROWS}
     training.run(model, "out", steps=4, log_samples=5, **settings)
@@ -378,7 +392,7 @@ def test_a_run_of_a_billion_steps_on_many_rows_starts_at_once(model):
 def test_every_preset_trains(model):
     small = {"steps": 1, "epochs": 2, "batch_size": 4, "max_completion_length": 2}
     names = {name for name in objectives.__all__ if not name.startswith("with_")}
-    for name in sorted(names - {"score_centering", "distill"}):  # distill needs a teacher
+    for name in sorted(names - {"score_centering", "distill", "distill_top_k"}):  # these need more
         (row,) = training.run(model, name, objective=name, **small).metrics
         assert row["grad_norm"] > 0, name
 

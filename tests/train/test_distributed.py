@@ -35,7 +35,7 @@ RECIPES = {
     "lora": FULL | {
         "lora_rank": 2, "objective": "grpo", "micro_batch_size": None, "pack_length": 10,
         "mini_batches": 1, "sample_batch_size": 5, "lora_modules": ["v_proj", "down_proj"],
-        "top_k": 8, "top_p": 0.9, "activation_checkpointing": True,
+        "top_k": 8, "top_p": 0.9, "activation_checkpointing": True, "teacher_coef": 0.5,
     },
 }  # fmt: skip
 ZERO = {
@@ -91,14 +91,20 @@ def launched_as(kind, folder, **deepspeed_settings):
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def recipe_in(folder, name):
+    """The LoRA recipe has a teacher, which is another model in the same folder."""
+    return RECIPES[name] | ({"teacher": folder / "teacher"} if name == "lora" else {})
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     """A folder with the model, and with each recipe's run on one process."""
     folder = tmp_path_factory.mktemp("alone")
     model = training.save_model(folder / "model", tie_word_embeddings=True, num_hidden_layers=1)
+    training.save_model(folder / "teacher", num_hidden_layers=1)
     with chores.skipped():
-        for recipe, settings in RECIPES.items():
-            run(model, folder / recipe, **settings)
+        for recipe in RECIPES:
+            run(model, folder / recipe, **recipe_in(folder, recipe))
         yield folder
 
 
@@ -124,7 +130,7 @@ def train_and_resume(kind, model, folder, settings):
 
 @pytest.mark.parametrize(("kind", "recipe"), CASES)
 def test_two_processes_make_the_updates_of_one(kind, recipe, alone, pair, tmp_path):
-    pair.run(train_and_resume, kind, alone / "model", tmp_path, RECIPES[recipe])
+    pair.run(train_and_resume, kind, alone / "model", tmp_path, recipe_in(alone, recipe))
     one, two = alone / recipe, tmp_path / "whole"
     for ours, expected in zip(training.metrics(two), training.metrics(one), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)

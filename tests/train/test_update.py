@@ -162,6 +162,51 @@ def test_truncated_completions_count_in_their_groups_but_not_in_the_loss(model, 
     check(tmp_path, Textbook(training.load(model)), recorder, [ended])
 
 
+def reverse_kl(p, q):
+    return (p.exp() * (p - q)).sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "divergence", "rl"),
+    [
+        ({"objective": "distill"}, reverse_kl, 0),
+        (
+            {"teacher_coef": 0.3, "teacher_options": {"kind": "forward_kl"}},
+            lambda p, q: 0.3 * reverse_kl(q, p),
+            1,
+        ),
+    ],
+)
+def test_a_teacher_of_another_width_and_padding(settings, divergence, rl, model, tmp_path):
+    folder = training.save_model(tmp_path / "teacher", hidden_size=8, vocab_size=20)
+    recorder, options = Recorder(), {"steps": 1, "temperature": 0.7, "max_grad_norm": 0}
+    run(model, tmp_path, reward=recorder, teacher=folder, **settings | options)
+    student, teacher = training.load(model).double(), training.load(folder).double()
+    rewards = torch.tensor([reward for _, _, reward in recorder.calls[0]]).view(-1, 4)
+    advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    losses = []
+    for (prompt, ids, _), advantage in zip(recorder.calls[0], advantages.flatten(), strict=True):
+        p, q = (
+            training.logits_of(x, prompt, ids, 0.7)[:, :16].log_softmax(-1)
+            for x in (student, teacher)
+        )
+        losses.append(divergence(p, q.detach()) - rl * advantage * p[range(len(ids)), ids])
+    torch.cat(losses).mean().backward()
+    saved = training.safetensors.load_file(tmp_path / "checkpoint-1/optimizer.safetensors")
+    grads = {name: p.grad for name, p in student.named_parameters()}
+    assert_close_together({name: 10 * saved[f"{name}.exp_avg"] for name in grads}, grads, 1e-4)
+
+
+def test_a_teacher_with_another_vocabulary_is_refused(model, tmp_path):
+    folder = training.save_model(tmp_path / "teacher", vocab_size=12)
+    with pytest.raises(TrainError, match=r"predicts 12 ids, but .* predicts 16"):
+        run(model, tmp_path / "run", teacher=folder, objective="distill")
+    file = folder / "tokenizer.json"
+    file.write_text(file.read_text().replace('"k"', '"z"'))
+    with pytest.raises(TrainError, match="has another tokenizer"):
+        run(model, tmp_path / "run", teacher=folder, objective="distill")
+
+
 def watch_updates(model, folder, **settings):
     """The rollouts and the `Work` of each update."""
     seen = []

@@ -126,11 +126,13 @@ def _config(options: argparse.Namespace) -> Config:
     if len(flags.get("reward", ())) == 1:
         (flags["reward"],) = flags["reward"]
     settings = below | flags
-    for name in ("chat_template_kwargs", "kl_options"):
+    for name in ("chat_template_kwargs", "kl_options", "teacher_options"):
         settings[name] = below.get(name, {}) | dict(flags.get(name, ()))
     settings["objective_options"] = _objective_options(below, flags)
     if "prompts" not in settings and "reward" not in settings:
         settings = sums.TASK | sums.SETTINGS | settings
+    if settings.get("teacher"):  # distillation needs no reward, and `Config` checks the rest
+        settings.setdefault("reward", ())
     for name, other in (("prompts", "reward"), ("reward", "prompts")):
         if name not in settings:
             raise TrainError(f"{flag(other)} needs {flag(name)}; the built-in task takes neither")
@@ -138,16 +140,23 @@ def _config(options: argparse.Namespace) -> Config:
 
 
 def _score(row: Mapping[str, Any], name: str) -> str:
-    when = "at" if name == "reward" else "after"
+    when = "after" if name == "eval_reward" else "at"
     return f"{row[name]:.3f} " + (f"{when} step {row['step']}" if row["step"] else "before")
 
 
-def _summary(result: Result) -> str:
-    name = "eval_reward" if any("eval_reward" in row for row in result.metrics) else "reward"
+def _first_and_last(result: Result, name: str) -> str:
     rows = [row for row in result.metrics if row.get(name) is not None]
-    scores = [_score(row, name) for row in rows[:1] + rows[1:][-1:]]
-    label = "Training reward" if name == "reward" else "Evaluation reward"
-    lines = [f"{label}: {', '.join(scores) or 'none'}."]
+    return ", ".join(_score(row, name) for row in rows[:1] + rows[1:][-1:])
+
+
+def _summary(result: Result) -> str:
+    lines = []
+    if scores := _first_and_last(result, "eval_reward"):
+        lines.append(f"Evaluation reward: {scores}.")
+    elif scores := _first_and_last(result, "reward"):
+        lines.append(f"Training reward: {scores}.")
+    if scores := _first_and_last(result, "divergence"):
+        lines.append(f"Divergence from the teacher: {scores}.")
     if skipped := sum(row.get("skipped_prompts", 0) for row in result.metrics):
         lines.append(f"Prompts skipped as too long: {skipped}.")
     samples = "samples/, " * Folder(result.model_dir.parent).samples.exists()

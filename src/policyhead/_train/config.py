@@ -35,6 +35,8 @@ _NEEDS = {
     "kl_options": "reference",
     "reference_tau": "reference",
     "reference_every": "reference_tau",
+    "teacher_coef": "teacher",
+    "teacher_options": "teacher_coef",
     "lora_alpha": "lora_rank",
     "lora_modules": "lora_rank",
     "eval_every": "eval_prompts",
@@ -73,6 +75,7 @@ class Config:
     A step samples `batch_size` completions, scores them, and makes `epochs * mini_batches`
     optimizer updates. From Python, `prompts` and `eval_prompts` may also be a list of rows or
     a `datasets.Dataset`, `reward` a function or a list of them, and `objective` an `Objective`.
+    An objective that needs no reward, such as `distill`, takes `reward=[]`.
 
     Raises:
         TrainError: a value has the wrong type or range, or two values contradict each other.
@@ -197,6 +200,17 @@ class Config:
         at_least=0, at_most=1,
     )  # fmt: skip
     reference_every: int = setting(1, "steps between Polyak updates", at_least=1)
+    teacher: str | os.PathLike[str] | None = setting(
+        None,
+        "a second model with the same vocabulary, for `--objective distill` or teacher_coef",
+        metavar="MODEL",
+    )
+    teacher_coef: float | None = setting(
+        None, "weight of the exact divergence from the teacher, added to the objective", at_least=0
+    )
+    teacher_options: Mapping[str, Any] = setting(
+        {}, "with_teacher's other parameters, such as kind=jsd beta=0.1", metavar="NAME=VALUE"
+    )
 
     # The update
     epochs: int = setting(1, "passes over a step's completions", at_least=1)
@@ -352,10 +366,19 @@ def objective_of(config: Config, load: user_code.Loader) -> Objective:
             objective = objectives.with_kl(
                 objective, config.kl_coef, estimator=config.kl_estimator, **config.kl_options
             )
+        if config.teacher_coef is not None:
+            about = "teacher_coef"
+            objective = objectives.with_teacher(
+                objective, config.teacher_coef, **config.teacher_options
+            )
     except TrainError:
         raise
     except (TypeError, ValueError) as error:
         raise TrainError(f"{about}: {reason(error)}") from error
+    if objective._divergence and not config.teacher:
+        raise TrainError("the objective learns from a teacher, but there is none; add --teacher")
+    if config.teacher and not objective._divergence:
+        raise TrainError("the objective ignores teacher; add --teacher-coef or --objective distill")
     if objective.needs_advantages and not rewards_of(config):
         raise TrainError("the objective learns from rewards, but there is none; add --reward")
     if config.denominator:

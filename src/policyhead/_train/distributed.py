@@ -1,16 +1,18 @@
 """The processes of a run, and what differs between DDP, FSDP2 and DeepSpeed."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, patch_environment
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
@@ -108,6 +110,17 @@ class Distributed:
             train_micro_batch_size_per_gpu=1,  # these two only feed its throughput report
             train_batch_size=self.size,
         )
+
+    @contextlib.contextmanager
+    def loading_whole(self) -> Iterator[None]:
+        """Under ZeRO-3 and FSDP, `from_pretrained` may otherwise give a rank only some weights."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patch_environment(fsdp_cpu_ram_efficient_loading="false"))
+            if self.deepspeed:
+                # Accelerate's `zero3_init_context_manager` leaves transformers' own switch on.
+                unset_hf_deepspeed_config()
+                stack.callback(self.deepspeed.set_deepspeed_weakref)
+            yield
 
     def prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         if model.config.get_text_config() is not model.config:  # text leaves a vision tower unused

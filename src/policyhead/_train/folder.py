@@ -231,8 +231,9 @@ class Folder:
                 raise TrainError(f"{self.path} holds results, but no checkpoint to resume from")
             return
         ours = [path.resolve() for path in (self.final, *self.checkpoints(), *self._exports())]
-        if Path(config.model).expanduser().resolve() in ours:
-            raise TrainError(f"this run would replace its own model, {config.model}; move that")
+        for model in filter(None, (config.model, config.teacher)):
+            if Path(model).expanduser().resolve() in ours:
+                raise TrainError(f"this run would replace its own model, {model}; move that")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -71,20 +71,22 @@ class _Run:
         self.signals = Interrupts()
 
         source = model.Pretrained(config.model)
-        self.tokenizer = source.tokenizer
-        self.encoder = prompts.Encoder(self.tokenizer, config, source.context)
+        teacher_source = model.Pretrained(config.teacher) if config.teacher else None
+        contexts = [x.context for x in (source, teacher_source) if x and x.context]
+        self.encoder = prompts.Encoder(source.tokenizer, config, min(contexts, default=None))
         self.encoder.first(inputs.prompts, prompts.ROWS_TRIED_FIRST)
         self.held_out = self._held_out()
 
+        teacher = teacher_source and model.teacher(teacher_source, source, ranks)
         policy = model.policy(source, config, ranks, self.progress.frozen_towers)
-        self.learner = Learner(policy, inputs.objective, config, ranks)
+        self.learner = Learner(policy, teacher, inputs.objective, config, ranks)
         self.checkpoints = checkpoints.Checkpoints(inputs.out, self.learner, source)
         if inputs.checkpoint:
             self.checkpoints.restore(inputs.checkpoint, inputs.progress)
             note(f"resuming from {inputs.checkpoint}")
         self.learner.check_model()
         self.sampler = Sampler(
-            self.learner.model, self.tokenizer, config, ranks, lambda: self.signals.stop_asked
+            self.learner.model, source.tokenizer, config, ranks, lambda: self.signals.stop_asked
         )
 
     def _held_out(self) -> list[EncodedPrompt]:

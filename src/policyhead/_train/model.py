@@ -1,4 +1,4 @@
-"""What is trained, and with what: the policy, its adapter, its optimizer and its reference."""
+"""The policy with its adapter and its optimizer, and its reference and teacher."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ class Pretrained:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = name = os.path.expanduser(name)
         if os.path.isabs(name) and not os.path.isdir(name):
-            raise TrainError(f"model: there is no folder {name}")
+            raise TrainError(f"cannot load the model {name}: there is no folder of that name")
         if os.path.exists(os.path.join(name, "adapter_config.json")):
             raise TrainError(f"{name} is an adapter; merge it into its base model, or use --resume")
         with self._loading():
@@ -36,6 +36,7 @@ class Pretrained:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         text_config = config.get_text_config()
         self.context: int | None = getattr(text_config, "max_position_embeddings", None)
+        self.vocab_size: int | None = getattr(text_config, "vocab_size", None)
         self._has_towers = text_config is not config
         self._rescale_every = getattr(config, "rescale_every", 0)
         self._processor_files: dict[str, bytes] = {}
@@ -107,6 +108,27 @@ def policy(source: Pretrained, config: Config, ranks: Distributed, frozen_towers
         return _with_lora(model, config) if config.lora_rank else model
     except (ValueError, RuntimeError) as error:
         raise TrainError(f"cannot train {config.model}: {reason(error)}") from error
+
+
+def teacher(source: Pretrained, student: Pretrained, ranks: Distributed) -> Any:
+    """Every rank holds all of it, in the dtype of the matmuls."""
+    ours, theirs = student.tokenizer.get_vocab(), source.tokenizer.get_vocab()
+    # A model that was tuned from another often adds or renames a few special tokens.
+    if sum(theirs.get(token) != number for token, number in ours.items()) > len(ours) / 100:
+        raise TrainError(
+            f"the teacher {source.name} has another tokenizer than {student.name}, so an id means "
+            "another token to it"
+        )
+    size, own_size = student.vocab_size or 0, source.vocab_size or 0
+    if size != own_size and not len(theirs) <= size < own_size:
+        raise TrainError(
+            f"the teacher {source.name} predicts {own_size} ids, but {student.name} predicts {size}"
+        )
+    with ranks.loading_whole():
+        model = source.load(ranks.dtype, frozen_towers=False)
+        if size < own_size:  # the larger models of a family pad their vocabulary further
+            model.resize_token_embeddings(size)
+    return model.requires_grad_(False).eval().to(ranks.device)
 
 
 def _checkpoint_layers(model: Any) -> None:

@@ -147,7 +147,8 @@ class Report:
 
         self.ranks.on_first(write)
         if "reward" in values:
-            self.bar.set_postfix(reward=f"{values['reward']:.3f}", refresh=False)
+            shown = {x: f"{known[x]:.3f}" for x in ("reward", "divergence") if x in known}
+            self.bar.set_postfix(shown, refresh=False)
             self.bar.update()
 
     def samples(

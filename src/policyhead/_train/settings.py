@@ -17,7 +17,7 @@ from policyhead._train.errors import TrainError, did_you_mean, reason, require
 FORMAT = 1
 OBJECT = "<a Python object>"  # stands for a setting that JSON cannot hold
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-_INPUTS = ("model", "prompts", "eval_prompts", "reward", "objective")
+_INPUTS = ("model", "teacher", "prompts", "eval_prompts", "reward", "objective")
 _NOT_SAVED = ("output_dir", "resume", "overwrite")
 _MAX_TOML_BYTES = 100_000
 _MAX_DOTS = 1000  # on a line of TOML: a key a.b.c... takes memory by the square of its parts

@@ -37,9 +37,9 @@ class Learner:
     """Holds the policy in its DDP, FSDP2 or DeepSpeed wrapper, and makes its updates."""
 
     def __init__(
-        self, model: Any, objective: ph.Objective, config: Config, ranks: Distributed
+        self, model: Any, teacher: Any, objective: ph.Objective, config: Config, ranks: Distributed
     ) -> None:
-        self.objective, self.config, self.ranks = objective, config, ranks
+        self.teacher, self.objective, self.config, self.ranks = teacher, objective, config, ranks
         optimizer = models.adamw(model, config)
         self.is_half_updated = False  # from a step's first change to the weights until its end
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_half_updated", True))
@@ -110,6 +110,7 @@ class Learner:
             group=self.ranks.group,
             backward=accelerator.backward,
             packing=packing,
+            teacher=self.teacher,
         )
         # DeepSpeed has clipped and stepped by now, so there the rest only reads the norm.
         norm = accelerator.clip_grad_norm_(

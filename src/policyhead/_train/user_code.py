@@ -14,8 +14,9 @@ from typing import Any
 from policyhead import Objective, objectives
 from policyhead._train.errors import TrainError, did_you_mean, listed, reason
 
-# Score centering needs the sampler's most likely ids, which this trainer does not keep.
-PRESETS = [x for x in objectives.__all__ if not x.startswith("with_") and x != "score_centering"]
+# These need a sampler's or a served teacher's most likely ids, which this trainer does not have.
+_UNSERVED = ("distill_top_k", "score_centering")
+PRESETS = [x for x in objectives.__all__ if not x.startswith("with_") and x not in _UNSERVED]
 
 
 def split(spec: str) -> tuple[str, str]:
