@@ -114,7 +114,10 @@ def train(kind, model, folder, settings):
 
 
 def train_and_resume(kind, model, folder, settings):
-    """The same run twice: straight through, and with a Ctrl-C that only the second rank gets."""
+    """The same run twice: straight through, and resumed after its first step.
+
+    Where sampling gathers weights, it is stopped by a Ctrl-C that only the second rank gets.
+    """
 
     def interrupt(calls):
         if calls == 1 and dist.get_rank() == 1:
@@ -122,8 +125,13 @@ def train_and_resume(kind, model, folder, settings):
 
     train(kind, model, folder / "whole", settings)
     settings = settings | {"checkpoint_every": 0}
-    with pytest.raises(KeyboardInterrupt):
-        train(kind, model, folder / "resumed", settings | {"reward": Recorder(interrupt)})
+    if kind in ("fsdp2", "zero3") and "lora_rank" not in settings:
+        with pytest.raises(KeyboardInterrupt):
+            train(kind, model, folder / "resumed", settings | {"reward": Recorder(interrupt)})
+    elif dist.get_rank() == 0:
+        later = shutil.ignore_patterns("checkpoint-2", "final")
+        shutil.copytree(folder / "whole", folder / "resumed", ignore=later)
+    dist.barrier()
     assert (folder / "resumed/checkpoint-1").is_dir()
     train(kind, model, folder / "resumed", settings | {"resume": True})
 

@@ -6,7 +6,6 @@ import io
 import json
 import lzma
 import re
-import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -49,13 +48,6 @@ def pairs(found):
     return [(x.content, {k.lower(): v for k, v in x.columns.items()}["answer"]) for x in found]
 
 
-def zipped(name, text):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(name, text)
-    return file.getvalue()
-
-
 def as_arrow(writer):
     table, file = arrow.Table.from_pylist(ROWS), io.BytesIO()
     with writer(file, table.schema) as opened:
@@ -81,7 +73,6 @@ def if_short(value):
         ("p.jsonl.gz", gzip.compress(JSONL.encode())),
         ("p.jsonl.XZ", lzma.compress(JSONL.encode())),
         ("p.csv.bz2", bz2.compress(CSV.encode())),
-        ("p.zip", zipped("p.csv", CSV)),
         ("p.arrow", as_arrow(arrow.ipc.new_stream)),
         ("p.feather", as_arrow(arrow.ipc.new_file)),
         ("p.pq", as_arrow(parquet.ParquetWriter)),
@@ -284,6 +275,20 @@ def test_a_glob_and_a_folder_with_its_splits(shards):
     ):
         with pytest.raises(TrainError, match=message):
             prompts_of(source, **settings)
+
+
+def test_a_folder_whose_readme_lists_its_configs(tmp_path):
+    """As a clone of GSM8K's repository does."""
+    lines = ["---", "configs:"]
+    for name, row in zip(("main", "socratic"), ROWS, strict=True):
+        (tmp_path / name).mkdir()
+        parquet.write_table(arrow.Table.from_pylist([row]), tmp_path / name / "train-0.parquet")
+        files = f"[{{split: train, path: {name}/train-*}}]"
+        lines.append(f"- {{config_name: {name}, data_files: {files}}}")
+    (tmp_path / "README.md").write_text("\n".join([*lines, "---", ""]))
+    assert pairs(prompts_of(tmp_path, dataset_config="socratic")) == TRUTH[1:]
+    with pytest.raises(TrainError, match=r"main.*socratic"):
+        prompts_of(tmp_path)
 
 
 def test_a_dataset_from_python_and_from_save_to_disk(tmp_path):

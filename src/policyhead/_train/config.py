@@ -10,7 +10,7 @@ import numbers
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -441,7 +441,7 @@ def _fits(value: Any, kind: Any) -> bool:
     if kind is str:
         return isinstance(value, str) and bool(value.strip())
     if origin is Sequence and hasattr(value, "column_names"):  # a `datasets.Dataset`
-        return not isinstance(value, Mapping)  # but not a `DatasetDict`
+        return isinstance(value, Sized) and not isinstance(value, Mapping)  # one whole split
     return isinstance(value, origin or kind) and not isinstance(value, str)
 
 

@@ -5,6 +5,7 @@ A reward runs in the main thread, as it does in TRL, because graders such as mat
 """
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -57,9 +58,12 @@ def _start_child() -> None:
     _unblock()
 
 
-# A child that a reward forks would inherit our handlers, and then outlive `terminate()`. Signals
-# are held back during the fork, since one may arrive before the child has dropped the handlers.
-if _IS_POSIX:
+@functools.cache  # since such hooks cannot be taken back
+def _spare_forked_children() -> None:
+    """A child that a reward forks would inherit our handlers, and then outlive `terminate()`.
+
+    Signals are held back during the fork, as one may arrive before the child has dropped them.
+    """
     os.register_at_fork(
         before=_block_for_fork, after_in_parent=_unblock, after_in_child=_start_child
     )
@@ -82,6 +86,7 @@ class Interrupts(contextlib.AbstractContextManager["Interrupts"]):
                 if not is_under_nohup:
                     _replaced[number] = signal.signal(number, self._on_stop)
             if _IS_POSIX:
+                _spare_forked_children()
                 _replaced[signal.SIGVTALRM] = signal.signal(signal.SIGVTALRM, self._on_tick)
         return self
 

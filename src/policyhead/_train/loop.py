@@ -106,7 +106,7 @@ class _Run:
         while progress.step < config.steps:
             self._step(log)
             step = progress.step
-            if step == _PATIENCE and self.inputs.objective.zero_at_ties and log.has_only_ties():
+            if step == _PATIENCE and self.inputs.objective.needs_advantages and log.has_only_ties():
                 note("no group's rewards have differed yet, so there is nothing to learn from")
             # Before the checkpoint, since a run that resumes from it will not come here again.
             if _is_multiple(step, config.export_every):

@@ -96,7 +96,10 @@ class Reward:
         self._function, self.name = function, name
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._file = code and code.co_filename
-        parameters = inspect.signature(function).parameters.values()
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:  # as for some compiled functions
+            raise TrainError(f"reward {name} has no signature; wrap it in a function") from None
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 

@@ -26,7 +26,7 @@ from policyhead._train.errors import TrainError, listed, note, reason, require
 MAX_TEXT_BYTES = 2 << 30
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
 _ARROW = (".parquet", ".arrow", ".feather")
-_COMPRESSED = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".lz4", ".zip")
+_COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}  # as fsspec calls them
 _DELIMITERS = "\x1f,;\t|"  # no text holds the first, so it reads a file of one column
 _TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
@@ -120,7 +120,7 @@ def _refuse_splits(source: Source, subject: str) -> None:
 
 def _is_on_the_hub(name: str) -> bool:
     """Whether it looks like `owner/dataset`, and not like a mistyped path."""
-    is_file = name.lower().endswith(_JSON + _CSV + _ARROW + _COMPRESSED)
+    is_file = name.lower().endswith((*_JSON, *_CSV, *_ARROW, *_COMPRESSED))
     has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
     return bool(has_form) and not is_file and not os.path.exists(name.partition("/")[0])
 
@@ -164,7 +164,7 @@ def _file(path: Path, source: Source) -> Shard:
     if suffix in _ARROW or data.startswith((b"PAR1", b"ARROW1")):
         return _arrow(data, path, digest)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise TrainError(f"{path} is a workbook; save it as CSV")
+        raise TrainError(f"{path} is a workbook or an archive; save it as CSV, or unpack it")
     text = decode(data, path)
     unit = "line"
     if suffix in _JSON or (suffix != ".csv" and text.lstrip().startswith(("{", "["))):
@@ -182,9 +182,11 @@ def read_bytes(path: Path, limit: int | None) -> bytes:
     """The file's content, unpacked if its suffix says that it is compressed."""
     import fsspec  # which torch requires
 
-    data = bytearray()
+    data, method = bytearray(), _COMPRESSED.get(path.suffix.lower())
+    if method == "zstd" and method not in fsspec.available_compressions():
+        require("zstandard", extra=None)
     try:
-        size, method = path.stat().st_size, fsspec.utils.infer_compression(path.name.lower())
+        size = path.stat().st_size
         with path.open("rb") as raw, fsspec.compression.compr[method](raw, mode="rb") as file:
             while (limit is None or size <= limit) and (block := file.read(1 << 24)):
                 data += block
