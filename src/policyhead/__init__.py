@@ -12,8 +12,9 @@ from policyhead._loss.weights import loss_weights
 from policyhead._packing.plan import Packing
 from policyhead._trainers.patch import patch, unpatch
 from policyhead._update.api import forward_backward, score
+from policyhead._update.planner import Work
 from policyhead._update.rollouts import Rollouts
-from policyhead._update.step import StepOutput, Work
+from policyhead._update.step import StepOutput
 
 __version__ = "0.1.0"
 

@@ -1,12 +1,11 @@
-"""What `score` and `forward_backward` share: the plan of passes, running one, and the results.
+"""What `score` and `forward_backward` share: a model's planner, running a pass, and the results.
 
 Every rank holds the rollouts of all ranks and makes the same plan. So a rank may run any rollout,
 the work can be balanced, and a prompt is shared even if its completions came from several ranks.
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +14,15 @@ from torch import Tensor
 from policyhead._head.api import logprobs_of
 from policyhead._head.args import check_args, with_teacher
 from policyhead._head.records import Compute, Head, LogProbs, Teacher, checked_compute
-from policyhead._packing import packs, plan
-from policyhead._packing.packs import Entry, Pack, Trie
+from policyhead._packing import packs
+from policyhead._packing.packs import Pack
 from policyhead._packing.plan import Packing, Pass
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import without_autocast
 from policyhead._update import table as tables
+from policyhead._update.planner import Planner
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.table import ID_LISTS
 from policyhead._update.teacher import TeacherModel
@@ -33,13 +33,6 @@ from policyhead.integrations._trial import ordinary_ids
 
 # Takes the live tokens' hidden states and the head, or their logits and None; and their rows.
 Fn = Callable[[Tensor, Head | None, Tensor], Any]
-
-
-class Schedule(NamedTuple):
-    mine: list[Pass | None]  # None is a pass on no rollout, which keeps the ranks in step
-    tokens: int  # of all ranks
-    passes: int  # of all ranks
-    on_tree: bool
 
 
 class Ran(NamedTuple):
@@ -124,7 +117,11 @@ class Passes:
             inputs = _layers.token_embedding(runner.model).num_embeddings
             table.check_against(inputs, layout.outputs, positions.table)
         lengths = table.lengths.tolist()
-        self._regimes = list(zip(*(map(x.regime, lengths) for _, x in self._models), strict=True))
+        regimes = list(zip(*(map(x.regime, lengths) for _, x in self._models), strict=True))
+        self.planner = Planner(
+            table, self.packing, regimes, layout.kind, layout.reason, layout.share,
+            layout.own_attention_is_fast, layout.router is not None, self.ranks, self.rank,
+        )  # fmt: skip
 
         self._dropped: Tensor | None = None
         shapes = {"logp": (), "entropy": ()} if entropy else {"logp": ()}
@@ -152,45 +149,6 @@ class Passes:
                     f"{name} must be the same on all ranks, but is {' and '.join(values)}"
                 )
 
-    def entries(self, every_token: bool = False) -> list[Entry]:
-        """Each rollout as far as its last live token is predicted, if it has one.
-
-        `every_token` is for the router loss, which counts them all.
-        """
-        table, last = self.table, self.table.last_where(self.table.live)
-        starts = table.starts.tolist()
-        if every_token:
-            return packs.entries_of(table.ids, starts, table.lengths.tolist(), [0] * len(table))
-        # Some rollouts get other results if even their last token is left off.
-        whole = (packs.integers(map(any, self._regimes)) > 0) | (self.layout.kind == "alone")
-        lengths = torch.where(whole, table.lengths, table.prompt_lengths + last)
-        entries = packs.entries_of(
-            table.ids, starts, lengths.tolist(), (table.prompt_lengths - 1).tolist()
-        )
-        return list(itertools.compress(entries, (last >= 0).tolist()))
-
-    def schedule(self, entries: Sequence[Entry]) -> Schedule:
-        layout, by_regime = self.layout, dict[tuple[int, ...], list[Entry]]()
-        for entry in entries:
-            by_regime.setdefault(self._regimes[entry.owner], []).append(entry)
-        tries = [Trie.of(x, self.packing.share and layout.share) for x in by_regime.values()]
-        max_tokens = 1 if layout.kind == "alone" else self.packing.max_tokens
-
-        def cut(cutter: plan.Cutter) -> Schedule:
-            parts = (plan.cut(cutter, trie, max_tokens, self.ranks) for trie in tries)
-            passes = list(itertools.chain(*parts))
-            mine, tokens = plan.deal(passes, self.ranks)[self.rank], sum(x.tokens for x in passes)
-            return Schedule(mine, tokens, len(passes), cutter is plan.cut_trees)
-
-        rows = cut(plan.cut_rows)
-        if layout.kind != "tree":
-            return rows
-        trees = cut(plan.cut_trees)
-        saves = (
-            rows.tokens > trees.tokens * (1 + _layout.PADDING_REPAID) or rows.passes > trees.passes
-        )
-        return trees if saves or not layout.own_attention_is_fast else rows
-
     def _empty_pack(self) -> Pack:
         """Two tokens, since some models take a single one for a step of generation."""
         ids = ordinary_ids(self.runner.model, 2)
@@ -212,7 +170,7 @@ class Passes:
     def running(self, one: Pass | None, fn: Fn, routers: bool = False) -> Iterator[Ran]:
         """Make a forward pass. Its backward belongs inside the block."""
         for runner, positions in self._models:
-            if positions.per_length and any(map(any, self._regimes)):
+            if positions.per_length and any(map(any, self.planner.regimes)):
                 with torch.no_grad():  # a short call resets the frequencies that the last one left
                     runner.run(self._empty_pack(), lambda states, _: LogProbs(states))
         pack = self._empty_pack() if one is None else one.pack()
@@ -257,7 +215,7 @@ class Passes:
     @torch.no_grad()
     def score(self) -> list[LogProbs]:
         try:
-            for one in self.schedule(self.entries()).mine:
+            for one in self.planner.schedule(self.planner.entries()).mine:
                 with self.running(one, self.logprobs) as ran:
                     self.keep(ran.result, ran.rows)
         finally:

@@ -11,7 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._loss.batch import extra_name
+from policyhead._loss.objective import Objective, check_advantages
 from policyhead._packing.packs import integers
+from policyhead._packing.plan import Packing
+from policyhead._runtime import checks
+from policyhead._update.planner import Planner, StepPlan, Work
 from policyhead._update.table import ID_LISTS, Table
 
 # One entry for each rollout: a list, a tuple, a tensor or a NumPy array, as its entries may be.
@@ -169,6 +173,33 @@ class Rollouts:
         if self.extras is not None:
             object.__setattr__(self, "extras", extras)
         object.__setattr__(self, "_table", _table_of(given, extras))
+
+    def work(self, objective: Objective, *, packing: Packing | None = None) -> Work:
+        """The tokens that `forward_backward` would run, counted without a model.
+
+        The counts are those of one rank, and of a model that takes the tree and has no router
+        loss. `policyhead doctor --model` says whether yours takes it.
+
+        Args:
+            objective: it decides whether a rollout with no advantage needs a backward.
+            packing: as for `forward_backward`. `Packing(share=False, ties="train")` counts an
+                update that only removes the padding.
+
+        Example:
+            >>> from policyhead import objectives
+            >>> rollouts = Rollouts(
+            ...     prompt_ids=[[5, 6, 7]] * 2, completion_ids=[[8, 2], [9, 2]], advantages=[1, -1]
+            ... )
+            >>> work = rollouts.work(objectives.dapo())
+            >>> work.given, work.run
+            (10, 5)
+        """
+        checks.instance("objective", objective, Objective)
+        packing = Packing() if packing is None else packing
+        checks.instance("packing", packing, Packing)
+        if len(self):
+            check_advantages(objective, self.advantages)
+        return StepPlan(Planner(self._table, packing, [()] * len(self)), objective).work()
 
     def __len__(self) -> int:
         return len(self.prompt_ids)

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from policyhead._packing.plan import Pass
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.operands import upload
 from policyhead._update.passes import Passes
+from policyhead._update.planner import StepPlan, Work
 from policyhead._update.table import Table
 from policyhead.integrations._accumulation import Accumulation
 from policyhead.integrations._layout import forked_random_state, warnings_given
@@ -25,27 +26,6 @@ from policyhead.objectives import cross_entropy
 # A mean gap, in nats per token, that is taken for other weights or another temperature. It is a
 # judgement: a sampler that only rounds differently in 16 bits should stay well below it.
 _STALE_GAP = 0.05
-
-
-@dataclass(frozen=True)
-class Work:
-    """What a step was given and what it ran, on all ranks together.
-
-    Attributes:
-        given: the tokens of all prompts and completions.
-        run: the tokens that went through the model, padding included.
-        backpropagated: those of them that had a backward.
-        passes: the forward passes.
-        layout: a prefix `"tree"`, padded `"rows"`, or each rollout `"alone"`.
-        reason: why it has that layout, and what became of ties, in words.
-    """
-
-    given: int
-    run: int
-    backpropagated: int
-    passes: int
-    layout: Literal["tree", "rows", "alone"]
-    reason: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,19 +99,10 @@ class Step:
         self._columns.setdefault("advantages", torch.zeros_like(weights))
         self._scale = scale * passes.ranks  # wrappers take the mean over ranks
 
-        entries = passes.entries(every_token=self.router is not None)
-        self._why_no_ties = self._reason_to_train_ties()
-        teaches = (table.last_where(table.live & (self._columns["advantages"] != 0)) >= 0).tolist()
-        ties = [] if self._why_no_ties else [x for x in entries if not teaches[x.owner]]
-        self._ties = {entry.owner for entry in ties}
-        self.trained = passes.schedule([x for x in entries if x.owner not in self._ties])
-        self.scored = passes.schedule(ties if passes.packing.ties == "score" else [])
+        self._plan = StepPlan(passes.planner, self.objective)
         # A step that teaches nothing still makes one backward: gradients of None would stop
         # AdamW's momentum and weight decay, where gradients of 0 do not.
-        self._training_passes = self.trained.mine or [None]
-        # These two depend on every token of the step, which no single pass may hold.
-        needs_all = self.objective.scope == "batch" or self.router is not None
-        self._previews = needs_all and len(self._training_passes) * passes.ranks > 1
+        self._training_passes = self._plan.trained.mine or [None]
 
         self._whole: _WholeObjective | None = None
         self._router_sums: Tensor | None = None
@@ -141,24 +112,13 @@ class Step:
     def run(self, accumulation: Accumulation, own: Table) -> StepOutput:
         """`own` holds the rollouts that this rank gave."""
         self._score_ties()
-        if self._previews:
+        if self._plan.previews:
             self._preview()
         with accumulation.step(len(self._training_passes)):
             for number, one in enumerate(self._training_passes, 1):
                 self._train(one, accumulation, last=number == len(self._training_passes))
         self._hand_back_extras(own)
         return self._output()
-
-    def _reason_to_train_ties(self) -> str | None:
-        extras = self.passes.table.extras.values()
-        reasons = {
-            "packing.ties is 'train'": self.passes.packing.ties == "train",
-            "the objective does not declare zero_at_ties": not self.objective.zero_at_ties,
-            "the objective has batch scope": self.objective.scope == "batch",
-            "the model has a router loss": self.router is not None,
-            "extras need a gradient": any(x.requires_grad for x in extras),
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
 
     def _batch(self, rows: Tensor | slice, teacher: Teacher | None = None) -> Batch:
         passes = self.passes
@@ -185,7 +145,7 @@ class Step:
 
     @torch.no_grad()
     def _score_ties(self) -> None:
-        for one in self.scored.mine:
+        for one in self._plan.scored.mine:
             with self.passes.running(one, self._loss_of) as ran:
                 self._count(ran.result, ran.rows)
                 # Without a graph nobody reports it, and it must still cover every token.
@@ -250,12 +210,12 @@ class Step:
             balance = self.router.share(self._router_sums, self._router_sums).to(loss.device)
             loss = loss + self.router.coef * balance
             metrics += Metrics._of({"router_loss": balance[None]})
-        skipped = self._ties if passes.packing.ties == "skip" else set()
+        skipped = self._plan.ties if passes.packing.ties == "skip" else set()
         scores = passes.all_scores()
         self._warn_if_stale(scores, metrics)
         numbered = enumerate(passes.by_rollout(scores), passes.own.start)
         logprobs = [None if number in skipped else x for number, x in numbered]
-        return StepOutput(loss, metrics, logprobs, self._work())
+        return StepOutput(loss, metrics, logprobs, self._plan.work())
 
     def _warn_if_stale(self, scores: dict[str, Any], metrics: Metrics) -> None:
         """Without `old_logp` the ratio is 1, however far the sampler is from the model."""
@@ -288,26 +248,3 @@ class Step:
                 )
             grads.append(whole.grads.get("logp", torch.zeros_like(scores["logp"])))
         return bool(grads[0].any()) and torch.allclose(grads[0], grads[1], atol=0)
-
-    def _work(self) -> Work:
-        layout, schedules = self.passes.layout, [self.scored, self.trained]
-        if self._previews:
-            schedules.append(self.trained)
-        kind, reason = layout.kind, f"The model cannot take a tree: {layout.reason}."
-        if kind == "tree":
-            reason = "The model takes a tree."
-            if not any(schedule.on_tree for schedule in schedules):
-                kind = "rows"
-                reason = "A tree would save nothing, so the model's own attention ran."
-        verb = "scored without a graph" if self.passes.packing.ties == "score" else "skipped"
-        ties = f"Ties {verb}: {len(self._ties)}."
-        if self._why_no_ties:
-            ties = f"Every rollout was trained, since {self._why_no_ties}."
-        return Work(
-            given=len(self.passes.table.ids),
-            run=sum(schedule.tokens for schedule in schedules),
-            backpropagated=self.trained.tokens,
-            passes=sum(schedule.passes for schedule in schedules),
-            layout=kind,
-            reason=f"{reason} {ties}",
-        )
