@@ -1,4 +1,4 @@
-"""Times policyhead, the bare matmuls and the installed peers; writes tables and a plot."""
+"""Times policyhead, the bare matmuls and the installed peers; writes tables and plots."""
 
 import argparse
 import dataclasses
@@ -89,7 +89,7 @@ def main(arguments: list[str] | None = None) -> None:
     setting = f"{machine}; {', '.join(map(' '.join, peers.versions().items()))}"
     print(setting, flush=True)
     options.out.mkdir(parents=True, exist_ok=True)
-    results = {}
+    results, updates = {}, {}
     names = options.cases or (GPU_CASES if device.type == "cuda" else CPU_CASES)
     # The other cases put stand-ins in place of TRL's trainers, unless those have been imported.
     for name in sorted(names, key=lambda name: name not in trainer.CASES):
@@ -101,6 +101,8 @@ def main(arguments: list[str] | None = None) -> None:
             }
         title = contest.title
         results[title] = timing.measure(contest, device, options.rounds, options.repeats)
+        if name in update.CASES:
+            updates[name.removeprefix("update-")] = report.speed_ups(results[title])
         del contest
         torch.cuda.empty_cache()
         print(f"\n{report.table(title, results[title])}", flush=True)
@@ -111,6 +113,9 @@ def main(arguments: list[str] | None = None) -> None:
         (options.out / "results.json").write_text(raw, "utf-8")
     report.plot(results, setting, options.out / "results.png")
     print(f"\nWrote results.md, results.json and results.png in {options.out}")
+    if updates:
+        report.plot_updates(updates, setting, options.out / "update.png")
+        print("Wrote update.png there too")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Results as Markdown tables, and as a plot of time against memory."""
+"""Results as Markdown tables, and as plots of speed-ups and of time against memory."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.timing import Result
@@ -26,6 +27,35 @@ def table(title: str, results: list[Result]) -> str:
     if missing := [f"{r.name} ({r.failure})" for r in results if r.failure]:
         lines += ["", f"Did not run: {'; '.join(missing)}."]
     return "\n".join(lines)
+
+
+def speed_ups(results: list[Result]) -> dict[str, float]:
+    """Of each contender that ran, over the first."""
+    return {r.name: 1 / r.ratio for r in results if r.failure is None}
+
+
+def plot_updates(workloads: Mapping[str, Mapping[str, float]], subtitle: str, path: Path) -> None:
+    """A group of bars for each workload, from each contender's speed-up in it."""
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(name for bars in workloads.values() for name in bars))
+    greys, blues = iter(["#c4c4c4", "#858585"]), iter(["#1767b3", "#86bbe8"])
+    figure = Figure(figsize=(max(1.5 * len(workloads) + 1.5, 8), 3.8), layout="constrained")
+    axes, width = figure.add_subplot(), 0.84 / len(names)
+    for number, name in enumerate(names):
+        ran = {i: bars[name] for i, bars in enumerate(workloads.values()) if name in bars}
+        places = [i + (number - (len(names) - 1) / 2) * width for i in ran]
+        color = next(blues if name.startswith("policyhead") else greys, None)
+        drawn = axes.bar(places, list(ran.values()), width, label=name, color=color)
+        labels = [f"{x:.2f}" if x < 10 else f"{x:.1f}" for x in ran.values()]
+        axes.bar_label(drawn, labels, fontsize=8, padding=2)
+    axes.set_xticks(range(len(workloads)), list(workloads))
+    axes.set_ylabel("speed-up of a whole update")
+    axes.set_title(f"Made-up rollouts, without sampling\n{subtitle}", fontsize=10, wrap=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(y=0.08)
+    axes.legend(frameon=False, loc="upper left")
+    figure.savefig(path, dpi=110)
 
 
 def plot(cases: dict[str, list[Result]], subtitle: str, path: Path) -> None:

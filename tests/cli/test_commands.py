@@ -1,6 +1,7 @@
 """The command line, the demo and the benchmark command, on small inputs."""
 
 import functools
+import itertools
 import json
 import re
 
@@ -10,7 +11,9 @@ import torch
 from benchmarks import __main__ as benchmarks
 from benchmarks import head
 from benchmarks.inputs import Shape
-from policyhead._cli import main, rollouts
+from benchmarks.timing import Contest, Result
+from policyhead._cli import demo, main
+from tests.support import models
 
 
 @pytest.fixture
@@ -23,22 +26,76 @@ def offline(monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", refuse)
 
 
+@pytest.fixture
+def short(monkeypatch):
+    monkeypatch.setattr(demo, "MAX_TOKENS", 4)
+    monkeypatch.setattr(demo, "GROUP_SIZE", 2)
+
+
+def rows(printed, name):
+    found = re.findall(rf"^{name}  +(.*)$", printed, re.MULTILINE)
+    return [[float(x) for x in re.sub("[%,]", "", row).split()] for row in found]
+
+
+def assert_agreement(printed):
+    difference = float(re.search(r"differ by (\S+) ", printed)[1])
+    assert difference < (0.1 if torch.cuda.is_available() else 1e-4)  # a GPU works in bf16
+    logp_error, *gradient_percents = rows(printed, "policyhead")[1]
+    assert logp_error < 1e-3
+    assert max(gradient_percents) < 0.4
+
+
 @pytest.mark.slow
-def test_the_demo_says_when_it_has_no_model_and_still_compares(offline, monkeypatch, capsys):
-    monkeypatch.setattr(rollouts, "MAX_TOKENS", 4)
+def test_the_demo_says_when_it_has_no_model_and_still_compares(offline, short, capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert "randomly initialised" in printed
+    assert "Rewarding low token ids" in printed
     assert f"backend: {'triton' if torch.cuda.is_available() else 'torch'}" in printed
-    ours = re.search(r"^policyhead +(.*)$", printed, re.MULTILINE)[1].replace("%", "").split()
-    logp_error, d_hidden_percent, d_weight_percent = map(float, ours[-3:])
-    assert logp_error < 1e-3
-    assert max(d_hidden_percent, d_weight_percent) < 0.4
+    assert_agreement(printed)
+    # A prompt is its question's bytes here, and a completion's last token is never an input.
+    lengths = [len(question) for question in demo.QUESTIONS]
+    assert rows(printed, "padded")[0][0] == 8 * (max(lengths) + 3)
+    assert rows(printed, "policyhead")[0][0] <= sum(lengths) + 8 * 3
 
 
-def test_a_folder_without_a_model_ends_in_one_line(tmp_path, capsys):
+@pytest.mark.parametrize("family", ["phi", "gpt2", "gemma2"])  # a bias, learnt positions, a cap
+def test_the_demo_runs_the_model_that_is_named(family, short, tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    models.build(family).save_pretrained(tmp_path)
+
+    class Tokenizer:
+        chat_template = None
+
+        def __call__(self, text):
+            return {"input_ids": [3 + len(word) for word in text.split()]}
+
+        def decode(self, ids, skip_special_tokens):
+            return "\x1b[2J" + ("Paris" if next(turns) else "Rome")
+
+    turns = itertools.cycle([True, False])
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
+    assert main(["demo", "--model", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert "1 of 2 right  What is the capital of France? \\x1b[2JParis" in printed
+    assert "Ties scored without a graph: 6." in printed
+    run, backpropagated, _ = rows(printed, "policyhead")[0]
+    assert backpropagated < run < rows(printed, "padded")[0][0]
+    assert_agreement(printed)
+
+
+def test_the_demo_shows_a_wrong_gradient(offline, short, monkeypatch, capsys):
+    right = demo.ph.forward_backward
+    wrong = functools.partial(right, backward=lambda loss: (1.5 * loss).backward())
+    monkeypatch.setattr(demo.ph, "forward_backward", wrong)
+    assert main(["demo"]) == 0
+    assert 0.4 < float(re.search(r"differ by (\S+) ", capsys.readouterr().out)[1]) < 0.6
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_a_folder_without_a_model_ends_in_one_line(command, tmp_path, capsys):
     pytest.importorskip("transformers")
-    assert main(["demo", "--model", str(tmp_path)]) == 1
+    assert main([command, "--model", str(tmp_path)]) == 1
     assert re.fullmatch(
         r"policyhead: .* is not a causal language model.*\n", capsys.readouterr().err
     )
@@ -76,3 +133,21 @@ def test_the_benchmark_writes_a_table_and_a_plot(monkeypatch, tmp_path):
     assert all(max(r["errors"].values()) < 1e-4 for r in results[1:])
     assert "| eager |" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmark_plots_the_speed_ups_that_it_measured(monkeypatch, tmp_path):
+    figure = pytest.importorskip("matplotlib.figure").Figure
+    measured = [
+        Result("padded", ratio=1.0),
+        Result("no padding", failure="out of memory"),
+        Result("policyhead", ratio=0.25),
+    ]
+    contest = Contest("Update", {}, None, measure=lambda rounds: measured)
+    monkeypatch.setitem(benchmarks.GPU_CASES, "update-agent", lambda device: contest)
+    saved = {}
+    monkeypatch.setattr(figure, "savefig", lambda x, path, **_: saved.update({path.name: x}))
+    benchmarks.main(["update-agent", "--out", str(tmp_path)])
+    (axes,) = saved["update.png"].axes
+    bars = {x.get_label(): list(x.datavalues) for x in axes.containers}
+    assert bars == {"padded": [1], "policyhead": [4]}
+    assert [x.get_text() for x in axes.get_xticklabels()] == ["agent"]

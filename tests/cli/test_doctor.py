@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from policyhead._backends import interface as backend
-from policyhead._cli import main, probe
+from policyhead._cli import compare, main
+from policyhead._packing import attention
+from tests.support import models
 
 GPU = torch.cuda.is_available()
 
@@ -14,19 +16,24 @@ GPU = torch.cuda.is_available()
 @pytest.fixture
 def small(monkeypatch):
     if not GPU:
-        monkeypatch.setattr(probe, "SHAPE", probe.Shape(4, 10, 32, 301))
+        monkeypatch.setattr(compare, "SHAPE", compare.Shape(40, 32, 301, 16))
 
 
 def verdicts(printed):
-    return dict(re.findall(r"^(\w+ +(?:logp|d \w+)) .* (ok|FAILED)$", printed, re.MULTILINE))
+    return dict(re.findall(r"^(\w.*?) +\S+ +\S+  (ok|FAILED)$", printed, re.MULTILINE))
 
 
+def failures(printed):
+    return [" ".join(name.split()) for name, x in verdicts(printed).items() if x != "ok"]
+
+
+@pytest.mark.slow
 def test_it_names_and_passes_this_machines_backend(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert re.search(rf"^torch +{re.escape(torch.__version__)}", printed, re.MULTILINE)
     assert re.search(rf"^backend +{'triton' if GPU else 'torch'}, as \w", printed, re.MULTILINE)
-    assert list(verdicts(printed).values()) == ["ok"] * 8
+    assert list(verdicts(printed).values()) == ["ok"] * 15
     if GPU and torch.cuda.get_device_capability()[0] == 9:
         import triton
 
@@ -55,9 +62,52 @@ def test_a_wrong_gradient_fails(place, factor, small, monkeypatch, capsys):
     monkeypatch.setattr(kind, "logit_grads", wrong)
     assert main(["doctor", "--backend", place.backend]) == 1
     printed, error = capsys.readouterr()
-    failed = [name.split() for name, verdict in verdicts(printed).items() if verdict != "ok"]
-    assert failed == [["token_logprobs", "d", "logits"]]
+    assert failures(printed) == ["token_logprobs d logits"]
     assert re.fullmatch(rf"policyhead: the {place.backend} backend disagrees .*\n", error)
+
+
+def test_attention_that_sees_another_branch_fails(place, small, monkeypatch, capsys):
+    def leaking(query, key, value, rules, backend):
+        rules = rules._replace(ends=torch.full_like(rules.ends, len(query)))
+        return attention.tree_attention(query, key, value, rules, backend=backend)
+
+    monkeypatch.setattr(compare, "tree_attention", leaking)
+    assert main(["doctor", "--backend", place.backend]) == 1
+    results = ["output", "d query", "d key", "d value"]
+    assert failures(capsys.readouterr().out) == [f"tree attention {x}" for x in results]
+
+
+def test_a_wrong_gradient_of_the_divergence_fails(place, small, monkeypatch, capsys):
+    kind = type(backend.create(place.backend, 1))
+    right = kind.divergence_grads
+
+    def wrong(self, *args):
+        right(self, *args)
+        args[-1].mul_(1.02)
+
+    monkeypatch.setattr(kind, "divergence_grads", wrong)
+    assert main(["doctor", "--backend", place.backend]) == 1
+    expected = ["linear_divergence d hidden", "linear_divergence d weight"]
+    assert failures(capsys.readouterr().out) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "expected"),
+    [
+        ("llama", {}, r"tree: .*\n\n"),
+        (
+            "llama",
+            {"attention_dropout": 0.1},
+            r"tree: .*\n +In training mode it takes rows",
+        ),
+        ("bloom", {}, r"rows: .*\n +It takes no tree, as its \w"),
+    ],
+)
+def test_it_says_which_layout_a_model_gets(family, options, expected, small, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    models.build(family, **options).save_pretrained(tmp_path)
+    assert main(["doctor", "--model", str(tmp_path)]) == 0
+    assert re.search(rf"^layout +{expected}", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_a_backend_that_cannot_start_fails_with_its_reason(place, small, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch
 
 import policyhead as ph
 from policyhead import objectives
-from policyhead._cli import rollouts
+from policyhead._cli import demo
 from tests.support import reference
 from tests.support.helpers import Problem, assert_values
 
@@ -20,8 +20,8 @@ def sampled():
         return hidden[:2000].view(4, 500, -1), weight, targets[:2000].view(4, 500)
     transformers = pytest.importorskip("transformers")
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(rollouts.DEFAULT_MODEL)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(rollouts.DEFAULT_MODEL)
+        model = transformers.AutoModelForCausalLM.from_pretrained(demo.DEFAULT_MODEL)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(demo.DEFAULT_MODEL)
     except OSError:
         pytest.skip("the model cannot be downloaded")
     torch.manual_seed(0)

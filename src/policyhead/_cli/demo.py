@@ -1,127 +1,223 @@
-"""`policyhead demo`: one DAPO loss, by policyhead and by plain PyTorch, against float64."""
+"""`policyhead demo`: one update on a real model's samples, padded and by policyhead."""
 
 import argparse
-import functools
+import inspect
+import math
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import policyhead as ph
 from policyhead._backends import interface as backend
-from policyhead._cli import plain, rollouts
+from policyhead._cli import compare
 from policyhead._runtime import measure
-from policyhead._train.errors import require
+from policyhead._train.errors import UserError, one_line, reason, require
 
-Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # loss, logp, d hidden, d weight
-_ROW = "{:<22}{:>10}{:>10}{:>12}{:>12}{:>12}{:>12}"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE, MAX_TOKENS = 4, 16
+QUESTIONS = {  # and the word that earns a reward of 1
+    "What is the capital of France?": "paris",
+    "Which planet is the largest in the solar system?": "jupiter",
+    "What is 6 times 7?": "42",
+    "What is 37 times 43?": "1591",
+}
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "demo",
-        help="compare a DAPO loss and its gradients with plain PyTorch on sampled completions",
-        description="Sample completions from a language model. Then compute a DAPO loss and its "
-        "gradients with policyhead and with plain PyTorch, and show the time, the memory and the "
-        "error against float64 of each. Needs transformers.",
+        help="make one RL update on a model's own samples, padded and with policyhead",
+        description="Sample groups of answers from a language model. Then compute one DAPO "
+        "update's gradient on a padded batch and with policyhead, and show the tokens run, the "
+        "time and the gradients' difference. Needs transformers.",
     )
     parser.add_argument(
         "--model",
-        default=rollouts.DEFAULT_MODEL,
+        default=DEFAULT_MODEL,
         help="a causal language model's name on the Hugging Face Hub, or its folder "
         "(default: %(default)s)",
     )
     parser.set_defaults(run=run)
 
 
-def _batch(sampled: rollouts.Rollouts) -> ph.Batch:
-    """Rewards low token ids, which are common words; that tells any model's samples apart."""
-    rewards = -(sampled.targets * sampled.mask).sum(1) / sampled.mask.sum(1)
-    return ph.Batch(
-        targets=sampled.targets,
-        mask=sampled.mask,
-        advantages=ph.advantages.group_relative(rewards, rollouts.GROUP_SIZE),
-        weights=ph.loss_weights(sampled.mask, "token_mean", group="local"),
-        old_logp=ph.linear_logprobs(sampled.hidden, sampled.head, sampled.targets).logp,
+def load(name: str, part: str, *, stand_in: bool = False, **options: Any) -> Any:
+    """`part` names one of transformers' Auto classes. With `stand_in`, None if it is not found."""
+    require("transformers", extra="demo")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, part).from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        if Path(name).exists() or not isinstance(error, OSError):
+            raise UserError(f"{name} is not a causal language model: {reason(error)}") from None
+        if not stand_in:
+            raise UserError(f"could not load {name}: {reason(error)}") from None
+        print(f"Could not download {name}: {reason(error)}")
+        return None
+
+
+def _model_and_tokenizer(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """If the default cannot be downloaded, a random model and None."""
+    model = load(name, "AutoModelForCausalLM", stand_in=name == DEFAULT_MODEL, dtype=dtype)
+    if model is not None:
+        return model, load(name, "AutoTokenizer")
+    import transformers
+
+    print("Using a randomly initialised model instead.")
+    config = transformers.LlamaConfig(
+        vocab_size=8192, hidden_size=256, intermediate_size=1024, num_hidden_layers=4,
+        num_attention_heads=4,
+    )  # fmt: skip
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), None
+
+
+def _prompt_ids(tokenizer: Any, question: str) -> list[int]:
+    if tokenizer is None:
+        return list(question.encode())
+    if tokenizer.chat_template is None:
+        return tokenizer(question)["input_ids"]
+    chat = [{"role": "user", "content": question}]
+    encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+    return encoded["input_ids"]
+
+
+def _sample(model: Any, tokenizer: Any) -> ph.Rollouts:
+    ends = model.generation_config.eos_token_id
+    ends = torch.tensor([] if ends is None else ends, dtype=torch.int64)
+    prompts, completions, rewards = [], [], []
+    for question, answer in QUESTIONS.items():
+        ids = torch.tensor([_prompt_ids(tokenizer, question)] * GROUP_SIZE, device=model.device)
+        drawn = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=MAX_TOKENS, do_sample=True,
+            temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0,
+        )[:, ids.shape[1] :].cpu()  # fmt: skip
+        ended = torch.isin(drawn, ends)
+        group = [row[kept] for row, kept in zip(drawn, ended.cumsum(1) == ended, strict=True)]
+        texts = [""] * GROUP_SIZE
+        if tokenizer is not None:
+            texts = [tokenizer.decode(x, skip_special_tokens=True) for x in group]
+        right = [answer in text.lower() for text in texts]
+        example = one_line(textwrap.shorten(texts[0], 60, placeholder="..."))
+        print(f"  {sum(right)} of {GROUP_SIZE} right  {question} {example}", flush=True)
+        prompts += ids.tolist()
+        completions += group
+        rewards += right
+    advantages = ph.advantages.group_relative(rewards, GROUP_SIZE)
+    if not advantages.any():
+        print("Every group is tied, so there is no gradient. Rewarding low token ids instead.")
+        rewards = [-x.double().mean() for x in completions]
+        advantages = ph.advantages.group_relative(rewards, GROUP_SIZE)
+    if not advantages.any():
+        raise UserError("the model gives one answer to each question, so there is no gradient")
+    return ph.Rollouts(prompt_ids=prompts, completion_ids=completions, advantages=advantages)
+
+
+class _Padded:
+    """The usual update: a padded row for each rollout, and logits where any row needs them."""
+
+    def __init__(self, model: Any, rollouts: Any) -> None:
+        pairs = list(zip(rollouts.prompt_ids, rollouts.completion_ids, strict=True))
+        rows = pad_sequence([torch.cat(pair) for pair in pairs], batch_first=True)
+        # Padding is on the right, where a causal model needs no mask.
+        self.model, self.ids = model, rows[:, :-1].to(model.device)
+        targets = [F.pad(ids, (len(prompt) - 1, 0), value=-100) for prompt, ids in pairs]
+        first = min(map(len, rollouts.prompt_ids)) - 1
+        self.targets = pad_sequence(targets, batch_first=True, padding_value=-100)[:, first:]
+        advantages = torch.stack(rollouts.advantages).float()[:, None].expand_as(self.targets)
+        self.dapo = compare.Dapo(self.targets.flatten(), advantages.flatten())
+
+    def update(self) -> None:
+        kept = self.targets.shape[1]
+        can_cut = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        options = {"logits_to_keep": kept} if can_cut else {}
+
+        def keep(_: object, inputs: tuple[Tensor, ...]) -> None:
+            self.hidden = inputs[0].detach()[:, -kept:].flatten(0, 1)
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(keep):
+            logits = self.model(self.ids, use_cache=False, **options).logits[:, -kept:]
+        self.dapo.plain(logits.flatten(0, 1).float())[0].backward()
+
+
+def _timed(model: Any, update: Callable[[], object]) -> tuple[float, list[Tensor]]:
+    """Its seconds and its gradients."""
+    if model.device.type == "cuda":
+        update()  # compiles the kernels
+    model.zero_grad()
+    seconds = measure.seconds(update, model.device)
+    trained = (p for p in model.parameters() if p.requires_grad)
+    return seconds, [(torch.zeros_like(p) if p.grad is None else p.grad).cpu() for p in trained]
+
+
+def _compare_updates(model: Any, rollouts: ph.Rollouts, padded: _Padded) -> None:
+    on_gpu, works = model.device.type == "cuda", []
+    where = f"{torch.cuda.get_device_name()}, in bf16" if on_gpu else "the CPU, in fp32"
+    print(f"\nThe gradient of one DAPO update, on {where}:\n")
+    row = "{:<14}{:>12}{:>16}{:>10}".format
+    print(row("", "tokens run", "backpropagated", "seconds"), flush=True)
+    ph.score(model, rollouts[0])  # a model's first call finds its layout, which is not timed
+    slow, theirs = _timed(model, padded.update)
+    print(row("padded", *[f"{padded.ids.numel():,}"] * 2, f"{slow:.2f}"), flush=True)
+    fast, ours = _timed(
+        model, lambda: works.append(ph.forward_backward(model, rollouts, ph.objectives.dapo()).work)
     )
+    model.zero_grad()
+    print(row("policyhead", f"{works[0].run:,}", f"{works[0].backpropagated:,}", f"{fast:.2f}"))
+    gap = math.hypot(*((a.float() - b).norm() for a, b in zip(ours, theirs, strict=True)))
+    gap /= math.hypot(*(x.float().norm() for x in theirs))
+    print(f"\nSpeed-up: {slow / fast:.1f}. The gradients differ by {gap:.1e} of their norm.")
+    print(f"{one_line(works[0].reason)} Sampling is not made faster.")
+    if on_gpu:
+        print("Any two bf16 updates differ by a few percent, from rounding alone.")
+        print("So few tokens leave a GPU waiting for Python, so these times say little.")
 
 
-def _ours(hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: ph.Batch) -> Outputs:
-    out = ph.linear_policy_loss(hidden, ph.Head(weight, bias=bias), batch, ph.objectives.dapo())
-    d_hidden, d_weight = torch.autograd.grad(out.loss, [hidden, weight])
-    return out.loss.detach(), out.logprobs.logp[batch.mask], d_hidden, d_weight
+def _compare_heads(layer: Any, padded: _Padded, device: torch.device) -> None:
+    live = padded.dapo.targets >= 0
+    dapo = compare.Dapo(padded.dapo.targets[live], padded.dapo.advantages[live])
+    inputs = {"hidden": padded.hidden.cpu()[live].bfloat16(), "weight": layer.weight.bfloat16()}
+    bias = None if layer.bias is None else layer.bias.detach().bfloat16()
 
+    def ours(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        head = ph.Head(weight, bias=bias)
+        out = ph.linear_policy_loss(hidden, head, dapo.batch(device), ph.objectives.dapo())
+        return out.loss, out.logprobs.logp
 
-def _plain(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: ph.Batch, *, rounded: bool = False
-) -> Outputs:
-    """In its inputs' dtype."""
-    logits = F.linear(hidden[batch.mask], weight, None if bias is None else bias.to(weight))
-    loss, logp = plain.dapo(logits.bfloat16().float() if rounded else logits, batch)
-    d_hidden, d_weight = torch.autograd.grad(loss, [hidden, weight])
-    return loss.detach(), logp.detach(), d_hidden, d_weight
+    def plain(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if hidden.dtype == torch.float64:
+            return dapo.plain(F.linear(hidden, weight, None if bias is None else bias.to(weight)))
+        # Most CPUs would take minutes over a bf16 matmul, so only its result is bf16.
+        logits = F.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
+        return dapo.plain(logits.bfloat16().float())
 
-
-def _report(name: str, work: Callable[[], Outputs], exact: Outputs) -> None:
-    device = exact[0].device
-    if device.type == "cuda":
-        work()  # compiles the kernels
-    peak, (loss, logp, d_hidden, d_weight) = measure.peak_bytes(work, device)
-    seconds = min(measure.seconds(work, device) for _ in range(5 if device.type == "cuda" else 1))
-    print(
-        _ROW.format(
-            name,
-            f"{1000 * seconds:,.1f}",
-            f"{peak / 2**20:,.0f}",
-            f"{loss:.6f}",
-            f"{(logp - exact[1]).abs().max():.1e}",
-            f"{measure.relative_error(d_hidden, exact[2]):.3%}",
-            f"{measure.relative_error(d_weight, exact[3]):.3%}",
-        ),
-        flush=True,
-    )
-
-
-def compare(sampled: rollouts.Rollouts) -> None:
-    batch, device = _batch(sampled), sampled.hidden.device
-
-    def work(route: Callable[..., Outputs], dtype: torch.dtype) -> Callable[[], Outputs]:
-        leaves = (
-            t.detach().to(dtype).requires_grad_() for t in (sampled.hidden, sampled.head.weight)
-        )
-        return functools.partial(route, *leaves, sampled.head.bias, batch)
-
-    vocab, width = sampled.head.weight.shape
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    print(
-        f"\nDAPO loss and gradients of {int(sampled.mask.sum()):,} tokens (H = {width}, "
-        f"V = {vocab:,}, bf16) on {where}.\n"
-        f"policyhead's backend: {backend.choose('auto', device, torch.bfloat16)}.\n"
-    )
-    print(_ROW.format("", "time", "peak", "loss", "logp", "d hidden", "d weight"))
-    print(_ROW.format("", "ms", "MiB", "", "max error", "error", "error"))
-    exact = work(_plain, torch.float64)()
-    print(_ROW.format("float64", "", "", f"{exact[0]:.6f}", "", "", "").rstrip(), flush=True)
-    _report("policyhead", work(_ours, torch.bfloat16), exact)
-    # Most CPUs would take minutes over a bf16 matmul, so there only its result is bf16.
-    operands = torch.bfloat16 if device.type == "cuda" else torch.float32
-    _report("PyTorch, bf16 logits", work(functools.partial(_plain, rounded=True), operands), exact)
-    _report("PyTorch, all fp32", work(_plain, torch.float32), exact)
+    chosen = backend.choose("auto", device, torch.bfloat16)
+    print(f"\nThe output layer alone in bf16, as errors against float64 (backend: {chosen}):\n")
+    row = "{:<14}{:>12}{:>16}{:>10}".format
+    print(row("", "logp", "d hidden", "d weight"), flush=True)
+    for name, calculation in ("bf16 logits", plain), ("policyhead", ours):
+        errors = compare.against_float64(calculation, plain, inputs, device)
+        print(row(name, f"{errors.largest:.1e}", *(f"{x:.2%}" for x in errors.gradients.values())))
     print("\nRounding a gradient to bf16 costs 0.17% by itself.")
 
 
 def run(options: argparse.Namespace) -> None:
-    require("transformers", extra="demo")
-    torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    print(f"Loading {options.model}", flush=True)
-    model, tokenizer = rollouts.load(options.model)
-    print(f"Sampling {len(rollouts.PROMPTS) * rollouts.GROUP_SIZE} completions", flush=True)
-    sampled = rollouts.sample(model, tokenizer, device)
-    del model
-    if sampled.example is not None:
-        print(f"  {rollouts.PROMPTS[0]} -> {textwrap.shorten(sampled.example, 70)}")
-    compare(sampled)
+    torch.manual_seed(0)
+    print(f"Loading {one_line(options.model)}", flush=True)
+    # Most CPUs have no bf16 arithmetic.
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    model, tokenizer = _model_and_tokenizer(options.model, dtype)
+    model.to(device).eval()
+    print(f"Sampling {GROUP_SIZE} answers to each question", flush=True)
+    rollouts = _sample(model, tokenizer)
+    padded = _Padded(model, rollouts)
+    _compare_updates(model, rollouts, padded)
+    _compare_heads(model.get_output_embeddings(), padded, device)

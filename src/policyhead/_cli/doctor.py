@@ -1,20 +1,27 @@
-"""`policyhead doctor`: what is installed, which backend runs, and whether it is right."""
+"""`policyhead doctor`: what is installed, whether its backend is right, and a model's layout."""
 
 import argparse
 import importlib.metadata
 import importlib.util
 import platform
 import traceback
+import warnings
 from typing import Any
 
 import torch
 
 import policyhead as ph
 from policyhead._backends import interface as backend
-from policyhead._cli import probe
-from policyhead._train.errors import UserError, reason
+from policyhead._cli import compare, demo
+from policyhead._train.errors import UserError, one_line, reason
+from policyhead.integrations import _layout
 
 _NEIGHBOURS = ("transformers", "accelerate", "trl", "verl")
+_LAYOUTS = {
+    "tree": "no padding, shared prefixes once, and no backward for ties",
+    "rows": "little padding and no backward for ties, but a prompt runs for each completion",
+    "alone": "no padding and no backward for ties, but each rollout takes a pass of its own",
+}
 _ROW = "{:<20}{:<10}{:>10}{:>10}  {}"
 
 
@@ -23,7 +30,8 @@ def add_to(commands: Any) -> None:
         "doctor",
         help="show versions and the backend that would run, and check it against float64",
         description="Show versions, the device and the backend that would run. Then check that "
-        "backend's log-probabilities and gradients against float64, and exit with 1 if it fails.",
+        "backend's log-probabilities, divergence from a teacher, attention over a prefix tree and "
+        "all their gradients against float64, and exit with 1 if it fails.",
     )
     parser.add_argument(
         "--device", help="such as cuda:1 or cpu (default: the current GPU, or else the CPU)"
@@ -36,9 +44,14 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument(
         "--dtype",
-        choices=tuple(probe.GRADIENT_LIMITS),
+        choices=tuple(compare.GRADIENT_LIMITS),
         default="bfloat16",
-        help="of the hidden states, the weight and the logits (default: %(default)s)",
+        help="of the inputs that are checked, and of the model (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--model",
+        help="also load this causal language model, by its name on the Hugging Face Hub or its "
+        "folder, and say whether an update can share its prefixes (needs transformers)",
     )
     parser.set_defaults(run=run)
 
@@ -116,16 +129,38 @@ def _matmul(device: torch.device, dtype: torch.dtype) -> str:
     return f"{portable}; the faster Gluon one for Hopper needs {needs}"
 
 
+def _show_layout(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    model = demo.load(name, "AutoModelForCausalLM", dtype=dtype).to(device)
+    _show("model", f"{one_line(name)}, a {type(model).__name__}")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "policyhead: this")  # which the lines below say
+            layout, training = (
+                _layout.layout_of(model.train(mode), model, None) for mode in (False, True)
+            )
+    except ValueError as error:
+        raise UserError(f"an update cannot run on {name}: {error}") from None
+    _show("layout", f"{layout.kind}: {_LAYOUTS[layout.kind]}")
+    if layout.reason:
+        _show("", f"It takes no tree, as {one_line(layout.reason)}.")
+    if (training.kind, training.share) != (layout.kind, layout.share):
+        _show("", f"In training mode it takes {training.kind}, as {one_line(training.reason)}.")
+    if layout.transform is None:
+        _show("", "Its head is not a plain linear layer, so it forms all its logits.")
+
+
 def _passes(device: torch.device, dtype: str, chosen: backend.BackendName) -> bool:
-    print(f"\nA DAPO loss against float64 ({probe.SHAPE}, {dtype}):\n")
+    tokens, width, vocab, _ = compare.SHAPE
+    print(f"\nAgainst float64 ({tokens} tokens, H = {width}, V = {vocab:,}, {dtype}):\n")
     print(_ROW.format("", "", "error", "limit", "").rstrip(), flush=True)
     passed = True
-    for call, quantity, error, limit in probe.errors(device, dtype, chosen):
+    checks = compare.check_head, compare.check_attention
+    for call, quantity, error, limit in (x for f in checks for x in f(device, dtype, chosen)):
         is_right = error <= limit  # false for NaN
         verdict = "ok" if is_right else "FAILED"
         print(_ROW.format(call, quantity, f"{error:.1e}", f"{limit:.0e}", verdict), flush=True)
         passed &= is_right
-    print("\nThe error of logp is the largest; that of a gradient is relative, in norm.")
+    print("\nThe error of logp is the largest; the others are relative, in norm.")
     return passed
 
 
@@ -138,6 +173,8 @@ def run(options: argparse.Namespace) -> None:
     except ValueError as error:
         raise UserError(str(error)) from None
     _show("backend", f"{chosen}, {_why(chosen, options.backend, device, dtype)}")
+    if options.model is not None:
+        _show_layout(options.model, device, dtype)
     try:
         if chosen == "triton":
             _show("matmul", _matmul(device, dtype))
