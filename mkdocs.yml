@@ -9,6 +9,7 @@ nav:
       - trainers.md
       - train.md
       - distillation.md
+      - recipes.md
       - drop-ins.md
       - migrating.md
       - custom-objective.md

@@ -101,6 +101,19 @@ def test_a_folder_without_a_model_ends_in_one_line(command, tmp_path, capsys):
     )
 
 
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_a_model_that_an_update_refuses_ends_in_one_line(command, short, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    model = models.build()
+    model.config.attention_type = "block_sparse"  # as BigBird has it
+    monkeypatch.setattr(demo, "load", lambda *_, **__: model)
+    monkeypatch.setattr(demo, "_model_and_tokenizer", lambda *_: (model, None))
+    monkeypatch.setattr(demo, "QUESTIONS", {"1+1": "2"})
+    assert main([command, "--model", "sparse"]) == 1
+    error = capsys.readouterr().err
+    assert re.fullmatch(r"policyhead: an update cannot run on .*block-sparse.*\n", error)
+
+
 def test_no_random_model_stands_in_for_one_that_was_named(offline, capsys):
     assert main(["demo", "--model", "a/typo"]) == 1
     assert capsys.readouterr().err == "policyhead: could not load a/typo: no connection\n"

@@ -163,7 +163,10 @@ def _compare_updates(model: Any, rollouts: ph.Rollouts, padded: _Padded) -> None
     print(f"\nThe gradient of one DAPO update, on {where}:\n")
     row = "{:<14}{:>12}{:>16}{:>10}".format
     print(row("", "tokens run", "backpropagated", "seconds"), flush=True)
-    ph.score(model, rollouts[0])  # a model's first call finds its layout, which is not timed
+    try:
+        ph.score(model, rollouts[0])  # a model's first call finds its layout, which is not timed
+    except ValueError as error:
+        raise UserError(f"an update cannot run on this model: {error}") from None
     slow, theirs = _timed(model, padded.update)
     print(row("padded", *[f"{padded.ids.numel():,}"] * 2, f"{slow:.2f}"), flush=True)
     fast, ours = _timed(
