@@ -1,18 +1,17 @@
 """The head's public functions, from hidden states or from logits."""
 
 from dataclasses import replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from policyhead._head import divergence, execute
-from policyhead._head.args import HeadArgs, as_head, check_args, with_teacher
+from policyhead._head.args import HeadArgs, add_teacher, as_head, check_args
 from policyhead._head.plan import plan
 from policyhead._head.problem import Operands, prepare
 from policyhead._head.records import Compute, Head, LogProbs, Teacher, TopK, as_logprobs
 from policyhead._runtime import checks
-from policyhead._runtime.divergences import Divergence
+from policyhead._runtime.divergences import Divergence, Kind
 from policyhead._runtime.torch_modes import eager, eager_unless_fullgraph, working_on
 
 
@@ -25,7 +24,7 @@ def logprobs_of(args: HeadArgs) -> LogProbs:
         taught = logprobs_of(args._replace(support=None, extra_ids=None, entropy=False))
         return replace(logprobs_of(args._replace(teacher=None)), divergence=taught.divergence)
     problem = prepare(args)
-    outputs = execute.score(problem, args.inputs)
+    outputs = execute.score(problem, problem.schedule(), args.inputs)
     return as_logprobs(problem.live, outputs, args.support is not None, problem.dropped_share)
 
 
@@ -123,7 +122,7 @@ def linear_divergence(
     head: Head | Tensor,
     teacher: Teacher,
     *,
-    kind: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl",
+    kind: Kind = "reverse_kl",
     beta: float = 0.5,
     mask: Tensor | None = None,
     temperature: float | Tensor = 1.0,
@@ -154,7 +153,7 @@ def linear_divergence(
         tensor([0.4621])
     """
     args = _without_targets(hidden, head, mask, temperature, compute)
-    result = logprobs_of(with_teacher(args, teacher, Divergence(kind, beta))).divergence
+    result = logprobs_of(add_teacher(args, teacher, Divergence(kind, beta))).divergence
     assert result is not None
     return result
 

@@ -1,4 +1,4 @@
-"""A call as it was made. This checks its shapes and options, and reads no tensor's values."""
+"""A call as it was made. This checks its shapes and options, with no host sync."""
 
 from typing import Any, NamedTuple
 
@@ -36,27 +36,33 @@ class HeadArgs(NamedTuple):
     vocab_size: int | None = None
     tolerance: float = 0.0  # from here on, the fields need a graph break or only save memory
     overwrite_logits: bool = False
-    lean: bool = False
+    lean: bool = False  # see `lean_compute`
     group: Any = None
     vocab_start: int | None = 0  # None if the ranks' rows lie in the ranks' order
-    frozen: Tensor | None = None  # columns of the weight that stand before those of `weight`
+    # With an adapter on a frozen weight, this is that weight. Then `weight` holds only the trained
+    # columns that follow it, which are the adapter's `up`.
+    base_weight: Tensor | None = None
     teacher: "HeadArgs | None" = None
     divergence: Divergence | None = None
     top_k: bool = False
 
     @property
     def inputs(self) -> tuple[Any, ...]:
-        """The large tensors, as `Operands` takes them. Only the first three can get a gradient."""
+        """The large tensors, as `Operands` takes them. Only the first three can get a gradient.
+
+        They are the logits alone; or hidden, weight and bias; then the base weight, if there is
+        one or a teacher follows; and then the teacher's own.
+        """
         if self.weight is None:
             return (self.source,)
         own = (self.source, self.weight, self.bias)
         if self.teacher is not None:
             return (
                 *own,
-                self.frozen,
+                self.base_weight,
                 *(None if x is None else x.detach() for x in self.teacher.inputs),
             )
-        return own if self.frozen is None else (*own, self.frozen)
+        return own if self.base_weight is None else (*own, self.base_weight)
 
     @property
     def takes_two_calls(self) -> bool:
@@ -120,13 +126,13 @@ def check_args(
             f"round_logits rounds logits to their inputs' 16-bit dtype, but here that is {dtype}; "
             "cast the inputs to the sampler's dtype"
         )
-    frozen = None
+    base_weight = None
     if head is not None and weight is not None and head.adapter is not None:
         source, up = adapted(source, weight, head.adapter, live_mask(targets, mask) != 0)
         if torch.compiler.is_compiling() or (weight.requires_grad and torch.is_grad_enabled()):
             weight = torch.cat([weight, up.to(weight.dtype)], 1)
         else:
-            frozen, weight = weight.detach(), up
+            base_weight, weight = weight.detach(), up
     each, one = (temperature, 1.0) if isinstance(temperature, Tensor) else (None, temperature)
     recording = torch.is_grad_enabled()
     args = HeadArgs(
@@ -140,7 +146,7 @@ def check_args(
     start = None if checks.is_dtensor(head.weight) else head.vocab_start
     return args._replace(
         logit_scale=head.logit_scale, softcap=head.softcap, vocab_size=head.vocab_size,
-        group=head.group, vocab_start=start, frozen=frozen,
+        group=head.group, vocab_start=start, base_weight=base_weight,
     )  # fmt: skip
 
 
@@ -155,9 +161,8 @@ def adapted(
     checks.floats("the adapter's up", up, hidden.device)
     if up.dim() != 2 or len(up) != len(weight):
         raise ValueError(f"the adapter's up must be [{len(weight)}, r], got {tuple(up.shape)}")
-    hidden = hidden.where(
-        live[..., None], 0.0
-    )  # a masked NaN must not reach the gradient of `down`
+    # A masked NaN must not reach the gradient of `down`.
+    hidden = hidden.where(live[..., None], 0.0)
     if callable(down):
         low = checks.floats("the result of the adapter's down", down(hidden), hidden.device)
         wanted = torch.Size([*hidden.shape[:-1], up.shape[1]])
@@ -172,7 +177,7 @@ def adapted(
     return torch.cat([hidden, F.pad(low.to(hidden.dtype), padding)], -1), F.pad(up, padding)
 
 
-def with_teacher(args: HeadArgs, teacher: Teacher, divergence: Divergence) -> HeadArgs:
+def add_teacher(args: HeadArgs, teacher: Teacher, divergence: Divergence) -> HeadArgs:
     checks.instance("teacher", teacher, Teacher)
     hidden, head = teacher.hidden, as_head(teacher.head)
     if (

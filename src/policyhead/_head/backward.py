@@ -1,7 +1,7 @@
 """From the logits' gradient to d hidden, d weight and d bias.
 
 Every schedule that has stored a chunk of the gradient hands it to `accumulate`. Rows whose odds
-were not stored are formed again by `RecomputeBackward`, a tile at a time.
+were not stored are formed again by `SlabBackward`, a tile at a time.
 """
 
 from functools import cached_property
@@ -84,7 +84,7 @@ class LogitGrad(NamedTuple):
         for part in spans(size(self.rows), step):
             rows = within(self.rows, part)
             if self.pruned is None:
-                product = jacobian(operands, self.matrix[part])
+                product = times_weight(operands, self.matrix[part])
             else:
                 product = self.pruned.times_weight(operands, self.matrix[part], rows)
             factors = None if self.factors is None else self.factors[part]
@@ -92,7 +92,7 @@ class LogitGrad(NamedTuple):
             del product
 
 
-def jacobian(operands: Operands, matrix: Tensor) -> Tensor:
+def times_weight(operands: Operands, matrix: Tensor) -> Tensor:
     out = operands.accumulators(len(matrix), operands.shape.width)
     operands.multiply(matrix, operands.vocab.weight, out)
     return out
@@ -116,7 +116,7 @@ class NonzeroRows:
         """`grads` covers `rows` alone."""
         self._backend, self._rows, self._count = operands.backend, rows, None
         if size(rows) and operands.problem.budget.skipping_pays(size(rows)):
-            numbers, self._order, _ = self._backend.partition(grads.nonzero().contiguous())
+            numbers, self._order, _ = self._backend.partition(grads.has_gradient().contiguous())
             self._count = AsyncScalar(numbers[0])
 
     def _wait(self) -> int:
@@ -194,8 +194,11 @@ def _writes_directly(operands: Operands, d_weight: Tensor | None, terms: int) ->
     return rounds_once and terms == 1 and odds_dtype != torch.float16
 
 
-class RecomputeBackward:
-    """Walks the vocabulary slab by slab, so that d weight needs accumulators for one slab only."""
+class SlabBackward:
+    """Walks the vocabulary slab by slab, so that d weight needs accumulators for one slab only.
+
+    It sums d weight over the kept odds and the rows that it recomputes, of which there may be none.
+    """
 
     def __init__(self, operands: Operands, stats: SoftmaxStats, row_grads: RowGrads) -> None:
         self.operands, self.stats, self.row_grads = operands, stats, row_grads
@@ -303,11 +306,11 @@ def _from_odds(operands: Operands, cache: ForwardCache, row_grads: RowGrads, gra
         whole = LogitGrad.from_odds(
             operands, cache.odds, first, cache.stats.part(first), first_grads
         )
-        step = operands.problem.budget.hidden_rows(held)
+        step = operands.problem.budget.hidden_step(held)
         kept = accumulate(operands, whole, nonzero, grads._replace(weight=None), hidden_step=step)
     rest, unpruned = later.rows(), None if kept is None or kept.pruned else kept
     if unpruned is not None or size(rest):
-        RecomputeBackward(operands, cache.stats, row_grads).run(rest, unpruned, held, grads)
+        SlabBackward(operands, cache.stats, row_grads).run(rest, unpruned, held, grads)
     elif grads.weight is not None:
         grads.weight.zero_()
     if kept is not None and kept.pruned and grads.weight is not None:
@@ -321,15 +324,11 @@ def sparse_backward(operands: Operands, sparse: SparseLogitGrad) -> Grads:
     ids, values = sparse.ids.flatten(), sparse.values.flatten()
     if grads.hidden is not None:
         starts = torch.arange(0, (n + 1) * per_row, per_row, device=device)
-        flat, positions = (
-            grads.hidden.view(-1, operands.shape.width),
-            operands.problem.live.positions,
-        )
-        sum_rows(operands.vocab.weight, ids, values, starts, flat, positions)
+        flat = grads.hidden.view(-1, operands.shape.width)
+        sum_rows(operands.vocab.weight, ids, values, starts, flat, operands.problem.live.positions)
     if operands.shape.needs_grad.head:
-        ids, order = ids.sort(
-            stable=True
-        )  # so that each row of d weight is one run, with no atomics
+        # Each row of d weight is then one run of entries, so no atomics are needed.
+        ids, order = ids.sort(stable=True)
         every_id = torch.arange(operands.shape.vocab + 1, dtype=ids.dtype, device=device)
         starts, values, rows = torch.searchsorted(ids, every_id), values[order], order // per_row
         if grads.weight is not None:

@@ -4,6 +4,7 @@ What the forward keeps depends on the mask's values, so it cannot be an output. 
 storage of a one-byte ticket instead. That is only a cache: without it the backward starts afresh.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -37,13 +38,13 @@ _TENSORS = sum(kind.startswith("Tensor") for kind in _FIELDS.values())
 
 def _forward(args: HeadArgs) -> tuple[RowOutputs, tuple[Any, ...]]:
     problem = prepare(args)
-    bind = execute.binder(problem)
+    bind = functools.partial(execute.scorer_for, problem, problem.schedule())
     with working_on(args.source.device):
         outputs, cache = bind(*args.inputs).forward()
     return outputs.map(problem.live.scatter), (problem, bind, cache)
 
 
-def _filled(outputs: Any, like: Tensor) -> tuple[Tensor, ...]:
+def _without_none(outputs: Any, like: Tensor) -> tuple[Tensor, ...]:
     """An op cannot return None."""
     return tuple(like.new_empty(0) if x is None else x.contiguous() for x in outputs)
 
@@ -62,7 +63,7 @@ def score(*args: Any) -> tuple[Tensor, ...]:
     ticket = given.source.new_zeros(1, dtype=torch.uint8)
     if any(given.needs_grad):
         vars(ticket.untyped_storage())["kept"] = kept
-    return *_filled(outputs[:3], outputs.logp), ticket
+    return *_without_none(outputs[:3], outputs.logp), ticket
 
 
 @score.register_fake
@@ -71,7 +72,7 @@ def _(*args: Any) -> tuple[Tensor, ...]:
     logp = given.source.new_empty(given.targets.shape, dtype=checks.accum_dtype(given.dtype))
     entropy = torch.empty_like(logp) if given.entropy else None
     extra = None if given.extra_ids is None else logp.new_empty(given.extra_ids.shape)
-    return *_filled((logp, entropy, extra), logp), logp.new_empty(1, dtype=torch.uint8)
+    return *_without_none((logp, entropy, extra), logp), logp.new_empty(1, dtype=torch.uint8)
 
 
 @torch.library.custom_op(

@@ -21,7 +21,7 @@ The code multiplies p by the row's *centre*, `sum(u) / sum(p)`. On paper `sum(p)
 forward KL `sum(u)` is 0. As computed they hold the rounding of the normalisers, which then cancels.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ from policyhead._head.backward import Grads, LogitGrad, NonzeroRows
 from policyhead._head.plan import Schedule
 from policyhead._head.problem import HeadProblem, Operands
 from policyhead._head.scorer import ForwardCache, Gradients
-from policyhead._head.softmax import RowGrads, RowOutputs
+from policyhead._head.softmax import Differentiate, RowGrads, RowOutputs
 from policyhead._runtime.operands import Comparison, Distribution, LogitRows, SoftmaxStats
 
 
@@ -57,43 +57,54 @@ class StoredLogits:
         return Distribution(logits, stats.shift, scales, softmax.log_total(stats)), stats
 
 
+class _Compared(NamedTuple):
+    """One chunk of both models' logits, and what its backward needs."""
+
+    outputs: RowOutputs
+    comparison: Comparison
+    stats: SoftmaxStats  # the student's
+    centres: Tensor
+
+
 class _Pair:
     """The student and its teacher, on one chunk after another."""
 
     def __init__(self, operands: Operands, height: int) -> None:
         assert operands.teacher is not None
-        self.operands, self.problem = operands, operands.problem
+        assert operands.problem.divergence is not None
+        self.problem, self.divergence = operands.problem, operands.problem.divergence
         self.student, self.teacher = (StoredLogits(x, height) for x in (operands, operands.teacher))
 
-    def forward(self, rows: slice) -> RowOutputs:
-        assert self.problem.divergence is not None
-        student, self.stats = self.student.compute(rows)
-        self.compared = Comparison(student, self.teacher.compute(rows)[0], self.problem.divergence)
-        values, self.centres = self.operands.backend.divergence(self.compared)
-        return softmax.outputs(self.stats, self.problem.entropy)._replace(divergence=values)
+    def compare(self, rows: slice) -> _Compared:
+        """It holds until the next call, which writes over the logits."""
+        student, stats = self.student.compute(rows)
+        comparison = Comparison(student, self.teacher.compute(rows)[0], self.divergence)
+        values, centres = self.problem.backend.divergence(comparison)
+        outputs = softmax.outputs(stats, self.problem.entropy)._replace(divergence=values)
+        return _Compared(outputs, comparison, stats, centres)
 
-    def logit_grad(self, rows: slice, grads: RowOutputs, out: Tensor) -> LogitGrad:
-        """For the rows of the last `forward`."""
-        problem, scales = self.problem, self.compared.student.scales
-        coefs = softmax.logit_grad_coefs(self.stats, scales, RowGrads(grads.logp, grads.entropy))
+    def logit_grad(
+        self, rows: slice, chunk: _Compared, grads: RowOutputs, out: Tensor
+    ) -> LogitGrad:
+        problem, scales = self.problem, chunk.comparison.student.scales
+        coefs = softmax.logit_grad_coefs(chunk.stats, scales, RowGrads(grads.logp, grads.entropy))
         weights = scales * (0 if grads.divergence is None else grads.divergence)
-        self.operands.backend.divergence_grads(
-            self.compared, problem.targets[rows], coefs, weights, self.centres, problem.cap, out
+        problem.backend.divergence_grads(
+            chunk.comparison, problem.targets[rows], coefs, weights, chunk.centres, problem.cap, out
         )
         return LogitGrad(out, None, rows)
 
 
-def single_pass(
-    operands: Operands, schedule: Schedule, differentiate: Callable[[slice, RowOutputs], RowOutputs]
-) -> Grads:
+def single_pass(operands: Operands, schedule: Schedule, differentiate: Differentiate) -> Grads:
     """`execute.single_pass` with a teacher."""
     shape, pair = operands.shape, _Pair(operands, schedule.height)
     buffer = padded_empty(schedule.height, shape.vocab, shape.odds_dtype, operands.device)
     grads = backward.new_grads(operands, operands.problem.scales.dtype)
     for rows in schedule.chunks:
-        row_grads = differentiate(rows, pair.forward(rows))
+        chunk = pair.compare(rows)
+        row_grads = differentiate(rows, chunk.outputs)
         nonzero = NonzeroRows(operands, row_grads, rows)
-        grad = pair.logit_grad(rows, row_grads, buffer[: size(rows)])
+        grad = pair.logit_grad(rows, chunk, row_grads, buffer[: size(rows)])
         backward.accumulate(
             operands, grad, nonzero, grads, overlap_columns=schedule.overlap_columns
         )
@@ -108,7 +119,8 @@ class TeacherScorer:
 
     def forward(self) -> tuple[RowOutputs, ForwardCache]:
         pair = _Pair(self.operands, self.schedule.height)
-        return RowOutputs.joined([pair.forward(x) for x in self.schedule.chunks]), ForwardCache()
+        parts = [pair.compare(rows).outputs for rows in self.schedule.chunks]
+        return RowOutputs.joined(parts), ForwardCache()
 
     def backward(self, cache: ForwardCache, grads: RowOutputs) -> Gradients:
         return single_pass(

@@ -16,16 +16,13 @@ from policyhead._head import backward, divergence, softmax
 from policyhead._head.backward import Grads, LogitGrad, NonzeroRows
 from policyhead._head.gathered import GatheredScorer
 from policyhead._head.logits import LogitScorer
-from policyhead._head.plan import Schedule, plan
+from policyhead._head.plan import Schedule
 from policyhead._head.problem import HeadProblem, Operands
 from policyhead._head.scorer import EmptyScorer, ForwardCache, Gradients, Score, Scorer, VocabScorer
 from policyhead._head.sharded import ShardedScorer
-from policyhead._head.softmax import RowGrads, RowOutputs, SparseLogitGrad
+from policyhead._head.softmax import Differentiate, RowGrads, RowOutputs, SparseLogitGrad
 from policyhead._runtime.operands import SoftmaxStats
 from policyhead._runtime.torch_modes import first_order, working_on
-
-# Takes a chunk's rows and the head's outputs for them, and returns the loss's gradient for those.
-Differentiate = Callable[[slice, RowOutputs], RowOutputs]
 
 
 def compute_odds(operands: Operands, rows: slice, out: Tensor | None) -> SoftmaxStats:
@@ -47,6 +44,7 @@ def _gather_logits(operands: Operands, first: int, ids: Tensor) -> tuple[Tensor,
 
 class HiddenScorer(VocabScorer):
     def __init__(self, problem: HeadProblem, schedule: Schedule, *inputs: Any) -> None:
+        assert schedule.kind in ("sums_only", "frozen_head", "kept_odds")
         self.problem, self.schedule, self.scales = problem, schedule, problem.scales
         self.operands = Operands(problem, *inputs)
 
@@ -55,7 +53,7 @@ class HiddenScorer(VocabScorer):
         frozen, odds, jacobian, parts = schedule.kind == "frozen_head", None, None, []
         if frozen or schedule.early_jacobian:
             jacobian = operands.accumulators(len(self.scales), shape.width)
-        if schedule.kind != "sums_only":
+        if frozen or schedule.kind == "kept_odds":
             odds = padded_empty(
                 size(schedule.chunks[0]), shape.vocab, shape.odds_dtype, operands.device
             )
@@ -91,41 +89,34 @@ class HiddenScorer(VocabScorer):
         return backward.dense_backward(operands, cache, dense)
 
 
-def _wrapped(problem: HeadProblem, plain: Callable[..., Any], *inputs: Any) -> Scorer:
-    """The scorer `plain(*inputs)`, inside whichever wrappers the problem needs."""
+def scorer_for(problem: HeadProblem, schedule: Schedule | None, *inputs: Any) -> Scorer:
+    """The scorer that follows `schedule`, inside whichever wrappers the problem needs."""
     backend, entropy, gathered = problem.backend, problem.entropy, problem.gathered
     if not len(problem.live):
-        new, has_extra = problem.scales.new_empty, gathered is not None and gathered.has_extra
-        extra = new(gathered.absent_extras.shape) if gathered and has_extra else None
-        outputs = RowOutputs(
-            new(0), new(0) if entropy else None, extra, new(0) if problem.teacher else None
-        )
-        return EmptyScorer(outputs, inputs, problem.shape.needs_grad)
-    if problem.shard is None:
-        scorer = plain(*inputs)
+        return EmptyScorer(_no_outputs(problem), inputs, problem.shape.needs_grad)
+    scorer: VocabScorer
+    if schedule is None:
+        scorer = LogitScorer(problem, *inputs)
+    elif schedule.kind == "stored_logits":
+        return divergence.TeacherScorer(problem, schedule, *inputs)
+    elif problem.shard is None:
+        scorer = HiddenScorer(problem, schedule, *inputs)
     else:
-        capped = problem.cap is not None
-        scorer = ShardedScorer(
-            plain, inputs, problem.shard, backend, entropy=entropy, capped=capped
-        )
+        own, capped = functools.partial(HiddenScorer, problem, schedule), problem.cap is not None
+        scorer = ShardedScorer(own, inputs, problem.shard, backend, entropy=entropy, capped=capped)
     return scorer if gathered is None else GatheredScorer(scorer, gathered, backend, entropy)
 
 
-def binder(problem: HeadProblem, schedule: Schedule | None = None) -> Callable[..., Scorer]:
-    """A function from the problem's large inputs to its scorer. Logits need no schedule."""
-    plain: Callable[..., Scorer] = functools.partial(LogitScorer, problem)
-    if not problem.shape.from_logits:
-        schedule = schedule or plan(problem.budget, len(problem.live))
-        kind = HiddenScorer if problem.teacher is None else divergence.TeacherScorer
-        plain = functools.partial(kind, problem, schedule)
-    return functools.partial(_wrapped, problem, plain)
+def _no_outputs(problem: HeadProblem) -> RowOutputs:
+    new, ids = problem.scales.new_empty, problem.gathered
+    extra = new(ids.absent_extras.shape) if ids is not None and ids.has_extra else None
+    entropy, divergence = new(0) if problem.entropy else None, new(0) if problem.teacher else None
+    return RowOutputs(new(0), entropy, extra, divergence)
 
 
-def score(
-    problem: HeadProblem, inputs: tuple[Any, ...], schedule: Schedule | None = None
-) -> RowOutputs:
-    """The head's outputs for the live rows, on the graph of `inputs`."""
-    return RowOutputs(*Score.apply(binder(problem, schedule), *inputs))
+def score(problem: HeadProblem, schedule: Schedule | None, inputs: tuple[Any, ...]) -> RowOutputs:
+    """The head's outputs for the live rows, on the graph of `inputs`. Logits have no schedule."""
+    return RowOutputs(*Score.apply(functools.partial(scorer_for, problem, schedule), *inputs))
 
 
 class _Chunk(VocabScorer):
@@ -137,18 +128,18 @@ class _Chunk(VocabScorer):
         schedule: Schedule,
         rows: slice,
         odds: Tensor,
-        grads: Callable[[], Grads],
+        ensure_grads: Callable[[], Grads],
     ) -> None:
         self.operands, self.schedule, self.rows = operands, schedule, rows
-        self.odds, self.grads = odds[: size(rows)], grads
+        self.odds, self.ensure_grads = odds[: size(rows)], ensure_grads
         self.scales = operands.problem.scales[rows]
         self.jacobian: Tensor | None = None
 
     def forward(self) -> tuple[RowOutputs, ForwardCache]:
         stats = compute_odds(self.operands, self.rows, self.odds)
         if self.schedule.early_jacobian and not self.rows.start:  # later, the host is a chunk ahead
-            self.jacobian = backward.jacobian(self.operands, self.odds)
-        self.grads()  # allocated and zeroed only now, when the GPU has work
+            self.jacobian = backward.times_weight(self.operands, self.odds)
+        self.ensure_grads()  # allocated and zeroed only now, when the GPU has work
         return softmax.outputs(stats, self.operands.problem.entropy), ForwardCache(*stats)
 
     def gather_logits(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -157,8 +148,9 @@ class _Chunk(VocabScorer):
     def input_grads(
         self, cache: ForwardCache, dense: RowGrads | None, sparse: SparseLogitGrad | None
     ) -> Gradients:
+        """Adds to the gradients of the whole call, which is all that the caller needs of it."""
         assert dense is not None  # only a support does without, and it never takes the single pass
-        operands, rows, grads = self.operands, self.rows, self.grads()
+        operands, rows, grads = self.operands, self.rows, self.ensure_grads()
         dense = cache.with_entries(dense, sparse, operands.problem.targets[rows], self.scales)
         nonzero = NonzeroRows(operands, dense, rows)
         grad = LogitGrad.from_odds(operands, self.odds, rows, cache.stats, dense)
@@ -177,16 +169,16 @@ def single_pass(operands: Operands, schedule: Schedule, differentiate: Different
     if problem.teacher is not None:
         return divergence.single_pass(operands, schedule, differentiate)
     odds = padded_empty(schedule.height, shape.vocab, shape.odds_dtype, operands.device)
-    grads = functools.cache(lambda: backward.new_grads(operands, problem.scales.dtype))
+    ensure_grads = functools.cache(lambda: backward.new_grads(operands, problem.scales.dtype))
     for rows in schedule.chunks:
-        chunk = _Chunk(operands, schedule, rows, odds, grads)
+        chunk = _Chunk(operands, schedule, rows, odds, ensure_grads)
         scorer: Scorer = chunk
         if problem.gathered is not None:
             ids = problem.gathered._replace(ids=problem.gathered.ids[rows])
             scorer = GatheredScorer(chunk, ids, problem.backend, problem.entropy)
         outputs, cache = scorer.forward()  # the first matmul
         scorer.backward(cache, differentiate(rows, outputs))  # the loss, and the other two
-    return grads()
+    return ensure_grads()
 
 
 class SinglePass:

@@ -34,25 +34,25 @@ class Limits(NamedTuple):
     most_workspace: int = 1 << 62  # the default workspace is never larger
 
 
-# Tuned on an H200, whose matmuls do about 330 T multiply-adds a second. Each comment names the
-# cases of `python -m benchmarks` that show the effect of that constant.
+# Tuned on an H200, whose matmuls do about 330 T multiply-adds a second. In this file, a name in
+# backquotes beside a constant is the case of `python -m benchmarks` that shows its effect.
 GPU = Limits(
-    workspace=4096 * MIB,  # frozen, trl-memory-4096: it keeps the odds of about 12,000 tokens
-    backend_bytes=96 * MIB,  # score-4096: the partial sums of 16,384 rows fit in one launch
-    chunk=4096,  # dense-4096
-    least_chunk=1024,  # small-workspace
-    tile=8192,  # long
-    skip_work=1 << 38,  # rollout: 0.8 ms of matmul
-    overlap_work=132 * 128 << 23,  # rollout: 0.4 ms, in whole waves of tiles on 132 processors
-    chunk_odds=600 * MIB,  # vocab-50k
+    workspace=4096 * MIB,  # `frozen`: it keeps the odds of about 12,000 tokens
+    backend_bytes=96 * MIB,  # `score-4096`: the partial sums of 16,384 rows fit in one launch
+    chunk=4096,  # `dense-4096`
+    least_chunk=1024,  # `small-workspace`
+    tile=8192,  # `long`
+    skip_work=1 << 38,  # `rollout`: 0.8 ms of matmul
+    overlap_work=132 * 128 << 23,  # `rollout`: 0.4 ms, in whole waves on 132 processors
+    chunk_odds=600 * MIB,  # `vocab-50k`
 )
 # The case `small`. A CPU has no queue of work to keep full, so a sync costs nothing.
 CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, skip_work=0, overlap_work=0)
 
 # The host takes about as long as this many syncs to launch an objective and its gradient (`short`).
 _OBJECTIVE_SYNCS = 12
-# Two passes that keep every row's odds need no accumulators for d weight and are the faster, so
-# they may take this much more memory than the single pass would (`rollout`).
+# The schedule `kept_odds`, if it keeps them all, needs no accumulators for d weight and is the
+# faster. So it may take this much more memory than the single pass would (`rollout`).
 _KEPT_ODDS_ALLOWANCE = 5 / 4
 # The share of the columns above which moving them costs more than pruning saves (`tolerance-flat`).
 _MOST_KEPT_COLUMNS = 2 / 3
@@ -102,14 +102,14 @@ class Shape:
     needs_grad: NeedsGrad
     odds_dtype: torch.dtype
     sum_size: int = 4  # bytes of one accumulator
-    copies: int = 0  # bytes of a cast or contiguous copy of the weight, and of d bias
+    fixed_bytes: int = 0  # needed under any schedule, such as a cast copy of the weight and d bias
     accumulators: int = 0  # bytes of d weight in fp32, unless that is the gradient returned
-    fused: bool = True  # the backend recomputes a tile with no temporaries of its own
+    on_triton: bool = True  # which recomputes a tile with no temporaries of its own
     fp16_hidden: bool = False
     support: bool = False
     extra_ids: bool = False
     sharded: bool = False
-    logit_row: int = 0  # bytes of a row's stored fp32 logits, for a teacher or a top-k
+    logit_row_bytes: int = 0  # of a row's fp32 logits, if a teacher or a top-k needs them stored
     from_logits: bool = False  # the logits exist already, so there is no matmul to plan
 
     @property
@@ -143,7 +143,7 @@ class RecomputeWork(NamedTuple):
 
     rows: int
     held: int  # bytes that the forward saved
-    gathered: bool  # their hidden states must be copied
+    copied: bool  # their hidden states must be copied
     direct: bool  # one chunk's matmul could write d weight itself
 
 
@@ -170,22 +170,23 @@ class Budget:
     def of(
         cls, shape: Shape, limits: Limits, workspace: int | None, prunes: bool, lean: bool = False
     ) -> "Budget":
+        """With no `workspace` it takes the default, which under `lean` is that of TRL's head."""
         # The backend's quarter must hold one row's partial sums, and the rest a one-element tile.
-        smallest = shape.copies + 16 * shape.sum_size * max(shape.width, 16) + shape.vocab
+        smallest = shape.fixed_bytes + 16 * shape.sum_size * max(shape.width, 16) + shape.vocab
         _require_workspace(workspace, smallest)
         growth = limits.chunk_odds // (limits.chunk * shape.vocab or 1)
         chunk = limits.chunk * min(4, max(1, growth))
         if workspace is None and lean:
             d_weight = shape.vocab * shape.summed_row * shape.needs_grad.weight
-            workspace = max(shape.copies, d_weight) + int(limits.workspace * _LEAN_SHARE)
+            workspace = max(shape.fixed_bytes, d_weight) + int(limits.workspace * _LEAN_SHARE)
         elif workspace is None:
             # Pruning gathers rows of the weight, into as much memory again as the backend has.
             single_pass = shape.accumulators + chunk * shape.working_row
             wanted = max(limits.workspace, (1 + prunes) * limits.backend_bytes + single_pass)
-            workspace = shape.copies + min(wanted, limits.most_workspace)
-        backend_bytes = min(limits.backend_bytes, (workspace - shape.copies) // 4)
+            workspace = shape.fixed_bytes + min(wanted, limits.most_workspace)
+        backend_bytes = min(limits.backend_bytes, (workspace - shape.fixed_bytes) // 4)
         prunes = prunes and backend_bytes >= 64 * shape.vocab + 8 * shape.summed_row
-        free_bytes = workspace - shape.copies - (1 + prunes) * backend_bytes
+        free_bytes = workspace - shape.fixed_bytes - (1 + prunes) * backend_bytes
         return cls(shape, limits, backend_bytes, free_bytes, chunk, prunes)
 
     @classmethod
@@ -243,18 +244,18 @@ class Budget:
         # A few kept rows save less than the accumulators that they force on d weight cost.
         return _whole_tiles(rows) if rows >= max(self.limits.least_chunk, n // 32) else 0
 
-    def hidden_rows(self, held: int) -> int:
+    def hidden_step(self, held: int) -> int:
         """Rows of d hidden to sum at a time from kept odds."""
         return _whole_tiles(max(1, (self.free_bytes - held) // self.shape.summed_row))
 
     def tiles(self, work: RecomputeWork) -> Tiles:
         """Of the tiles that fit, the one that passes over accumulators least often."""
         shape, needs, n = self.shape, self.shape.needs_grad, max(work.rows, 1)
-        room = self.free_bytes - work.held + self.backend_bytes * shape.fused
+        room = self.free_bytes - work.held + self.backend_bytes * shape.on_triton
         left = room - work.rows * shape.summed_row
         joint = needs.hidden and needs.head and left >= max(room // 4, shape.tile(1, 1))
         room, odds_size = left if joint else room, shape.odds_dtype.itemsize
-        per_row = shape.width * odds_size * work.gathered
+        per_row = shape.width * odds_size * work.copied
         per_row += shape.summed_row * (needs.hidden and not joint)
         options = [(math.inf, 1, 1)]
         for halvings in range(n.bit_length() + 1):
@@ -294,7 +295,7 @@ def _slab(columns: int) -> int:
 class KnownLoss(NamedTuple):
     """What planning needs of a loss, in order to evaluate it during the forward."""
 
-    scope: str | None = None  # what one token's terms depend on; None if it cannot be evaluated
+    scope: str | None = None  # what one token's terms depend on; None if the loss is unknown
     logp_only: bool = (
         False  # no gradient is expected for the entropy; a wrong guess only costs time
     )
@@ -335,94 +336,104 @@ class Schedule:
 
 def plan(budget: Budget, n: int, loss: KnownLoss | None = None) -> Schedule:
     """The schedule for `n` live rows. Without `loss`, that is not known until the backward."""
-    schedule = (_with_stored_logits if budget.shape.logit_row else _with_odds)(
-        budget, n, loss or KnownLoss()
-    )
+    choose = _with_stored_logits if budget.shape.logit_row_bytes else _with_odds
+    schedule = choose(budget, n, loss or KnownLoss())
     _log.debug("%s", schedule)
     return schedule
 
 
 def _with_stored_logits(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
     shape = budget.shape
-    fit = 1 + budget.free_bytes // (shape.logit_row + shape.working_row)  # `copies` holds the first
+    row_bytes = shape.logit_row_bytes + shape.working_row
+    fit = 1 + budget.free_bytes // row_bytes  # the first row is among the fixed bytes
     # Two matrices in fp32 and a gradient take five times the bytes of bf16 odds.
     step = _even_step(max(n, 1), min(fit, max(1, budget.chunk // 4)))
-    chunks: list[slice] | str = "no gradient is needed"
-    if n and any(shape.needs_grad):
-        chunks = _against_single_pass(shape, loss) or _cut(n, step, fit, loss)
-    overlap = budget.overlap_columns(step)
-    if isinstance(chunks, str):
-        return Schedule("stored_logits", chunks, spans(n, step), overlap_columns=overlap)
-    return Schedule("single_pass", _ONE_PASS, chunks, overlap_columns=overlap)
+    overlap, why_not = budget.overlap_columns(step), _against_single_pass(shape, loss)
+    if not (n and any(shape.needs_grad)):
+        why_not = "no gradient is needed"
+    if why_not is None:
+        chunks, why_not = _cut(n, step, fit, loss)
+    if why_not is None:
+        return Schedule("single_pass", _ONE_PASS, chunks, overlap_columns=overlap)
+    return Schedule("stored_logits", why_not, spans(n, step), overlap_columns=overlap)
 
 
 def _with_odds(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
     shape, needs = budget.shape, budget.shape.needs_grad
-    for applies, reason in (
-        (not (n and any(needs)), "no gradient is needed"),
-        (shape.odds_dtype == torch.float16, "fp16 lacks the range to store odds"),
-        (shape.support, "with a support, only the entropy spans the vocabulary"),
-    ):
-        if applies:
-            return Schedule("sums_only", reason, spans(n, budget.scoring_rows()))
 
-    kept, plain = budget.kept_rows(n), not (shape.extra_ids or shape.sharded)
-    chunks = _single_pass_chunks(budget, n, kept, loss)
-    if not isinstance(chunks, str):
+    def sums_only(reason: str) -> Schedule:
+        return Schedule("sums_only", reason, spans(n, budget.scoring_rows()))
+
+    if not (n and any(needs)):
+        return sums_only("no gradient is needed")
+    if shape.odds_dtype == torch.float16:
+        return sums_only("fp16 lacks the range to store odds")
+    if shape.support:
+        return sums_only("with a support, only the entropy spans the vocabulary")
+
+    kept = budget.kept_rows(n)
+    # A jacobian serves only the gradient of logp, and these two always bring one of the normaliser.
+    may_use_jacobian = needs.hidden and not (shape.extra_ids or shape.sharded)
+    chunks, why_not = _single_pass_chunks(budget, n, kept, loss)
+    if why_not is None:
         height = max(map(size, chunks))
-        early = plain and needs.hidden and loss.logp_only and budget.is_host_bound(height)
+        early = may_use_jacobian and loss.logp_only and budget.is_host_bound(height)
         return Schedule("single_pass", _ONE_PASS, chunks, early, budget.overlap_columns(height))
 
-    if plain and not needs.head and not (n <= budget.chunk and kept == n):
+    if may_use_jacobian and not needs.head and not (n <= budget.chunk and kept == n):
         step = budget.stored_rows(n, n * shape.summed_row)
         if step is not None:
-            return Schedule("frozen_head", f"{chunks}, and only d hidden is needed", spans(n, step))
+            return Schedule(
+                "frozen_head", f"{why_not}, and only d hidden is needed", spans(n, step)
+            )
 
-    rest = spans(n, budget.scoring_rows(kept), start=kept)
     if not kept:
-        return Schedule("sums_only", f"{chunks}, and too few odds fit to be worth keeping", rest)
-    early = plain and needs.hidden and budget.is_host_bound(n)
+        return sums_only(f"{why_not}, and too few odds fit to be worth keeping")
+    early = may_use_jacobian and budget.is_host_bound(n)
     early = early and 2 * n * shape.working_row <= budget.free_bytes
-    return Schedule("kept_odds", chunks, [slice(0, kept), *rest], early)
+    chunks = [slice(0, kept), *spans(n, budget.scoring_rows(kept), start=kept)]
+    return Schedule("kept_odds", why_not, chunks, early)
 
 
 def _against_single_pass(shape: Shape, loss: KnownLoss) -> str | None:
-    for applies, reason in (
-        (loss.scope is None, "the loss is not known until the backward"),
-        (loss.scope == "batch", "the objective needs the whole batch"),
-        (shape.sharded, "the ranks of the head must join their results first"),
-        (shape.fp16_hidden, "an fp16 d hidden would underflow before the loss scale arrives"),
-    ):
-        if applies:
-            return reason
+    if loss.scope is None:
+        return "the loss is not known until the backward"
+    if loss.scope == "batch":
+        return "the objective needs the whole batch"
+    if shape.sharded:
+        return "the ranks of the head must join their results first"
+    if shape.fp16_hidden:
+        return "an fp16 d hidden would underflow before the loss scale arrives"
     return None
 
 
-def _single_pass_chunks(budget: Budget, n: int, kept: int, loss: KnownLoss) -> list[slice] | str:
-    """The chunks of the single pass, or why it is not taken."""
+def _single_pass_chunks(
+    budget: Budget, n: int, kept: int, loss: KnownLoss
+) -> tuple[list[slice], str | None]:
+    """The chunks of the single pass, or none and why it is not taken."""
     shape = budget.shape
     if reason := _against_single_pass(shape, loss):
-        return reason
+        return [], reason
     peak = budget.chunk * shape.stored_row + shape.accumulators
     # d weight in 16 bits is half as large as its accumulators.
     if kept == n and n * shape.stored_row + shape.accumulators // 2 <= peak * _KEPT_ODDS_ALLOWANCE:
-        return "keeping all the odds is faster, in about as much memory"
+        return [], "keeping all the odds is faster, in about as much memory"
     if (step := budget.stored_rows(n, shape.accumulators)) is None:
-        return "the workspace cannot hold a chunk beside the accumulators of d weight"
+        return [], "the workspace cannot hold a chunk beside the accumulators of d weight"
     return _cut(n, step, (budget.free_bytes - shape.accumulators) // shape.working_row, loss)
 
 
-def _cut(n: int, step: int, fit: int, loss: KnownLoss) -> list[slice] | str:
-    """Chunks of about `step` rows and at most `fit` that the loss allows, or why there are none."""
+def _cut(n: int, step: int, fit: int, loss: KnownLoss) -> tuple[list[slice], str | None]:
+    """Chunks of about `step` rows and at most `fit` that the loss allows; or none, and why."""
     if loss.scope == "token":
-        return spans(n, step)
+        return spans(n, step), None
     if (bounds := loss.sequence_bounds()) is None:
-        return "chunks cannot follow these sequences"
+        return [], "chunks cannot follow these sequences"
     sequences = list(itertools.pairwise(dict.fromkeys(bounds)))
     if (longest := max(end - start for start, end in sequences)) > fit:
-        return "a sequence is longer than any chunk that fits"
+        return [], "a sequence is longer than any chunk that fits"
     cuts = [0]
     for start, end in sequences:
         if end - cuts[-1] > max(step, longest):
             cuts.append(start)
-    return list(itertools.starmap(slice, itertools.pairwise([*cuts, n])))
+    return list(itertools.starmap(slice, itertools.pairwise([*cuts, n]))), None

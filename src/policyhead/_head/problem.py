@@ -25,7 +25,7 @@ from policyhead._backends.matmul import (
 from policyhead._head import gathered, plan, sharded
 from policyhead._head.args import HeadArgs
 from policyhead._head.gathered import GatheredIds
-from policyhead._head.plan import Budget, NeedsGrad, Shape
+from policyhead._head.plan import Budget, NeedsGrad, Schedule, Shape
 from policyhead._head.sharded import Shard
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence
@@ -59,6 +59,10 @@ class HeadProblem:
     def shape(self) -> Shape:
         return self.budget.shape
 
+    def schedule(self) -> Schedule | None:
+        """That of a call whose loss is unknown. None for logits, which leave nothing to plan."""
+        return None if self.shape.from_logits else plan.plan(self.budget, len(self.live))
+
 
 def _usable(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels can read this weight as it lies."""
@@ -68,42 +72,46 @@ def _usable(weight: Tensor, dtype: torch.dtype) -> bool:
 def _copied_bytes(args: HeadArgs) -> int:
     """Of the copy of the weight that `Operands` will make, if it makes one."""
     weight = args.inputs[1]
-    as_it_lies = args.frozen is None and _usable(weight, args.dtype)
+    as_it_lies = args.base_weight is None and _usable(weight, args.dtype)
     return 0 if as_it_lies else len(weight) * args.source.shape[-1] * args.dtype.itemsize
 
 
 def _storing_logits(shape: Shape, teacher: HeadArgs | None) -> Shape:
-    """Such a call has no schedule without the accumulators and one row, so they count as copies."""
-    row, copies = padded_width(shape.vocab) * shape.sum_size, shape.copies + shape.accumulators
+    """No schedule stores logits without the accumulators and one row, so those are fixed bytes."""
+    row, fixed = padded_width(shape.vocab) * shape.sum_size, shape.fixed_bytes + shape.accumulators
     if teacher is not None:
         row = 2 * row + teacher.source.shape[-1] * teacher.dtype.itemsize
-        copies += _copied_bytes(teacher)
+        fixed += _copied_bytes(teacher)
     if shape.odds_dtype == torch.float16:  # whose range would need one scale for all chunks
         shape = replace(shape, odds_dtype=torch.float32)
-    return replace(shape, logit_row=row, copies=copies + row + shape.working_row, accumulators=0)
+    return replace(
+        shape, logit_row_bytes=row, fixed_bytes=fixed + row + shape.working_row, accumulators=0
+    )
 
 
-def _budget(args: HeadArgs, vocab: int, fused: bool) -> Budget:
+def _budget(args: HeadArgs, vocab: int, on_triton: bool) -> Budget:
     hidden, weight, bias, needs = args.source, args.weight, args.bias, NeedsGrad(*args.needs_grad)
     limits, sum_dtype = plan.limits_for(hidden.device), checks.accum_dtype(args.dtype)
     if weight is None:
         shape = Shape(vocab, 0, needs, sum_dtype, from_logits=True)
         return Budget.for_logits(shape, limits, args.workspace_bytes)
     sum_size = sum_dtype.itemsize
-    copies = _copied_bytes(args)
+    fixed = _copied_bytes(args)
     if bias is not None:
-        copies += len(bias) * sum_size * (needs.bias + (not bias.is_contiguous()))
+        fixed += len(bias) * sum_size * (needs.bias + (not bias.is_contiguous()))
     if args.group is not None and needs.hidden:
-        copies += hidden.numel() * sum_size
+        fixed += hidden.numel() * sum_size
     shape = Shape(
         vocab,
         hidden.shape[-1],
         needs,
-        odds_dtype=args.dtype if fused or sums_in_fp32(hidden.device, args.dtype) else sum_dtype,
+        odds_dtype=args.dtype
+        if on_triton or sums_in_fp32(hidden.device, args.dtype)
+        else sum_dtype,
         sum_size=sum_size,
-        copies=copies,
+        fixed_bytes=fixed,
         accumulators=weight.numel() * sum_size * (needs.weight and weight.dtype != sum_dtype),
-        fused=fused,
+        on_triton=on_triton,
         fp16_hidden=hidden.dtype == torch.float16,
         support=args.support is not None,
         extra_ids=args.extra_ids is not None,
@@ -125,7 +133,7 @@ def prepare(args: HeadArgs, pending: DeviceChecks | None = None) -> HeadProblem:
         shard = sharded.locate(args.group, args.vocab_start, rows, args.vocab_size, masked)
         vocab = shard.vocab
     name = backends.choose(args.backend, device, args.dtype)
-    budget = _budget(args, vocab if shard is None else shard.rows, fused=name == "triton")
+    budget = _budget(args, vocab if shard is None else shard.rows, on_triton=name == "triton")
     backend = backends.create(name, budget.backend_bytes)
 
     rule = (
@@ -182,7 +190,7 @@ class Operands:
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        frozen: Tensor | None = None,
+        base_weight: Tensor | None = None,
         *teacher: Any,
     ) -> None:
         self.problem, self.backend, self.shape = problem, problem.backend, problem.shape
@@ -191,9 +199,12 @@ class Operands:
         real = weight.detach() if vocab == weight.shape[0] else weight.detach()[:vocab]
         self.width = hidden.shape[-1]
         self.teacher = None if problem.teacher is None else Operands(problem.teacher, *teacher)
-        if frozen is not None:
+        if base_weight is not None:
             joined = real.new_empty(vocab, self.width, dtype=dtype)
-            joined[:, : frozen.shape[1]], joined[:, frozen.shape[1] :] = frozen[:vocab], real
+            joined[:, : base_weight.shape[1]], joined[:, base_weight.shape[1] :] = (
+                base_weight[:vocab],
+                real,
+            )
             real = joined
         elif not _usable(real, dtype):
             real = real.new_empty(real.shape, dtype=dtype).copy_(real)

@@ -37,7 +37,7 @@ class Shard(NamedTuple):
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def gathered(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's, along a new last axis."""
         everyone = tensor.new_zeros(*tensor.shape, self.group.size())
         everyone[..., self.group.rank()] = tensor
@@ -78,7 +78,7 @@ def locate(
     flat = targets.reshape(-1)
     digest = ((flat + 2) * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
     layout = flat.new_tensor([start or 0, rows, vocab_size or 0])
-    everyone = Shard(group, 0, 0, 0).gathered(torch.cat([layout, digest[None]]))
+    everyone = Shard(group, 0, 0, 0).all_gather(torch.cat([layout, digest[None]]))
     # A host sync: the vocabulary's size bounds the targets.
     starts, lengths, sizes, digests = everyone.tolist()
     if len(set(digests)) > 1 or len(set(sizes)) > 1:
@@ -168,7 +168,7 @@ class ShardedScorer(VocabScorer):
             normaliser = normaliser + self.offset * self.scales
         entropy = torch.zeros_like(own.logp) if own.entropy is None else own.entropy
         mine = torch.stack([normaliser, own.logp, entropy, self.shard.owned.to(own.logp.dtype)])
-        cache = cache._replace(by_rank=self.shard.gathered(mine))
+        cache = cache._replace(by_rank=self.shard.all_gather(mine))
         return self._joined(cache).outputs(), cache
 
     def _joined(self, cache: ForwardCache) -> _Joined:

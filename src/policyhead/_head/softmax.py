@@ -55,13 +55,17 @@ class RowOutputs(NamedTuple):
         rest = (None if x is None else function(x) for x in self[1:])
         return RowOutputs(function(self.logp), *rest)
 
-    def nonzero(self) -> Tensor:
+    def has_gradient(self) -> Tensor:
         return _any_nonzero(*self)
 
     @staticmethod
     def joined(parts: Sequence["RowOutputs"]) -> "RowOutputs":
         logps, *rest = zip(*parts, strict=True)
         return RowOutputs(torch.cat(logps), *(None if x[0] is None else torch.cat(x) for x in rest))
+
+
+# Takes a chunk's rows and the head's outputs for them, and returns the loss's gradient for those.
+Differentiate = Callable[[slice, RowOutputs], RowOutputs]
 
 
 def equals_next(ordered: Tensor) -> Tensor:
@@ -109,7 +113,7 @@ class RowGrads(NamedTuple):
     def logp_only(self) -> bool:
         return all(x is None for x in self[1:])
 
-    def nonzero(self) -> Tensor:
+    def has_gradient(self) -> Tensor:
         """Which rows carry a gradient."""
         return _any_nonzero(*self[:3], self.entries and self.entries.values)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from policyhead._head import execute
 from policyhead._head.api import logprobs_of
-from policyhead._head.args import as_head, check_args, with_teacher
+from policyhead._head.args import add_teacher, as_head, check_args
 from policyhead._head.plan import plan
 from policyhead._head.problem import prepare
 from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
@@ -69,7 +69,7 @@ def _whole_loss(tokens: TokenBatch, dropped: Tensor | None, outputs: RowOutputs)
         return _output(tokens, dropped, tokens.evaluate(rows, outputs), outputs, None)
     with private_graph():
         result = tokens.evaluate(rows, outputs)
-    nonzero = objective_grad(result.loss, outputs).nonzero()
+    nonzero = objective_grad(result.loss, outputs).has_gradient()
     if not result.loss.requires_grad:  # a constant: the backward must still reach the model
         result = result._replace(loss=result.loss + outputs.logp[:0].sum())
     return _output(tokens, dropped, result, outputs, nonzero)
@@ -81,39 +81,33 @@ def _check(batch: Batch, objective: Objective) -> None:
     check_advantages(objective, batch.advantages)
 
 
+def _lacking(need: str, remedy: str) -> ValueError:
+    return ValueError(f"this {need}, but logprobs has none; {remedy}")
+
+
 def _given(given: LogProbs, batch: Batch, objective: Objective) -> RowOutputs:
     """Checked, and in the shape of the targets."""
     device, shape = batch.targets.device, batch.targets.shape
     checks.shaped("logprobs", checks.floats("logprobs", given.logp, device), shape)
     for name, values in (("entropy", given.entropy), ("divergence", given.divergence)):
         if values is not None:
-            checks.shaped(
-                f"logprobs.{name}", checks.floats(f"logprobs.{name}", values, device), shape
-            )
-    if objective._divergence is not None and given.divergence is None:
-        raise ValueError(
-            "this objective needs the divergence from a teacher, but logprobs has none; call "
-            "linear_policy_loss, or set LogProbs(divergence=linear_divergence(...))"
-        )
+            name = f"logprobs.{name}"
+            checks.shaped(name, checks.floats(name, values, device), shape)
     if given.extra_logp is not None:
         name = "logprobs.extra_logp"
         extra = checks.floats(name, given.extra_logp, device)
         wanted = shape + extra.shape[-1:] if batch.extra_ids is None else batch.extra_ids.shape
         checks.shaped(name, extra, torch.Size(wanted), like="extra_ids")
-    for lacking, what, option in (
-        (
-            objective.needs_entropy and given.entropy is None,
-            "objective needs the entropy",
-            "entropy=True",
-        ),
-        (batch.extra_ids is not None and given.extra_logp is None, "batch has extra_ids", "them"),
-        (batch.support is not None and given._unrestricted, "batch has a support", "it"),
-    ):
-        if lacking:
-            raise ValueError(
-                f"this {what}, but logprobs has none; pass {option} to linear_logprobs or "
-                "token_logprobs"
-            )
+    calls = "linear_logprobs or token_logprobs"
+    if objective.needs_entropy and given.entropy is None:
+        raise _lacking("objective needs the entropy", f"pass entropy=True to {calls}")
+    if batch.extra_ids is not None and given.extra_logp is None:
+        raise _lacking("batch has extra_ids", f"pass them to {calls}")
+    if batch.support is not None and given._unrestricted:
+        raise _lacking("batch has a support", f"pass it to {calls}")
+    if objective._divergence is not None and given.divergence is None:
+        remedy = "call linear_policy_loss, or set LogProbs(divergence=linear_divergence(...))"
+        raise _lacking("objective needs the divergence from a teacher", remedy)
     return RowOutputs(given.logp, given.entropy, given.extra_logp, given.divergence)
 
 
@@ -178,14 +172,14 @@ def linear_policy_loss(
     )  # fmt: skip
     check_teacher(objective, batch.teacher)
     if batch.teacher is not None and objective._divergence is not None:
-        args = with_teacher(args, batch.teacher, objective._divergence)
+        args = add_teacher(args, batch.teacher, objective._divergence)
     if torch.compiler.is_compiling() or args.takes_two_calls:
         return policy_loss(logprobs_of(args), batch, objective)
     problem = prepare(args, device_checks(*checked_fields(batch)))  # the host sync
     tokens = TokenBatch(batch, objective, problem.live, problem.scales.dtype)
     schedule = plan(problem.budget, len(problem.live), tokens.known_loss())
     if schedule.kind != "single_pass":  # the head runs first, and autograd brings it the gradient
-        outputs = execute.score(problem, args.inputs, schedule)
+        outputs = execute.score(problem, schedule, args.inputs)
         return _whole_loss(tokens, problem.dropped_share, outputs)
     # The head calls the objective for each chunk and forms its gradients there and then.
     loss = ChunkedLoss(tokens)

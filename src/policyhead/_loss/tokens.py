@@ -36,8 +36,7 @@ def device_checks(
 
 def checked_fields(batch: Batch) -> tuple[Any, ...]:
     """The arguments of `device_checks`."""
-    logps = (batch.old_logp, batch.ref_logp, batch.sampler_logp)
-    return batch.targets, batch.mask, batch.seq_ids, *logps
+    return tuple(getattr(batch, name) for name in ("targets", "mask", "seq_ids", *LOGP_FIELDS))
 
 
 def check_entries(name: str, entries: int, sequences: int) -> None:
@@ -274,5 +273,5 @@ class ChunkedLoss:
             name: torch.cat([result.metrics[name] for result in results if name in result.metrics])
             for name in names
         }
-        nonzero = torch.cat([each.nonzero() for each in grads])
+        nonzero = torch.cat([each.has_gradient() for each in grads])
         return Evaluation(loss, metrics), RowOutputs.joined(outputs), nonzero

@@ -1,15 +1,18 @@
 """The divergences between a student and a teacher, token by token, in plain PyTorch.
 
 `_head/divergence.py` derives these formulas, and `_kernels/divergence.py` has them in Triton.
+A token's `u` is the divergence's gradient for its log p, up to a multiple of p.
 """
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from policyhead._runtime import checks
 
+Kind = Literal["reverse_kl", "forward_kl", "jsd"]
 # For a log-ratio below this, a KL's term is a series whose first omitted power is below fp32's
 # rounding. Above it, the direct form loses less than 1e-5 of the term to cancellation.
 SERIES_BELOW = 0.25
@@ -30,11 +33,11 @@ def _kl_terms(a: Tensor, b: Tensor, gap: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Divergence:
-    kind: str
+    kind: Kind
     beta: float
 
     def __post_init__(self) -> None:
-        checks.choice("kind", self.kind, ("reverse_kl", "forward_kl", "jsd"))
+        checks.choice("kind", self.kind, get_args(Kind))
         if not 0 < checks.number("beta", self.beta) < 1:
             raise ValueError(
                 f"beta must lie strictly between 0 and 1, got {self.beta}. For its limits, use "

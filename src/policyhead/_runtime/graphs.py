@@ -41,7 +41,7 @@ class _Replay:
 
     def run(self) -> None:
         self.calls += 1
-        # Not at the first call, since an option that follows a schedule never comes back.
+        # Not at the first call, since with an annealed option no function ever comes back.
         if self.calls == 2 and self.table.is_cuda:
             self.graph = self._capture()
         if self.graph is None:

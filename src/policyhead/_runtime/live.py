@@ -100,12 +100,12 @@ class DeviceChecks:
     def sync(self) -> LiveIndex:
         """Wait for the device, since the count sizes the work and a wrong id must raise."""
         shape, device, total = self._given.shape, self._given.device, self._given.numel()
-        ids, faults = None, 1
+        ids, checked = None, False
         if self._partition is not None and self._ids is not None and total:
             found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1])
             (count, faults), (sequences, unordered) = self._read(found.numbers)
-            positions, ids = found.order[:count], found.ids[:count]
-        if faults:  # the fast way does not say what is wrong, or there is none
+            positions, ids, checked = found.order[:count], found.ids[:count], not faults
+        if not checked:  # there is no fast check, or it found a fault that these rules will name
             self._add_own_rules()
             (count,), (sequences, unordered) = self._read(self.mask.sum().view(1))
             if count < total or unordered:

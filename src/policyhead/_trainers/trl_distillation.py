@@ -23,7 +23,7 @@ from policyhead._runtime import checks
 from policyhead.integrations import _layers, _trl
 from policyhead.integrations._sharing import Sharing
 
-_SEAM = "_chunked_divergence_loss"
+_TRL_LOSS_NAME = "_chunked_divergence_loss"
 
 
 def _head(
@@ -85,8 +85,8 @@ def _divergence_loss(
 
 
 def _why_not(trainer: Any, method: Any) -> str | None:
-    theirs = getattr(method, "__globals__", {}).get(_SEAM)
-    if theirs is None or _SEAM not in method.__code__.co_names:
+    theirs = getattr(method, "__globals__", {}).get(_TRL_LOSS_NAME)
+    if theirs is None or _TRL_LOSS_NAME not in method.__code__.co_names:
         return "its _compute_loss is not the one of TRL 1.15 to 1.20"
     ours = list(inspect.signature(_divergence_loss).parameters)[:-1]
     if changes := set(inspect.signature(theirs).parameters) ^ set(ours):
@@ -103,7 +103,9 @@ def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> N
         _trl.warn([reason], stacklevel=4)
         return
     assert method is not None
-    names = method.__globals__ | {_SEAM: functools.partial(_divergence_loss, compute=compute)}
+    names = method.__globals__ | {
+        _TRL_LOSS_NAME: functools.partial(_divergence_loss, compute=compute)
+    }
     ours = types.FunctionType(
         method.__code__, names, method.__name__, method.__defaults__, method.__closure__
     )

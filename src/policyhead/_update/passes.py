@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head.api import logprobs_of
-from policyhead._head.args import check_args, with_teacher
+from policyhead._head.args import check_args, add_teacher
 from policyhead._head.records import Compute, Head, LogProbs, Teacher, checked_compute
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
@@ -209,7 +209,7 @@ class Passes:
             ids.get("extra_ids"), self.compute,
         )  # fmt: skip
         if self.taught is not None and self._divergence is not None:
-            args = with_teacher(args, self.taught, self._divergence)
+            args = add_teacher(args, self.taught, self._divergence)
         return logprobs_of(args)
 
     @torch.no_grad()

@@ -36,7 +36,7 @@ class Work:
     reason: str
 
 
-class Schedule(NamedTuple):
+class PassPlan(NamedTuple):
     mine: list[Pass | None]  # None is a pass on no rollout, which keeps the ranks in step
     tokens: int  # of all ranks
     passes: int  # of all ranks
@@ -75,18 +75,18 @@ class Planner:
         )
         return list(itertools.compress(entries, (last >= 0).tolist()))
 
-    def schedule(self, entries: Sequence[Entry]) -> Schedule:
+    def schedule(self, entries: Sequence[Entry]) -> PassPlan:
         by_regime = dict[tuple[int, ...], list[Entry]]()
         for entry in entries:
             by_regime.setdefault(self.regimes[entry.owner], []).append(entry)
         tries = [Trie.of(x, self.packing.share and self.share) for x in by_regime.values()]
         max_tokens = 1 if self.kind == "alone" else self.packing.max_tokens
 
-        def cut(cutter: plan.Cutter) -> Schedule:
+        def cut(cutter: plan.Cutter) -> PassPlan:
             parts = (plan.cut(cutter, trie, max_tokens, self.ranks) for trie in tries)
             passes = list(itertools.chain(*parts))
             mine, tokens = plan.deal(passes, self.ranks)[self.rank], sum(x.tokens for x in passes)
-            return Schedule(mine, tokens, len(passes), cutter is plan.cut_trees)
+            return PassPlan(mine, tokens, len(passes), cutter is plan.cut_trees)
 
         rows = cut(plan.cut_rows)
         if self.kind != "tree":

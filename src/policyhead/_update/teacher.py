@@ -31,20 +31,20 @@ class TeacherModel:
             )
         self.runner, self.device = runner, student.device
         # Sharded weights are whole only during the head's own call, and the student's comes later.
-        self._copies = _accumulation.is_sharded(runner.wrapper)
+        self._must_copy = _accumulation.is_sharded(runner.wrapper)
         self._head: Head | None = None
 
-    def _kept(self, head: Head) -> Head:
+    def _local_copy(self, head: Head) -> Head:
         if head.group is not None:
             raise ValueError("a teacher's head cannot be tensor-parallel")
-        if head.adapter is not None and (self._copies or head.weight.device != self.device):
+        if head.adapter is not None and (self._must_copy or head.weight.device != self.device):
             raise ValueError(
                 "the teacher's head carries an adapter, and is sharded or on another device than "
                 "the student's; merge the adapter first"
             )
 
         def own(x: Tensor) -> Tensor:
-            return x.detach().to(self.device, copy=self._copies)
+            return x.detach().to(self.device, copy=self._must_copy)
 
         bias = None if head.bias is None else own(head.bias)
         return replace(head, weight=own(head.weight), bias=bias)
@@ -54,7 +54,7 @@ class TeacherModel:
         """Its hidden states at those places of the pack, and its head."""
 
         def take(states: Tensor, head: Any) -> Tensor:
-            self._head = self._head or self._kept(head)
+            self._head = self._head or self._local_copy(head)
             return packs.take_rows(states, places, self.runner.compute.backend)
 
         try:

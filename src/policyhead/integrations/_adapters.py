@@ -12,7 +12,7 @@ from policyhead.integrations._finish import UnsupportedModel
 _LORA = "peft.tuners.lora.layer.Linear.forward"
 _TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer.forward"
 REMEDY = "Take the head out of target_modules; to train it, list it in modules_to_save"
-_APART = (
+_SPLIT_MESSAGE = (
     "the parts of its head's adapter are gathered or moved one by one, as under ZeRO-3, tensor "
     f"parallelism or offloading. {REMEDY}"
 )
@@ -41,7 +41,7 @@ def check(layer: Any) -> None:
     for part in parts:
         hooked = part._forward_pre_hooks or part._forward_hooks or "forward" in vars(part)
         if hooked or type(part).forward is not nn.Linear.forward:
-            raise UnsupportedModel(_APART)
+            raise UnsupportedModel(_SPLIT_MESSAGE)
 
 
 def operands_of(layer: Any) -> tuple[Tensor, Adapter | None]:
@@ -56,7 +56,7 @@ def operands_of(layer: Any) -> tuple[Tensor, Adapter | None]:
     if layer.disable_adapters or layer.merged or not names:
         return base.weight, None
     if any(checks.is_dtensor(x) or not x.numel() for x in layer.parameters()):
-        raise UnsupportedModel(_APART)
+        raise UnsupportedModel(_SPLIT_MESSAGE)
     if kind == _LORA:
         return base.weight, _lora(layer, names)
     return _trainable_tokens(layer, names)

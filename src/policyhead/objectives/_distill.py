@@ -1,17 +1,14 @@
 """Objectives that move the policy toward a teacher."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
 from policyhead._runtime import checks
-from policyhead._runtime.divergences import Divergence
-from policyhead.objectives._modified import Modifier, inner_of, modified, with_penalty
-
-Kind = Literal["reverse_kl", "forward_kl", "jsd"]
+from policyhead._runtime.divergences import Divergence, Kind
+from policyhead.objectives._modified import Modifier, modified, with_penalty
 
 
 def _divergence_of(tokens: Tokens) -> Tensor:
@@ -71,10 +68,10 @@ def with_teacher(
         kind: as for `distill`.
         beta: as for `distill`.
     """
-    inner = inner_of(objective, _WithTeacher, "with_teacher")
+    checks.instance("objective", objective, Objective)
     if objective._divergence is not None:
         raise ValueError("this objective has a teacher already, and a call can have only one")
-    fn = _WithTeacher(inner, checks.number("coef", coef, at_least=0))
+    fn = _WithTeacher(objective.fn, checks.number("coef", coef, at_least=0))
     return replace(
         modified(objective, fn, penalises=bool(coef)), _divergence=Divergence(kind, beta)
     )
