@@ -122,3 +122,23 @@ def test_a_bad_adapter_is_named(adapter, message):
         ph.linear_logprobs(
             torch.ones(3, 4), ph.Head(torch.ones(5, 4), adapter=adapter), torch.zeros(3).long()
         )
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["frozen weight", "trained weight"])
+def test_an_adapter_that_is_wider_than_the_weight_is_not_rounded_to_it(trained):
+    hidden, down, up = torch.randn(9, 16), torch.randn(3, 16), torch.randn(50, 3)
+    weight, targets = torch.randn(50, 16).bfloat16().requires_grad_(trained), torch.arange(9)
+    found = ph.linear_logprobs(hidden, ph.Head(weight, adapter=(down, up)), targets).logp
+    z = reference.logits(hidden.double(), weight.double() + up.double() @ down.double())
+    assert_values(found, reference.logprobs(z, targets)[0])
+
+
+def test_under_autocast_to_the_other_16_bit_dtype():
+    hidden, weight, targets = torch.randn(9, 16).half(), torch.randn(50, 16).half(), torch.arange(9)
+    adapter = (torch.randn(3, 16), torch.zeros(50, 3))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = ph.linear_logprobs(
+            hidden, ph.Head(weight.requires_grad_(), adapter=adapter), targets
+        )
+    z = reference.logits(hidden.bfloat16().double(), weight.bfloat16().double())
+    assert_values(found.logp, reference.logprobs(z, targets)[0])

@@ -1,6 +1,7 @@
 """The divergence from a teacher and a head's top k, against float64."""
 
 import dataclasses
+import math
 import re
 
 import pytest
@@ -335,7 +336,7 @@ def test_distill_top_k_counts_all_other_ids_as_one(place, how, k):
     student.mask[0, 0] = True
     ids, logp = ph.linear_top_k(teacher.hidden, teacher.head, k, mask=student.mask)
     if k < 20:
-        ids[0, 0, 3:], logp[0, 0, 3:] = -1, torch.nan
+        ids[0, 0, 3:], logp[0, 0, 3:] = -1, place.tensor([torch.nan, 0.0])
     batch = student.batch(extra_ids=ids, extras={"teacher_top_logp": logp})
     objective = objectives.distill_top_k(**how)
     out = ph.linear_policy_loss(
@@ -347,11 +348,65 @@ def test_distill_top_k_counts_all_other_ids_as_one(place, how, k):
     ]
 
     def lumped(x):
-        rest = (x.softmax(-1) * ~listed).sum(-1, keepdim=True) + 1e-300
-        return torch.cat([x.log_softmax(-1).masked_fill(~listed, -torch.inf), rest.log()], -1)
+        rest = 0.999 * (x.softmax(-1) * ~listed).sum(-1, keepdim=True) + 0.001
+        kept = x.log_softmax(-1) + math.log(0.999)
+        return torch.cat([kept.masked_fill(~listed, -torch.inf), rest.log()], -1)
 
     loss = reference.token_mean(reference.divergence(lumped(z), lumped(y), **how), batch.mask)
     assert_values(out.loss, loss)
     assert_grads(torch.autograd.grad(out.loss, student.leaves), torch.autograd.grad(loss, twins))
     whole = reference.token_mean(reference.divergence(z, y, **how), batch.mask)
-    assert (abs(out.loss - whole) < 1e-5) if k == 20 else (out.loss < whole)
+    assert (abs(out.loss - 0.999 * whole) < 1e-5) if k == 20 else (out.loss < whole)
+
+
+@every_kind
+@pytest.mark.parametrize("confident", ["student", "teacher"])
+def test_distill_top_k_where_next_to_no_mass_is_left(how, confident):
+    pair = dict(zip(("student", "teacher"), pair_of(CPU, shape=(1, 6), bias=True), strict=True))
+    pair[confident].bias.data[:2] += 19
+    (student, teacher), ids = pair.values(), torch.arange(5).expand(1, 6, 5)
+    (z, twins), log_q = logits(student), logits(teacher)[0].detach().log_softmax(-1)
+    batch = student.batch(extra_ids=ids, extras={"teacher_top_logp": log_q[..., :5].float()})
+    objective = objectives.distill_top_k(**how)
+    loss = ph.linear_policy_loss(student.hidden, student.head, batch, objective).loss
+    lumped = (
+        torch.cat([0.999 * p[..., :5], 0.999 * p[..., 5:].sum(-1, keepdim=True) + 0.001], -1).log()
+        for p in (z.softmax(-1), log_q.exp())
+    )
+    truth = reference.token_mean(reference.divergence(*lumped, **how), batch.mask)
+    assert abs(loss / truth - 1) < 1e-3
+    found, expected = (
+        torch.autograd.grad(loss, student.weight),
+        torch.autograd.grad(truth, twins[1]),
+    )
+    # fp32 spaces logits of 20 by 2e-6. This allows three such steps, in a remainder of 1e-3.
+    assert (found[0] - expected[0]).norm() < 6e-3 * expected[0].norm()
+    with pytest.raises(ValueError, match="cannot go with a support"):
+        ph.linear_policy_loss(
+            student.hidden,
+            student.head,
+            dataclasses.replace(batch, support=student.lists()[0]),
+            objective,
+        )
+
+
+def test_a_teacher_that_was_made_under_inference_mode():
+    student, teacher = pair_of(CPU, bias=True)
+    with torch.inference_mode():
+        copies = {name: getattr(teacher, name).clone() for name in ("hidden", "weight", "bias")}
+    made, (values, twins) = dataclasses.replace(teacher, **copies), exact(student, teacher, {})
+    expected = torch.autograd.grad(reference.token_mean(values, student.mask), twins)
+    for loss in (
+        reference.token_mean(ours(CPU, student, made, {}), student.mask),
+        policy_loss(CPU, student, made, objectives.distill())[1].loss,
+    ):
+        assert_grads(torch.autograd.grad(loss, student.leaves), expected)
+
+
+def test_the_dropped_share_is_reported_beside_gathered_ids():
+    student, teacher = pair_of(CPU, V=600, bias=True)
+    student.bias.data[40:] = teacher.bias.data[40:] = -30
+    compute, extra_ids = ph.Compute(tolerance=1e-6), student.lists()[1]
+    _, out = policy_loss(CPU, student, teacher, objectives.distill(), compute, extra_ids=extra_ids)
+    out.loss.backward()
+    assert 0 < out.logprobs.dropped_share <= 1e-6

@@ -58,6 +58,44 @@ def test_real_sizes(dtype, H, vocab, options, workspace):
     )
 
 
+@pytest.mark.parametrize("kind", ["reverse_kl", "forward_kl", "jsd"])
+@pytest.mark.parametrize(
+    ("H", "vocab", "gap"), [(896, 50_257, 1.0), (507, 32_003, 0.01), (896, V, 0)]
+)
+def test_a_teacher_at_real_sizes(kind, H, vocab, gap):
+    """`gap` is how far the teacher's logits lie from the student's."""
+    student = Problem.random(TRITON, torch.bfloat16, shape=(3, 900), H=H, V=vocab)
+    shifts = gap * torch.randn(vocab, device=CUDA)
+    teacher = ph.Teacher(student.hidden, ph.Head(student.weight, bias=shifts))
+    batch = student.batch(teacher=teacher)
+    out = ph.linear_policy_loss(student.hidden, student.head, batch, objectives.distill(kind=kind))
+    grads = torch.autograd.grad(out.loss, student.leaves)
+    if not gap:
+        assert not any(x.any() for x in (out.loss, *grads))
+        return
+    twins = [reference.wide(x) for x in student.leaves]
+    z = reference.logits(*twins)
+    loss = reference.token_mean(reference.divergence(z, z.detach() + shifts, kind), batch.mask)
+    assert abs(out.loss / loss - 1) < 1e-3
+    assert_grads(grads, torch.autograd.grad(loss, twins))
+
+
+@pytest.mark.parametrize(("H", "vocab", "rank"), [(896, 50_257, 16), (507, 32_003, 5)])
+def test_an_adapter_at_real_sizes(H, vocab, rank):
+    problem = Problem.random(TRITON, torch.bfloat16, shape=(6, 1500), H=H, V=vocab)
+    down = (torch.randn(rank, H, device=CUDA) / H**0.5).requires_grad_()
+    up = (torch.randn(vocab, rank, device=CUDA) * 1e-3).requires_grad_()
+    head, batch = ph.Head(problem.weight.detach(), adapter=(down, up)), problem.batch(old_logp=None)
+    out = ph.linear_policy_loss(problem.hidden, head, batch, objectives.reinforce())
+    hidden, *factors = twins = [reference.wide(x) for x in (problem.hidden, down, up)]
+    z = reference.logits(hidden, head.weight.double() + factors[1] @ factors[0])
+    logp = reference.logprobs(z, batch.targets, batch.mask)[0]
+    assert_values(out.logprobs.logp, logp, 1e-4)
+    loss = reference.token_mean(-batch.advantages[:, None] * logp, batch.mask)
+    grads = torch.autograd.grad(out.loss, [problem.hidden, down, up])
+    assert_grads(grads, torch.autograd.grad(loss, twins), torch.bfloat16)
+
+
 @pytest.mark.parametrize("batch", [16, 29], ids=["past 2**31", "past 2**32"])
 def test_logits_past_32_bit_offsets(batch):
     logits = torch.zeros(batch, 1024, V, dtype=torch.bfloat16, device=CUDA)

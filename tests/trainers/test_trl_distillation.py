@@ -49,3 +49,17 @@ def test_a_trl_that_has_changed_is_left_alone_with_a_warning(tmp_path, monkeypat
     with pytest.warns(UserWarning, match="differs from 1.20's in .*top_k"):
         ph.patch(trainer)
     assert "_compute_loss" not in vars(trainer)
+
+
+def test_a_second_patch_keeps_the_first_ones_compute(tmp_path):
+    trainer = ph.patch(build(tmp_path), compute=ph.Compute(workspace_bytes=1))
+    with pytest.raises(ValueError, match="workspace_bytes=1 is too small"):
+        ph.patch(trainer, packing=False).train()
+
+
+@pytest.mark.filterwarnings("error:policyhead")
+def test_a_teacher_under_two_names_still_shares_its_prefixes(tmp_path):
+    expected, trainer = trl_runs.update(build(tmp_path)), build(tmp_path)
+    (teacher,) = trainer.teacher_models.values()
+    trainer.teacher_models["again"] = teacher
+    models.assert_same(trl_runs.update(ph.patch(trainer)), expected, 1e-4)

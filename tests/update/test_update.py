@@ -290,18 +290,20 @@ def test_a_loss_is_its_formula_over_the_whole_step(model, name, packing):
 @pytest.mark.parametrize("name", [x for x in objectives.__all__ if not x.startswith("with_")])
 def test_no_objective_depends_on_the_packing(model, name):
     objective = objectives.with_off_policy_mask(getattr(objectives, name)(), 0.05)
-    listed = {"num_extra_ids": 2, "extras": lambda x: {"sampler_top_logp": -1 - torch.rand(*x, 2)}}
+    key = "teacher_top_logp" if name == "distill_top_k" else "sampler_top_logp"
+    listed = {"num_extra_ids": 2, "extras": lambda x: {key: -1 - torch.rand(*x, 2)}}
     ph.testing.check_objective(objective, **listed)
     if name == "clip_cov":  # drop every token that is eligible, so that its draws decide nothing
         objective = objectives.clip_cov(fraction=1.0, cov_low=0.1)
     data, results = off_policy(model)[0], []
-    if name == "score_centering":
+    options = {"teacher": models.build("phi").eval()} if name == "distill" else {}
+    if name in ("score_centering", "distill_top_k"):
         ids = [[[40, 41]] * len(x) for x in data["completion_ids"]]
-        top = {"sampler_top_logp": [-3 - 3 * torch.rand(len(x), 2) for x in ids]}
+        top = {key: [-3 - 3 * torch.rand(len(x), 2) for x in ids]}
         data = data | {"sampler_logp": data["old_logp"], "extra_ids": ids, "extras": top}
     for packing in ph.Packing(share=False, ties="train"), SMALL:
         length = 8 if objective.reduction == "fixed_length" else None
-        loss = step(model, data, objective, packing=packing, max_length=length).loss
+        loss = step(model, data, objective, packing=packing, max_length=length, **options).loss
         results.append([loss, *alone.taken(model)])
     assert_same(*results, 1e-5)
 

@@ -87,7 +87,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, spare_bytes: int, add: bo
     same = left.dtype == right.dtype
     if same and left.dtype == out.dtype:
         torch.addmm(out, left, right, beta=int(add), out=out)
-    elif same and sums_in_fp32(out.device, left.dtype):
+    elif same and out.dtype == torch.float32 and sums_in_fp32(out.device, left.dtype):
         if add:
             torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
         else:

@@ -22,7 +22,8 @@ def logprobs_of(args: HeadArgs) -> LogProbs:
         return custom_ops.logprobs(args)
     if args.takes_two_calls:
         taught = logprobs_of(args._replace(support=None, extra_ids=None, entropy=False))
-        return replace(logprobs_of(args._replace(teacher=None)), divergence=taught.divergence)
+        exact = logprobs_of(args._replace(teacher=None, tolerance=0.0))  # one share is reported
+        return replace(exact, divergence=taught.divergence, dropped_share=taught.dropped_share)
     problem = prepare(args)
     outputs = execute.score(problem, problem.schedule(), args.inputs)
     return as_logprobs(problem.live, outputs, args.support is not None, problem.dropped_share)

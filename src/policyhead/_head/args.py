@@ -11,6 +11,7 @@ from policyhead._head.records import Adapter, Compute, Head, Teacher, checked_co
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.live import live_mask
+from policyhead._runtime.torch_modes import without_autocast
 
 
 class HeadArgs(NamedTuple):
@@ -130,7 +131,7 @@ def check_args(
     if head is not None and weight is not None and head.adapter is not None:
         source, up = adapted(source, weight, head.adapter, live_mask(targets, mask) != 0)
         if torch.compiler.is_compiling() or (weight.requires_grad and torch.is_grad_enabled()):
-            weight = torch.cat([weight, up.to(weight.dtype)], 1)
+            weight = _side_by_side(weight, up)
         else:
             base_weight, weight = weight.detach(), up
     each, one = (temperature, 1.0) if isinstance(temperature, Tensor) else (None, temperature)
@@ -148,6 +149,12 @@ def check_args(
         logit_scale=head.logit_scale, softcap=head.softcap, vocab_size=head.vocab_size,
         group=head.group, vocab_start=start, base_weight=base_weight,
     )  # fmt: skip
+
+
+def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """In the wider of their dtypes, whatever autocast would make of them."""
+    with without_autocast(left.device):
+        return torch.cat([left, right], -1)
 
 
 def adapted(
@@ -174,7 +181,7 @@ def adapted(
         )
         low = F.linear(hidden.to(down.dtype), down)
     padding = (0, -up.shape[1] % 8)  # rows of whole 16-byte words, for TMA and cuBLAS
-    return torch.cat([hidden, F.pad(low.to(hidden.dtype), padding)], -1), F.pad(up, padding)
+    return _side_by_side(hidden, F.pad(low.to(hidden.dtype), padding)), F.pad(up, padding)
 
 
 def add_teacher(args: HeadArgs, teacher: Teacher, divergence: Divergence) -> HeadArgs:
@@ -202,6 +209,13 @@ def add_teacher(args: HeadArgs, teacher: Teacher, divergence: Divergence) -> Hea
             f"the student's vocabulary has {args.vocab} ids and the teacher's {theirs.vocab}, but "
             "they must be the same. If the extra rows are only padding, pass Head(vocab_size=...)"
         )
+    # Autograd cannot save a tensor that was made under inference_mode, but can save a copy.
+    if not torch.compiler.is_compiling() and any(args.needs_grad):
+        large = {
+            name: getattr(theirs, name) for name in ("source", "weight", "bias", "base_weight")
+        }
+        made = {name: x for name, x in large.items() if x is not None and x.is_inference()}
+        theirs = theirs._replace(**{name: x.clone() for name, x in made.items()})
     return args._replace(teacher=theirs, divergence=divergence)
 
 

@@ -58,6 +58,8 @@ class Tokens:
     _sequences: Sequences | str = field(repr=False)  # or why there are none
     _group: collectives.Group = field(repr=False)
     _ones: Tensor | None = field(repr=False)  # policy_weights, while nothing has set them
+    _extra_ids: Tensor | None = field(default=None, repr=False)
+    _has_support: bool = field(default=False, repr=False)
 
     def _sequences_for(self, x: Tensor) -> Sequences:
         if isinstance(self._sequences, str):

@@ -65,6 +65,7 @@ class TokenInputs(NamedTuple):
     old_logp: Tensor | None
     ref_logp: Tensor | None
     sampler_logp: Tensor | None
+    extra_ids: Tensor | None
     extras: dict[str, Tensor]
 
 
@@ -145,9 +146,10 @@ class TokenBatch:
             values = getattr(self.batch, name)
             return None if values is None else gathered(name, values.detach()).to(self.dtype)
 
-        extras = (self.batch.extras or {}).items()
+        extra_ids, extras = self.batch.extra_ids, (self.batch.extras or {}).items()
         self._inputs = TokenInputs(
-            **{name: constant(name) for name in TokenInputs._fields if name != "extras"},
+            **{name: constant(name) for name in TokenInputs._fields[:-2]},
+            extra_ids=None if extra_ids is None else self.live.gather(extra_ids),
             extras={key: gathered(batches.extra_name(key), x) for key, x in extras},
         )
         return self._inputs
@@ -179,6 +181,8 @@ class TokenBatch:
             _sequences=self._sequences_of(rows),
             _group=self.batch.group,
             _ones=ones,
+            _extra_ids=_part(inputs.extra_ids, rows),
+            _has_support=self.batch.support is not None,
         )
         with without_autocast(logp.device):
             terms = terms_of(self.objective.fn, tokens)

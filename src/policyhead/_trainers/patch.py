@@ -93,9 +93,8 @@ def _patch_trainer(
     if reasons:
         _trl.warn(reasons, stacklevel=3)
     elif packing and by_step:
-        trl_step.Steps(trainer, packing, compute).regroups(
-            stacklevel=4
-        )  # warns now, if it will not
+        # Asking gives the warning now, if the steps will not be regrouped.
+        trl_step.Steps(trainer, packing, compute).regroups(stacklevel=4)
 
 
 def patch(

@@ -30,8 +30,9 @@ def _head(
     hidden: Tensor, weight: Any, bias: Any, logit_scale: float, softcap: float | None
 ) -> Head:
     if checks.is_dtensor(weight):  # FSDP2 has not gathered it, since the head is never called
-        weight = weight.full_tensor().to(hidden.dtype)
-        bias = None if bias is None else bias.full_tensor()
+        weight, bias = weight.full_tensor(), None if bias is None else bias.full_tensor()
+    if not torch.is_autocast_enabled(hidden.device.type):
+        weight = weight.to(hidden.dtype)  # as in TRL; we would take the wider of the two
     return Head(weight, bias=bias, logit_scale=logit_scale, softcap=softcap)
 
 
@@ -97,6 +98,7 @@ def _why_not(trainer: Any, method: Any) -> str | None:
 
 
 def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> None:
+    compute = compute or getattr(vars(trainer).get("_compute_loss"), "policyhead_compute", None)
     remove(trainer)
     method = getattr(type(trainer), "_compute_loss", None)
     if reason := _why_not(trainer, method):
@@ -109,20 +111,21 @@ def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> N
     ours = types.FunctionType(
         method.__code__, names, method.__name__, method.__defaults__, method.__closure__
     )
-    shared = []
+    shared: dict[Any, Sharing] = {}  # by model, since one may have several roles
     if packing is not None:
-        several = getattr(trainer, "teacher_models", None)
-        teachers = several.values() if several else [trainer.teacher_model]
-        shared = [(trainer.model, _trl.sharing_for(trainer, packing))]
-        shared += [(teacher, Sharing(packing.share)) for teacher in teachers]
+        several = getattr(trainer, "teacher_models", None) or {}
+        teachers = [*several.values(), getattr(trainer, "teacher_model", None)]
+        shared = {_layers.unwrapped(teacher): Sharing(packing.share) for teacher in teachers}
+        shared[_layers.unwrapped(trainer.model)] = _trl.sharing_for(trainer, packing)
+        shared.pop(None, None)
 
     def compute_loss(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:  # only here, so that sampling is left alone
-            for wrapper, sharing in shared:
-                if (model := _layers.unwrapped(wrapper)) is not None:
-                    stack.enter_context(sharing.installed(model, compute))
+            for model, sharing in shared.items():
+                stack.enter_context(sharing.installed(model, compute))
             return ours(trainer, *args, **kwargs)
 
+    vars(compute_loss)["policyhead_compute"] = compute  # for a later `patch` that brings none
     trainer._compute_loss = compute_loss
 
 

@@ -116,11 +116,12 @@ def _syncing(accelerator: Any, flag: bool) -> Iterator[None]:
         accelerator.sync_gradients = before
 
 
-def _agreed(reason: str | None, tokens: int, group: collectives.Group) -> tuple[str | None, int]:
+def _agreed(
+    reason: str | None, tokens: int, group: collectives.Group, device: torch.device
+) -> tuple[str | None, int]:
     """Any rank's reason not to use the tree, and the most tokens that any runs at once."""
-    reasons, sizes = zip(
-        *collectives.gather((reason, tokens), collectives.resolve(group, "")), strict=True
-    )
+    everyone = collectives.gather((reason, tokens), collectives.resolve(group, ""), device)
+    reasons, sizes = zip(*everyone, strict=True)
     return next(filter(None, reasons), None), max(sizes)
 
 
@@ -219,7 +220,7 @@ class Steps:
         rows = min(options.get("batch_size") or len(ids), len(ids))
         # Only if stock TRL's call would need all ranks too, since one rank alone may be asking.
         group = self._group(together=is_sharded(model))
-        reason, tokens = _agreed(reason, rows * ids.shape[1], group)
+        reason, tokens = _agreed(reason, rows * ids.shape[1], group, ids.device)
         if reason is not None:
             return self._sharing_within_calls(model, own)
         rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
@@ -280,7 +281,8 @@ class Steps:
             reason = self._why_positions_differ(model, on_host)
         except Irregular as irregular:
             reason = str(irregular)
-        reason, tokens = _agreed(reason, max(map(_padded_tokens, batches)), self._group())
+        longest, device = max(map(_padded_tokens, batches)), batches[0]["prompt_ids"].device
+        reason, tokens = _agreed(reason, longest, self._group(), device)
         if reason is not None:
             self._warn(reason)
             return self._by_micro_batch(model, batches, accumulation)
@@ -291,7 +293,7 @@ class Steps:
         step = Step(passes, loss.objective(), None, scale=1 / passes.ranks)
         with trainer.accelerator.autocast():
             out = step.run(accumulation, rollouts._table)
-        given = sum(collectives.gather(sum(map(_padded_tokens, batches)), passes.group))
+        given = sum(collectives.gather(sum(map(_padded_tokens, batches)), passes.group, device))
         _trl.log_saving(trainer, given, out.work.run)
         return self._logged(batches, kept, out.logprobs)
 

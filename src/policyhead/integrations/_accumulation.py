@@ -79,7 +79,9 @@ def _whole_gradients_fit(wrapper: Any, group: "collectives.ProcessGroup | None")
     if _fsdp1(wrapper):  # whose parameters know only their shards
         count *= collectives.world_size()
     memory = torch.cuda.get_device_properties(wrapper.device).total_memory
-    return all(collectives.gather(4 * count <= _MOST_FOR_WHOLE_GRADIENTS * memory, group))
+    return all(
+        collectives.gather(4 * count <= _MOST_FOR_WHOLE_GRADIENTS * memory, group, wrapper.device)
+    )
 
 
 class Accumulation:

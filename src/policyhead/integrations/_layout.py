@@ -218,7 +218,7 @@ def layout_of(wrapper: Any, model: Any, group: "collectives.ProcessGroup | None"
         _MEMORIES.setdefault(model, _Memory()),
         (_state(model, adapters), wrapper.device, of_head),
     )
-    if not any(collectives.gather(state not in memory.layouts, group)):
+    if not any(collectives.gather(state not in memory.layouts, group, wrapper.device)):
         return memory.layouts[state]
     notes = []
     try:
@@ -230,7 +230,7 @@ def layout_of(wrapper: Any, model: Any, group: "collectives.ProcessGroup | None"
     finally:
         _accumulation.reshard(wrapper)
     verdicts = collectives.gather(
-        (_KINDS.index(layout.kind), not layout.share, layout.reason), group
+        (_KINDS.index(layout.kind), not layout.share, layout.reason), group, wrapper.device
     )
     kind, apart, why = max(verdicts)
     layout = dataclasses.replace(layout, kind=_KINDS[kind], share=not apart, reason=why)

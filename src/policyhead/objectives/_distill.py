@@ -1,5 +1,6 @@
 """Objectives that move the policy toward a teacher."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +9,11 @@ from torch import Tensor
 from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence, Kind
-from policyhead.objectives._modified import Modifier, modified, with_penalty
+from policyhead.objectives._modified import Modifier, listed_logp, modified, with_penalty
+
+# The mass outside the top k is a difference from 1, with an error of a few 1e-6 in fp32. Moving
+# this share there, in both models alike, keeps its relative error to a few thousandths.
+_MOVED = 1e-3
 
 
 def _divergence_of(tokens: Tokens) -> Tensor:
@@ -88,32 +93,35 @@ class _TopK:
                 "distill_top_k needs the teacher's most likely ids as extra_ids, and its "
                 "log-probabilities of those, in the same shape, as extras['teacher_top_logp']"
             )
-        # The mass that is left over is a difference from 1, so it needs all the digits there are.
-        dtype = checks.float64_if_supported(student.device)
-        absent = ~(teacher > -torch.inf)  # or NaN
-        listed = (x.to(dtype).masked_fill(absent, -torch.inf) for x in (student, teacher.detach()))
-        log_p, log_q = map(_with_the_rest, listed)
-        value = self.divergence.differentiable(log_p, log_q).to(student.dtype)
-        return Terms(value, metrics={"divergence": value, "teacher_mass": 1 - log_q[:, -1].exp()})
+        if tokens._has_support:
+            raise ValueError(
+                "distill_top_k cannot go with a support, which would renormalise the student's "
+                "log-probabilities and not the teacher's"
+            )
+        teacher, dtype = listed_logp(tokens, teacher), checks.float64_if_supported(student.device)
+        listed = student.masked_fill(teacher == -torch.inf, -torch.inf), teacher
+        value = self.divergence.differentiable(*(_with_the_rest(x.to(dtype)) for x in listed))
+        value, mass = value.to(student.dtype), teacher.exp().sum(1)
+        return Terms(value, metrics={"divergence": value, "teacher_mass": mass})
 
 
 def _with_the_rest(logp: Tensor) -> Tensor:
-    """One more column, for all other ids together.
-
-    fp32 log-probabilities cannot tell a mass under about 1e-7 from none, so that is the least.
-    """
-    rest = (1 - logp.exp().sum(1, keepdim=True)).clamp(min=torch.finfo(torch.float32).eps)
-    return torch.cat([logp, rest.log()], 1)
+    """One more column, for all other ids together, after `_MOVED` of the mass has gone there."""
+    logp = logp + math.log1p(-_MOVED)
+    rest = 1 - logp.exp().sum(1, keepdim=True)
+    return torch.cat([logp, rest.clamp(min=_MOVED / 2).log()], 1)  # 16 bits can overshoot by more
 
 
 def distill_top_k(*, kind: Kind = "reverse_kl", beta: float = 0.5) -> Objective:
     """`distill` for a teacher that is served elsewhere, from its K most likely ids at each token.
 
-    All other ids count as one outcome, so this is a lower bound on the exact divergence, and meets
-    it when the ids hold all the mass. Pass them as `extra_ids`, each once, and the teacher's
-    log-probabilities as `extras["teacher_top_logp"]`; `linear_top_k` gives both. Where there are
-    fewer than K, pad the ids with -1 and the values with -inf or NaN. The teacher's mass on the ids
-    is reported as `teacher_mass`.
+    All other ids count as one outcome, and a thousandth of each model's mass is moved to it, since
+    rounding would swamp a smaller remainder. The result is a lower bound on the exact divergence,
+    and is 0.999 of it when the ids hold all the mass.
+
+    Pass the ids as `extra_ids`, each once and padded with -1, and the teacher's log-probabilities
+    of them as `extras["teacher_top_logp"]`; `linear_top_k` gives both. The teacher's mass on the
+    ids is reported as `teacher_mass`. A batch with a `support` raises.
 
     Args:
         kind: as for `distill`.

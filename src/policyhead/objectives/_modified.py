@@ -72,3 +72,11 @@ def with_penalty(terms: Terms, penalty: Tensor | None, **metrics: Tensor) -> Ter
     if terms.penalty is not None:
         penalty = terms.penalty if penalty is None else terms.penalty + penalty
     return reporting(replace(terms, penalty=penalty), **metrics)
+
+
+def listed_logp(tokens: Tokens, values: Tensor) -> Tensor:
+    """Another model's log-probabilities of `extra_ids`, with -inf for padding and unknown ones."""
+    absent = values.isnan() | checks.marks_unknown(values)
+    if tokens._extra_ids is not None:
+        absent = absent | (tokens._extra_ids < 0)
+    return values.detach().masked_fill(absent, -torch.inf)

@@ -11,6 +11,7 @@ from torch import Tensor
 from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead._runtime import checks
 from policyhead.objectives._clipped import clip_metrics
+from policyhead.objectives._modified import listed_logp
 from policyhead.objectives._ratios import log_ratio
 
 
@@ -181,8 +182,7 @@ class ScoreCentering:
                 f"extras['sampler_top_logp'] must have {listed.shape[1]} values for each token, as "
                 f"extra_ids has, but each token's have the shape {tuple(sampler_listed.shape[1:])}"
             )
-        q = sampler_listed.detach().to(listed.dtype).exp()
-        q = q.masked_fill(q.isnan(), 0.0)
+        q = listed_logp(tokens, sampler_listed).to(listed.dtype).exp()
         p = listed.detach().exp().masked_fill(q == 0, 0.0)
         # Either mass may be tiny, and a floor on it would move their ratio into the bounds.
         rest = (1 - p.sum(1)).clamp(min=0) / (1 - q.sum(1)).clamp(min=torch.finfo(q.dtype).tiny)
@@ -209,8 +209,8 @@ def score_centering(*, low: float = 0.5, high: float = 5.0) -> Objective:
 
     The expectation is estimated from the sampler's K most likely ids at each token; TRL takes 8.
     Pass them as `extra_ids`, and the sampler's log-probabilities of them as
-    `extras["sampler_top_logp"]`. Where there are fewer than K, pad the ids with -1 and the values
-    with -inf or NaN. A token whose `sampler_logp` is NaN has a weight of 1.
+    `extras["sampler_top_logp"]`. Where there are fewer than K, pad the ids with -1; their values
+    are ignored. A token whose `sampler_logp` is NaN has a weight of 1.
 
     Paper: https://arxiv.org/abs/2609.20807
 
