@@ -33,7 +33,7 @@ def needs_a_missing_library():
 
 @pytest.fixture
 def own_pair():
-    """Killing the session's pair would make it import every library again."""
+    """Killing the shared pair would make it import every library again."""
     with Ranks(2) as ranks:
         yield ranks
 

@@ -72,7 +72,11 @@ def trainer(folder, kind="GRPO", family="llama", lora=False, extra=None, **optio
         defaults |= {"beta": 0.1, "generation_kwargs": {"sequence_bias": [[[2], 3.0]]}}
     elif kind == "Distillation":
         columns, prompts = {}, [f"w20 w21 w22 {prompt}" for prompt in prompts]
-        arguments = {"teacher_model": models.build("gemma2", "cpu", hidden_size=24)}
+        arguments = {
+            "teacher_model": models.build(
+                "gemma2", "cpu", hidden_size=24, attn_logit_softcapping=None
+            )
+        }
         defaults |= {"max_completion_length": 6, "temperature": 0.7}
         defaults |= {"generation_kwargs": {"sequence_bias": [[[2], 3.0]]}}
     else:

@@ -33,7 +33,9 @@ def distilled(student, teacher, data, **options):
 
 @pytest.fixture(scope="module")
 def teacher():
-    return models.build("gemma2", hidden_size=24, num_hidden_layers=2).eval()
+    return models.build(
+        "gemma2", hidden_size=24, attn_logit_softcapping=None, num_hidden_layers=2
+    ).eval()
 
 
 @pytest.fixture

@@ -319,7 +319,10 @@ def zero3_for_inference(model):
 )
 @on_both_ranks
 def test_a_teacher(wrapper, wrap_teacher):
-    teacher, student = models.build("gemma2", "cpu", hidden_size=24).eval(), build()
+    teacher, student = (
+        models.build("gemma2", "cpu", hidden_size=24, attn_logit_softcapping=None).eval(),
+        build(),
+    )
     distilled(student, teacher, DATA).backward()
     truth, setup, teacher = alone.taken(student), wrapper(build()), wrap_teacher(teacher)
     for first in SPLITS[0], []:
