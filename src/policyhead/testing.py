@@ -11,7 +11,7 @@ from torch import Tensor
 from policyhead._head.records import LogProbs
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import policy_loss
-from policyhead._loss.objective import Objective
+from policyhead._loss.objective import Objective, ScopeError
 from policyhead._runtime import checks
 
 __all__ = ["check_objective"]
@@ -177,9 +177,7 @@ def check_objective(
             case = _Case.random(objective, extras, num_extra_ids, drift)
             try:
                 case.run()
-            except ValueError as error:
-                if "scope=" not in str(error):
-                    raise
+            except ScopeError as error:
                 raise AssertionError(f"wrong scope: {error}") from error
             _check_finite(case)
             _check_masks(case)

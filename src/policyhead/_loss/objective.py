@@ -25,6 +25,10 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)  # narrowest first
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 
 
+class ScopeError(ValueError):
+    """An objective summed over sequences where its scope or its batch has none."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tokens:
     """An objective's argument: the live tokens, flat, with each sequence's tokens together.
@@ -63,7 +67,7 @@ class Tokens:
 
     def _sequences_for(self, x: Tensor) -> Sequences:
         if isinstance(self._sequences, str):
-            raise ValueError(self._sequences)
+            raise ScopeError(self._sequences)
         if checks.tensor("x", x).shape[:1] != self.logp.shape:
             raise ValueError(
                 f"x must have one row per live token, {len(self.logp)}, got {tuple(x.shape)}"
