@@ -72,6 +72,10 @@ def if_short(value):
         ("p [1].jsonl", JSONL),
         ("p.jsonl.gz", gzip.compress(JSONL.encode())),
         ("p.jsonl.XZ", lzma.compress(JSONL.encode())),
+        ("p.jsonl.gz", JSONL),
+        ("p.jsonl.gzip", gzip.compress(JSONL.encode())),
+        ("p.parquet.gz", as_arrow(parquet.ParquetWriter)),
+        ("p.jsonl", JSONL + '{"prompt": NaN, "about": {"source": ""}}'),
         ("p.csv.bz2", bz2.compress(CSV.encode())),
         ("p.arrow", as_arrow(arrow.ipc.new_stream)),
         ("p.feather", as_arrow(arrow.ipc.new_file)),
@@ -100,6 +104,9 @@ def if_short(value):
         ("p.csv", "Prompts,\n" + CSV),
         ("p.csv", "Prompts\n" + CSV.replace("prompt", "question")),
         ("p.csv", "Problem,Addition\n\n" + CSV),
+        ("p.csv", "Problem\nSet 3\n" + CSV),
+        ("p.csv", "Instruction,Be brief\nAuthor,Al\n\n" + CSV),
+        ("p.csv", "Prompts,\nby Al,\n,\n" + CSV.replace("prompt", "question")),
         ("p.json", json.dumps({"instruction": "Answer these.", "data": ROWS})),
         ("p.csv", CSV.replace("3\n", "3,,\nprompt,answer\n")),
         ("p.csv", ',prompt,answer\n0,"Add 1, 2; é",3\n1,"Say ""hi""\nnow",007\n'),
@@ -126,6 +133,9 @@ def test_each_way_of_saving_gives_the_same_rows(name, content, tmp_path):
         ("p.json", json.dumps({"prompts": ["one", "two"]}), ["one", "two"]),
         ("p.csv", "prompt,source\nWhat is 2+2?,messages\nA city,web", ["What is 2+2?", "A city"]),
         ("p.csv", "prompt\nAsk, question, reply\nb", ["Ask, question, reply", "b"]),
+        ("p.csv", "question\nA poem, prompt, song\nb", ["A poem, prompt, song", "b"]),
+        ("p.csv", 'problem,n\n"a\n\nprompt,b",1\nc,2', ["a\n\nprompt,b", "c"]),
+        ("p.jsonl", json.dumps({"prompt": '[{"from": "A"}] Why?'}), ['[{"from": "A"}] Why?']),
         ("p.csv", "question,kind\na,prompt\nb,web", ["a", "b"]),
         ("p.csv", "prompt\nquestion\nmessages", ["question", "messages"]),
         ("p.jsonl", json.dumps({"prompt": None, "messages": CHAT}), [CHAT]),
@@ -145,6 +155,21 @@ def test_parquet(tmp_path):
     found = prompts_of(tmp_path / "p.parquet")
     assert [(p.content, p.columns) for p in found] == [(CHAT, {"n": 1}), (named, {"n": None})]
     assert found[1].where.endswith("p.parquet, row 3")
+
+
+def test_parquet_with_a_map_and_a_blank_row_that_has_a_struct(tmp_path):
+    tags = arrow.array([[("k", 1)], None], arrow.map_(arrow.string(), arrow.int8()))
+    table = arrow.table({"prompt": ["a", None], "tags": tags, "about": [{"n": 1}, {"n": None}]})
+    parquet.write_table(table, tmp_path / "p.parquet")
+    (prompt,) = prompts_of(tmp_path / "p.parquet")
+    assert prompt.columns == {"tags": [("k", 1)], "about": {"n": 1}}
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this `datasets` has no Json feature")
+def test_parquet_whose_messages_datasets_has_saved_as_json(tmp_path):
+    features = datasets.Features(prompt=datasets.List(datasets.Json()))
+    datasets.Dataset.from_list([{"prompt": CHAT}], features).to_parquet(tmp_path / "p.parquet")
+    assert prompts_of(tmp_path / "p.parquet")[0].content == CHAT
 
 
 @pytest.mark.parametrize(
@@ -173,6 +198,7 @@ def test_parquet(tmp_path):
         ("p.csv", "prompt,answer\n", "holds no prompts"),
         ("p.csv", CSV + "a, b,3\n", "line 5: 3 cells, but the header has 2"),
         ("p.csv", CSV + "a\n", "line 5: 1 cells"),
+        ("p.csv", "Prompts\n" + CSV + "a\n", "line 6: 1 cells"),
         ("p.csv", CSV + ",3\n", "line 5: the prompt is empty"),
         ("p.csv", CSV + '"open,3\nb,4\n', "line 5: a quotation mark"),
         ("p.csv", "task;answer\na;b\n", "columns are task, answer; .* --prompt-column"),
@@ -228,6 +254,11 @@ LAYOUTS = {
     "MATH": ({"problem": "Hi", "level": "Level 1", "solution": "1"}, "Hi", {"solution": "1"}),
     "Alpaca": ({"instruction": "Add", "input": "1", "output": "3"}, "Add\n\n1", {"output": "3"}),
     "Alpaca with no input": ({"instruction": "Hi", "input": "", "output": "3"}, "Hi", {}),
+    "Alpaca from pandas": ({"instruction": "Hi", "input": float("nan")}, "Hi", {}),
+    "ShareGPT with ChatGPT's own name": (
+        {"conversations": [SHAREGPT[0], {"from": "chatgpt", "value": "Ho"}]},
+        ASKED, {"answer": "Ho"},
+    ),
     "ShareGPT": ({"conversations": SHAREGPT, "system": "Be brief."}, CHAT, {"answer": "Ho"}),
     "messages": (
         {"messages": [*ASKED, {"role": "assistant", "content": "Ho"}]}, ASKED, {"answer": "Ho"},
@@ -253,6 +284,11 @@ def test_prompt_column_names_any_other(tmp_path):
     assert (prompt.content, prompt.columns["prompt"]) == ("a", "b")
 
 
+def test_naming_alpacas_column_keeps_its_input():
+    (prompt,) = prompts_of([LAYOUTS["Alpaca"][0]], prompt_column="instruction")
+    assert prompt.content == "Add\n\n1"
+
+
 @pytest.fixture
 def shards(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -275,6 +311,34 @@ def test_a_glob_and_a_folder_with_its_splits(shards):
     ):
         with pytest.raises(TrainError, match=message):
             prompts_of(source, **settings)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (("prompts.csv", "test.csv"), "no split train, only test"),
+        (("Train.csv", "Test.csv"), "lower case; rename Test.csv"),
+    ],
+)
+def test_a_folders_test_file_is_not_trained_on_unasked(names, message, tmp_path):
+    for name in names:
+        (tmp_path / name).write_text(CSV, "utf-8")
+    with pytest.raises(TrainError, match=message):
+        prompts_of(tmp_path)
+
+
+def test_files_that_are_in_no_split_get_a_note(shards, capsys):
+    Path("data/more.jsonl").write_text(JSONL, "utf-8")
+    Path("link").symlink_to("data")
+    assert pairs(prompts_of("link")) == TRUTH
+    assert "link: no split holds more.jsonl;" in capsys.readouterr().err
+
+
+def test_a_dataset_that_is_set_to_give_arrays(tmp_path):
+    rows = datasets.Dataset.from_list([{"prompt": CHAT, "n": [1, 2]}]).with_format("numpy")
+    rows.save_to_disk(tmp_path / "saved")
+    for (prompt,) in prompts_of(rows), prompts_of(tmp_path / "saved"):
+        assert (prompt.content, prompt.columns) == (CHAT, {"n": [1, 2]})
 
 
 def test_a_folder_whose_readme_lists_its_configs(tmp_path):

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import json
+import math
 import random
 import re
 import zlib
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from policyhead._train import tables
-from policyhead._train.config import Config, scalars
+from policyhead._train.config import MAX_NESTING, Config, scalars
 from policyhead._train.errors import TrainError, listed, note, reason
 from policyhead._train.tables import Shard, Source
 
@@ -30,8 +31,12 @@ _MAX_SKIPPED_IN_A_ROW = 1000
 # and then those of ShareGPT, GSM8K, MATH and Alpaca.
 _OWN_COLUMNS = ("prompt", "prompts", "messages")
 _OTHER_COLUMNS = ("conversations", "question", "problem", "instruction")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 _ROLES = ("system", "user", "assistant", "tool")
+_QUOTED_CHAT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["'](?i:human|gpt|system|user))["']"""
+)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Messages = list[dict[str, Any]]
@@ -57,11 +62,16 @@ class OverlongPrompt(TrainError):
 
 
 def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    """pandas has NaN for an empty cell."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _is_blank_row(row: Any) -> bool:
-    return all(map(_is_blank, row.values())) if isinstance(row, Mapping) else _is_blank(row)
+def _is_blank_row(row: Any, depth: int = 0) -> bool:
+    if isinstance(row, Mapping) and depth < MAX_NESTING:
+        return all(_is_blank_row(value, depth + 1) for value in row.values())
+    return _is_blank(row)
 
 
 def _check_text(content: Any, where: str) -> None:
@@ -91,7 +101,7 @@ def _message(given: Any, where: str) -> dict[str, Any]:
 
 def _unquoted(text: str, where: str) -> Any:
     """Text may hold messages as JSON or, from pandas, as Python prints them."""
-    if not re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", text):
+    if not _QUOTED_CHAT.match(text):
         return text
     _check_text(text, where)
     for parse in (json.loads, ast.literal_eval):
@@ -137,7 +147,7 @@ class Prompts:
     """The prompts of one source. A row becomes a `Prompt` only when it is asked for."""
 
     def __init__(self, source: Source, config: Config) -> None:
-        self._source, self._config = source, config
+        self._source = source
         self._spellings: dict[str, str] = {}  # each column as it was first written
         self._shards: list[tuple[Shard, Sequence[int], Sequence[str]]] = []
         self._ends: list[int] = []
@@ -150,9 +160,11 @@ class Prompts:
         self.name = source.location if isinstance(source.location, str) else source.setting
         if not len(self):
             raise TrainError(f"{self.name} holds no prompts")
-        # `datasets` takes ten times as long as a list to give a row.
+        # A table takes ten times as long as a list to give a row.
         is_in_lists = not any(hasattr(shard.rows, "column_names") for shard in shards)
-        for index in range(min(len(self), _ROWS_CHECKED_FIRST if is_in_lists else 1)):
+        for index in range(
+            min(len(self), _ROWS_CHECKED_FIRST if is_in_lists else ROWS_TRIED_FIRST)
+        ):
             try:
                 self._prompt(index)
             except OverlongPrompt:
@@ -200,7 +212,7 @@ class Prompts:
         where = shard.where(place)
         try:
             row = shard.rows[place]
-        except Exception as error:  # `datasets` decodes a row only now
+        except Exception as error:  # a table decodes a row only now
             raise TrainError(f"{where}: {reason(error)}") from error
         row = row if isinstance(row, Mapping) else {"prompt": row}
         for _ in scalars(row, where):  # which checks the nesting
@@ -217,7 +229,7 @@ class Prompts:
             for name in {"prompt", "prompts"}.intersection(candidates):
                 if cells.pop(name, None) is not None:
                     raise TrainError(f"{where}: prompt and prompts are both columns; keep one")
-        elif not self._config.prompt_column:
+        else:
             content = _with_companions(content, column, cells, where)
         columns = {self._spellings[name]: value for name, value in cells.items()}
         columns |= self._answers(cells, answer, where)

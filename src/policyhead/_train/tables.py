@@ -1,9 +1,9 @@
 """Reads the rows of a file, a folder or glob of files, or a dataset on the Hub.
 
-`datasets` fetches what is on the Hub, says which files make up a folder's split, and serves the
-rows of Parquet and Arrow one at a time. JSON and CSV go through Python's own parsers, since those
-of `datasets` change values to fit a column's type, so that the answer "007" becomes 7 and
-"2024-01-01" a datetime, and cannot say on which line a row stands.
+`datasets` fetches what is on the Hub and says which files make up a folder's split, and `pyarrow`
+reads Parquet and Arrow. JSON and CSV go through Python's own parsers, since those of `datasets`
+change values to fit a column's type, so that the answer "007" becomes 7 and "2024-01-01" a
+datetime, and cannot say on which line a row stands.
 """
 
 import csv
@@ -26,7 +26,10 @@ from policyhead._train.errors import TrainError, listed, note, reason, require
 MAX_TEXT_BYTES = 2 << 30
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
 _ARROW = (".parquet", ".arrow", ".feather")
-_COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}  # as fsspec calls them
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+# By a file's first bytes, since a name misleads: pandas writes plain Parquet as `.parquet.gz`.
+_METHODS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_HELD_OUT = r"(?<![A-Za-z])(test(ing)?|eval(uation)?|val(id(ation)?)?|dev)(?![A-Za-z])"
 _DELIMITERS = "\x1f,;\t|"  # no text holds the first, so it reads a file of one column
 _TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
@@ -35,9 +38,22 @@ NumberedRows = Iterator[tuple[int, Any]]
 
 
 class Shard(NamedTuple):
-    rows: Any  # a list, or a `datasets.Dataset`
+    rows: Any  # a list, or a table that has `column_names`
     where: Callable[[int], str]  # a row's place, for messages
     digest: str  # changes when the content does
+
+
+class _ArrowRows:
+    """A table's rows, one at a time. A `datasets.Dataset` cannot hold maps or UUIDs."""
+
+    def __init__(self, table: Any) -> None:
+        self._table, self.column_names = table, table.column_names
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._table.slice(index, 1).to_pylist()[0]
 
 
 class Source(NamedTuple):
@@ -84,7 +100,10 @@ def is_glob(name: str) -> bool:
 def read(source: Source) -> list[Shard]:
     if not isinstance(source.location, str):
         _refuse_splits(source, "rows from Python have")
-        return [Shard(source.location, lambda i: f"{source.setting}[{i}]", _digest(source))]
+        rows = source.location
+        if hasattr(rows, "with_format") and rows.format["type"] != "custom":  # a user's transform
+            rows = rows.with_format(None)  # Python's own values, not arrays
+        return [Shard(rows, lambda i: f"{source.setting}[{i}]", _digest(source))]
     name = os.path.expanduser(source.location)
     if os.path.isdir(name) or _is_on_the_hub(name):
         return _dataset(name, source)
@@ -130,7 +149,8 @@ def _dataset(name: str, source: Source) -> list[Shard]:
     import datasets
 
     def chosen(splits: Any) -> Any:
-        if source.split is None and len(splits) == 1:
+        # A folder of evaluation prompts need not call them `test`.
+        if source.setting == "eval_prompts" and source.split is None and len(splits) == 1:
             return next(iter(splits.values()))
         if source.wanted_split not in splits:
             raise ValueError(f"it has no split {source.wanted_split}, only {listed(splits)}")
@@ -145,20 +165,41 @@ def _dataset(name: str, source: Source) -> list[Shard]:
             rows = datasets.load_from_disk(name)
             rows = chosen(rows if isinstance(rows, dict) else {"train": rows})
         else:
-            builder = datasets.load_dataset_builder(os.path.abspath(name), source.dataset_config)
+            builder = datasets.load_dataset_builder(os.path.realpath(name), source.dataset_config)
             if source.dataset_config not in (None, *builder.builder_configs):
                 raise ValueError(f"it has no config {source.dataset_config}")
+            if len(builder.builder_configs) < 2:
+                _check_splits(name, builder.config.data_files)
             return [_file(Path(file), source) for file in chosen(builder.config.data_files)]
     except TrainError:
         raise
     except Exception as error:  # the Hub's client and each format's reader raise their own
         raise TrainError(f"cannot load the dataset {name}: {reason(error)}") from error
-    return [Shard(rows, lambda i: f"{name}, row {i + 1}", rows._fingerprint)]
+    return [Shard(rows.with_format(None), lambda i: f"{name}, row {i + 1}", rows._fingerprint)]
+
+
+def _check_splits(folder: str, splits: dict[str, list[str]]) -> None:
+    """In silence, `datasets` passes over files that fit no split, and trains on a `Test.csv`."""
+    used = {
+        os.path.relpath(x, os.path.realpath(folder)) for files in splits.values() for x in files
+    }
+    held_out = sorted(x for x in used if re.search(_HELD_OUT, x, re.IGNORECASE))
+    if len(splits) == 1 and 0 < len(held_out) < len(used) and not re.search(_HELD_OUT, held_out[0]):
+        raise ValueError(
+            f"a split's name must be in lower case; rename {held_out[0]}, or use a glob"
+        )
+    kinds = {*_JSON, *_CSV, *_ARROW} - {".txt"}
+    others = set(glob.glob("**", root_dir=folder, recursive=True)) - used
+    if left_out := sorted(x for x in others if _format_suffix(Path(x)) in kinds):
+        note(f"{folder}: no split holds {listed(left_out, 5)}; a glob can name any files")
+
+
+def _format_suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
 def _file(path: Path, source: Source) -> Shard:
-    is_compressed = path.suffix.lower() in _COMPRESSED
-    suffix = (path.with_suffix("") if is_compressed else path).suffix.lower()
+    suffix = _format_suffix(path)
     data = read_bytes(path, None if suffix in _ARROW else MAX_TEXT_BYTES)
     digest = f"{zlib.crc32(data):08x}"
     if suffix in _ARROW or data.startswith((b"PAR1", b"ARROW1")):
@@ -179,15 +220,17 @@ def _file(path: Path, source: Source) -> Shard:
 
 
 def read_bytes(path: Path, limit: int | None) -> bytes:
-    """The file's content, unpacked if its suffix says that it is compressed."""
+    """The file's content, unpacked if it is compressed."""
     import fsspec  # which torch requires
 
-    data, method = bytearray(), _COMPRESSED.get(path.suffix.lower())
-    if method == "zstd" and method not in fsspec.available_compressions():
-        require("zstandard", extra=None)
+    data = bytearray()
     try:
         size = path.stat().st_size
-        with path.open("rb") as raw, fsspec.compression.compr[method](raw, mode="rb") as file:
+        with path.open("rb") as raw:
+            method = next((x for mark, x in _METHODS.items() if raw.peek().startswith(mark)), None)
+            if method == "zstd" and method not in fsspec.available_compressions():
+                require("zstandard", extra=None)
+            file = fsspec.compression.compr[method](raw, mode="rb")
             while (limit is None or size <= limit) and (block := file.read(1 << 24)):
                 data += block
                 size = len(data)
@@ -226,8 +269,7 @@ def decode(data: bytes, path: Path) -> str:
 
 
 def _arrow(data: bytes, path: Path, digest: str) -> Shard:
-    require("datasets")
-    import datasets
+    require("pyarrow")
     import pyarrow as pa
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
@@ -238,16 +280,24 @@ def _arrow(data: bytes, path: Path, digest: str) -> Shard:
         else:
             reader = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
             table = reader(data).read_all()
+        if twice := repeated(table.column_names):
+            raise TrainError(f"{path}: two columns are called {twice}")
         is_filled = pa.chunked_array([pa.repeat(False, len(table))])
-        for column in table.columns:
+        for column in table.flatten().columns:
             is_text = column.type in (pa.string(), pa.large_string())
             has_value = pc.match_substring_regex(column, r"\S") if is_text else column.is_valid()
             is_filled = pc.or_(is_filled, has_value.fill_null(False))
         numbers = pc.indices_nonzero(is_filled).to_numpy()
         if len(numbers) < len(table):
             table = table.filter(is_filled)
-        rows = datasets.Dataset(table, fingerprint=digest)
-    except (pa.ArrowException, OSError, ValueError) as error:
+        rows: Any = _ArrowRows(table)
+        # Only `datasets` knows what its own feature of that name holds.
+        if b'"Json"' in (table.schema.metadata or {}).get(b"huggingface", b""):
+            require("datasets")
+            import datasets
+
+            rows = datasets.Dataset(table, fingerprint=digest)
+    except (pa.ArrowException, OSError) as error:
         raise TrainError(f"{path} is not a whole Parquet or Arrow file: {reason(error)}") from error
     return Shard(rows, lambda i: f"{path}, row {numbers[i] + 1}", digest)
 
@@ -344,9 +394,13 @@ def _rows_within(whole: dict[str, Any], source: Source) -> list[Any] | None:
 def _csv_header(lines: list[str], path: Path, source: Source) -> tuple[int, str]:
     """The header's index and its delimiter. It is the first line that names a prompt column."""
 
+    def records(start: int, stop: int, delimiter: str) -> Iterator[list[str]]:
+        rows = csv.reader(lines[start:stop], delimiter=delimiter, skipinitialspace=True)
+        return (row for row in rows if any(map(str.strip, row)))
+
     def cells(index: int, delimiter: str) -> list[str]:
-        row = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
-        return [cell.strip() for cell in row if cell.strip()]
+        row = [cell.strip() for cell in next(records(index, index + 1, delimiter), [])]
+        return row[: max((i for i, cell in enumerate(row, 1) if cell), default=0)]
 
     filled = [i for i, line in enumerate(lines[:50]) if re.search(r"\w", line)]
     headers: dict[int, tuple[str, list[str]]] = {}
@@ -354,18 +408,25 @@ def _csv_header(lines: list[str], path: Path, source: Source) -> tuple[int, str]
         if any(map(source.holds_prompts, names := cells(index, delimiter))):
             headers.setdefault(index, (delimiter, list(map(plain, names))))
 
-    def is_title(index: int, following: int) -> bool:
+    def is_title(index: int, later: int) -> bool:
         """Such as "Prompts", or "Problem,Addition" and a blank line, above another header."""
-        if following not in headers:
+        own, (delimiter, names) = headers[index][1], headers[later]
+        is_next = filled.index(later) == filled.index(index) + 1
+        if own == ["prompt"] and not (is_next and "prompt" in names):
             return False
-        own, next_names = headers[index][1], headers[following][1]
-        if len(own) == 1:
-            return own != ["prompt"] or "prompt" in next_names
-        return following > index + 1 and source.rank(next_names) < source.rank(own)
+        if any(line.count('"') % 2 for line in lines[index:later]):  # it may be within a cell
+            return False
+        is_set_off = later - 1 not in filled and source.rank(names) < source.rank(own)
+        if len(names) == 1:
+            return is_next and (is_set_off or len(own) == 1)
+        below = [len(row) for row in itertools.islice(records(later + 1, len(lines), delimiter), 5)]
+        # Right below a title, one row that fits is enough, so that a short one is still reported.
+        fits = (max if is_next else min)(below or [0]) >= len(names)
+        return fits and (is_set_off or len(names) > len(own))
 
-    for index, following in itertools.pairwise([*filled, -1]):
-        if index in headers and not is_title(index, following):
-            return index, headers[index][0]
+    for index, (delimiter, _) in headers.items():
+        if not any(is_title(index, later) for later in headers if later > index):
+            return index, delimiter
     splits = [cells(i, delimiter) for i in filled[:5] for delimiter in _DELIMITERS]
     raise source.lacks_prompts(path, max(splits, key=lambda x: len(x) > 1, default=[]))
 
