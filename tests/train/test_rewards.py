@@ -7,8 +7,10 @@ import fractions
 import functools
 import math
 import multiprocessing
+import pickle
 import re
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -170,6 +172,19 @@ def test_a_run_goes_on_after_a_time_out_but_not_after_five_in_a_row(model, tmp_p
     assert capsys.readouterr().err.count("longer than reward_timeout (0.2 s)") == 5
 
 
+def test_the_command_ends_the_processes_that_a_reward_has_left_behind():
+    code = """if True:
+        import multiprocessing, time
+        from policyhead import _cli
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[90])
+        _cli._SECONDS_TO_EXIT, _cli._run = 0.1, lambda _: child.start() or 130
+        _cli.main()
+    """
+    # The output ends only once the child has let go of it too.
+    done = subprocess.run([sys.executable, "-c", code, "train"], capture_output=True, timeout=60)
+    assert done.returncode == 130
+
+
 async def raises(error):
     raise error
 
@@ -209,6 +224,15 @@ def test_a_reward_file_may_import_its_neighbours(tmp_path, monkeypatch):
     code = "import json\r\nfrom reward_neighbour import ONE\r\ndef f(): return json.loads('[1, 0]')"
     (tmp_path / "json.py").write_bytes(code.encode("utf-8-sig"))
     assert score(f"{tmp_path}/json.py:f") == [1.0, 0.0]
+
+
+def test_files_of_one_name_can_each_send_their_functions_to_a_process_pool(tmp_path):
+    load, functions = user_code.Loader(), []
+    for name in ("a/reward.py", "b/reward.py", "b/reward.v2.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("def score(): pass")
+        functions.append(load("reward", f"{tmp_path / name}:score"))
+    assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_a_file_runs_once_for_all_its_rewards(tmp_path):

@@ -44,10 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     others: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
     is_held_up = not all(x.daemon or x is threading.current_thread() for x in others)
     if arguments is None and is_held_up:
-        timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+        timer = threading.Timer(_SECONDS_TO_EXIT, _exit_now, [status])
         timer.daemon = True
         timer.start()
     return status
+
+
+def _exit_now(status: int) -> NoReturn:
+    # A pool's workers would wait for work for ever, and keep a pipe such as `| tee` open.
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(status)
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,9 +48,12 @@ def _make_importable(folder: str) -> None:
         sys.path.append(folder)
 
 
-def _run_file(path: Path) -> ModuleType:
+def _run_file(path: Path, taken: Collection[str]) -> ModuleType:
     # The prefix keeps a file called math.py or trl.py from taking that module's place.
-    loader = importlib.machinery.SourceFileLoader(f"_policyhead_{path.stem}", str(path))
+    name = f"_policyhead_{path.stem.replace('.', '_')}"
+    while name in taken:  # a process pool finds a function by its module's name
+        name += "_"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(
         importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
     )
@@ -80,7 +83,8 @@ class Loader:
                 _make_importable(os.getcwd())  # as `python -m` does, but a console script does not
                 self._modules[path] = importlib.import_module(source)
             elif path not in self._modules:
-                self._modules[path] = _run_file(Path(path))
+                taken = [module.__name__ for module in self._modules.values()]
+                self._modules[path] = _run_file(Path(path), taken)
             module = self._modules[path]
             if hasattr(module, name):  # a lazy module does its imports only now
                 return getattr(module, name)
