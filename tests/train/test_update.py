@@ -197,6 +197,13 @@ def test_a_teacher_of_another_width_and_padding(settings, divergence, rl, model,
     assert_close_together({name: 10 * saved[f"{name}.exp_avg"] for name in grads}, grads, 1e-4)
 
 
+def test_steps_in_which_every_completion_is_masked_get_one_note(model, tmp_path, capsys):
+    settings = {"mask_truncated": True, "max_completion_length": 1, "batch_size": 4}
+    result = training.run(model, tmp_path, **settings)
+    assert [row["truncated_fraction"] for row in result.metrics] == [1, 1]
+    assert capsys.readouterr().err.count("every completion was truncated") == 1
+
+
 def test_a_teacher_with_another_vocabulary_is_refused(model, tmp_path):
     folder = training.save_model(tmp_path / "teacher", vocab_size=12)
     with pytest.raises(TrainError, match=r"predicts 12 ids, but .* predicts 16"):

@@ -68,7 +68,7 @@ class _Run:
             inputs.progress, layout=ranks.layout, prompts_digest=inputs.prompts.digest
         )
         self.saved_step, self.timeouts_in_a_row = self.progress.step, 0
-        self.signals = Interrupts()
+        self.signals, self.noted_masking = Interrupts(), False
 
         source = model.Pretrained(config.model)
         teacher_source = model.Pretrained(config.teacher) if config.teacher else None
@@ -137,6 +137,12 @@ class _Run:
             log.samples("step", step, replies, scores, size)
         values = report.summary(replies, scores)
         values["tied_fraction"] = float((advantages.view(groups, size) == 0).all(1).double().mean())
+        if config.mask_truncated and values["truncated_fraction"] == 1 and not self.noted_masking:
+            self.noted_masking = True
+            note(
+                f"step {step} had no loss, since every completion was truncated and so masked; if "
+                "that goes on, raise max_completion_length"
+            )
         if config.skip_overlong_prompts:
             values["skipped_prompts"] = skipped
         log.metrics(step, values | learnt | {"seconds": time.perf_counter() - started})
