@@ -332,6 +332,11 @@ class Config:
                 f"pack_length ({self.pack_length}) must hold a prompt and max_completion_length "
                 f"({self.max_completion_length}) tokens"
             )
+        # Beyond these, the scaled logits or rewards overflow.
+        if self.temperature < 1e-30:
+            raise TrainError(f"temperature must be at least 1e-30, got {self.temperature:g}")
+        if any(abs(weight) > 1e30 for weight in self.reward_weights):
+            raise TrainError("reward_weights must lie between -1e30 and 1e30")
         if len(self.reward_weights) not in (0, len(rewards_of(self))):
             raise TrainError(
                 f"reward_weights has {len(self.reward_weights)} values, but there are "
@@ -381,6 +386,8 @@ def objective_of(config: Config, load: user_code.Loader) -> Objective:
         raise TrainError("the objective ignores teacher; add --teacher-coef or --objective distill")
     if objective.needs_advantages and not rewards_of(config):
         raise TrainError("the objective learns from rewards, but there is none; add --reward")
+    if config.advantage_scale != "group" and not objective.needs_advantages:
+        raise TrainError("the objective reads no advantages, so it would ignore advantage_scale")
     if config.denominator:
         return _divided(objective, config.denominator)
     return dataclasses.replace(objective, reduction=config.reduction or objective.reduction)
