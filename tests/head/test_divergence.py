@@ -230,10 +230,10 @@ def test_the_number_of_matmuls(way, expected):
 
 @pytest.mark.parametrize("way", ["loss", "divergence", "top k"])
 def test_scratch_stays_within_the_workspace(real_place, way, monkeypatch):
-    """One model's logits alone would take 23 MiB."""
+    """The two models' logits alone would take 12 MiB."""
     monkeypatch.undo()  # the small chunks
     student, teacher = pair_of(
-        real_place, torch.bfloat16, shape=(2, 512), V=6000, bias=True, softcap=9.0
+        real_place, torch.bfloat16, shape=(2, 128), V=6000, bias=True, softcap=9.0
     )
     compute, batch = (
         real_place.compute(workspace_bytes=4 << 20),
@@ -255,7 +255,7 @@ def test_scratch_stays_within_the_workspace(real_place, way, monkeypatch):
     if real_place.device.type == "cuda":
         run()  # cuBLAS allocates a workspace of its own, once
     peak, results = measure.peak_bytes(run, real_place.device)
-    assert peak <= (4 << 20) + sum(x.nbytes for x in results) + 128 * 1024
+    assert peak <= (4 << 20) + sum(x.nbytes for x in results) + 128 * 256
 
 
 def test_the_smallest_workspace_that_is_named_works(place):

@@ -111,11 +111,11 @@ def main(name):
     launch_all(torch.bfloat16, full=True)
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)
-    launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
     launch_aggregate()
     launch_attention(128, full=False)
     if name in ("sm_86", "sm_90"):  # the least shared memory, and the largest tiles
         launch_attention(256, full=True)
+        launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
     first = {kernel.hash for kernel in kernels}
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)
