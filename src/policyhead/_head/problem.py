@@ -71,9 +71,9 @@ def _usable(weight: Tensor, dtype: torch.dtype) -> bool:
 
 def _copied_bytes(args: HeadArgs) -> int:
     """Of the copy of the weight that `Operands` will make, if it makes one."""
-    weight = args.inputs[1]
-    as_it_lies = args.base_weight is None and _usable(weight, args.dtype)
-    return 0 if as_it_lies else len(weight) * args.source.shape[-1] * args.dtype.itemsize
+    if args.weight is None or (args.base_weight is None and _usable(args.weight, args.dtype)):
+        return 0
+    return len(args.weight) * args.source.shape[-1] * args.dtype.itemsize
 
 
 def _storing_logits(shape: Shape, teacher: HeadArgs | None) -> Shape:
@@ -127,10 +127,11 @@ def prepare(args: HeadArgs, pending: DeviceChecks | None = None) -> HeadProblem:
     pending = pending or DeviceChecks.of(args.targets, args.mask)
     device, sum_dtype, shard = args.source.device, checks.accum_dtype(args.dtype), None
     vocab = args.vocab
-    if args.group is not None:
+    if args.group is not None and args.weight is not None:
         masked = args.targets.long().where(pending.mask, -1)
-        rows = len(args.inputs[1])
-        shard = sharded.locate(args.group, args.vocab_start, rows, args.vocab_size, masked)
+        shard = sharded.locate(
+            args.group, args.vocab_start, len(args.weight), args.vocab_size, masked
+        )
         vocab = shard.vocab
     name = backends.choose(args.backend, device, args.dtype)
     budget = _budget(args, vocab if shard is None else shard.rows, on_triton=name == "triton")
@@ -201,10 +202,8 @@ class Operands:
         self.teacher = None if problem.teacher is None else Operands(problem.teacher, *teacher)
         if base_weight is not None:
             joined = real.new_empty(vocab, self.width, dtype=dtype)
-            joined[:, : base_weight.shape[1]], joined[:, base_weight.shape[1] :] = (
-                base_weight[:vocab],
-                real,
-            )
+            joined[:, : base_weight.shape[1]] = base_weight[:vocab]
+            joined[:, base_weight.shape[1] :] = real
             real = joined
         elif not _usable(real, dtype):
             real = real.new_empty(real.shape, dtype=dtype).copy_(real)

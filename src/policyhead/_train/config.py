@@ -26,6 +26,7 @@ Prompts = str | os.PathLike[str] | Sequence[Any]
 RewardSpec = str | Callable[..., Any]
 
 MAX_NESTING = 64  # Python copies and prints a value by recursion, and runs out at a few hundred
+MAX_REWARD = 1e30  # and the largest weight of one, so that advantages stay finite
 MAX_TOP_K = 1024  # the update holds this many ids for every sampled token
 
 # A setting that is not at its default does nothing unless the one after it is set too.
@@ -148,7 +149,8 @@ class Config:
     max_completion_length: int = setting(
         256, "tokens per completion at most; also what Dr. GRPO divides by", at_least=1
     )
-    temperature: float = setting(1.0, "for sampling and for the loss alike", above=0)
+    # Below this bound, the logits overflow when they are divided by it.
+    temperature: float = setting(1.0, "for sampling and for the loss alike", at_least=1e-30)
     top_k: int | None = setting(
         None, "sample from only this many of the likeliest tokens", at_least=2, at_most=MAX_TOP_K
     )
@@ -332,11 +334,8 @@ class Config:
                 f"pack_length ({self.pack_length}) must hold a prompt and max_completion_length "
                 f"({self.max_completion_length}) tokens"
             )
-        # Beyond these, the scaled logits or rewards overflow.
-        if self.temperature < 1e-30:
-            raise TrainError(f"temperature must be at least 1e-30, got {self.temperature:g}")
-        if any(abs(weight) > 1e30 for weight in self.reward_weights):
-            raise TrainError("reward_weights must lie between -1e30 and 1e30")
+        if any(abs(weight) > MAX_REWARD for weight in self.reward_weights):
+            raise TrainError(f"reward_weights must lie between -{MAX_REWARD:g} and {MAX_REWARD:g}")
         if len(self.reward_weights) not in (0, len(rewards_of(self))):
             raise TrainError(
                 f"reward_weights has {len(self.reward_weights)} values, but there are "

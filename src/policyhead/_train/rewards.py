@@ -16,12 +16,11 @@ import torch
 
 import policyhead as ph
 from policyhead._train import interrupts, user_code
-from policyhead._train.config import Config, rewards_of
+from policyhead._train.config import MAX_REWARD, Config, rewards_of
 from policyhead._train.errors import TrainError, listed, note
 from policyhead._train.prompts import Messages, Prompt, Prompts
 from policyhead._train.tables import plain
 
-MAX_REWARD = 1e30  # so that advantages stay finite in fp32
 _PER_COMPLETION = ("prompts", "completions", "completion_ids", "truncated")
 _PER_CALL = ("trainer_state", "log_metric", "log_extra")
 # Datasets and rewards disagree on what the right answer is called.

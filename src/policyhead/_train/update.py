@@ -15,11 +15,9 @@ from policyhead._train.config import Config
 from policyhead._train.distributed import Distributed
 from policyhead._train.errors import TrainError, note, reason
 from policyhead._train.rollout import Completion
+from policyhead._update.step import STALE_GAP
 
 _MICRO_BATCH_SIZE = 8
-# A mean gap between the sampler's log-probabilities and the update's, in nats per token, that is
-# taken for more than rounding. It is a judgement, and the one that `forward_backward` makes.
-_LARGE_SAMPLER_GAP = 0.05
 
 
 def mini_batches(config: Config) -> list[range]:
@@ -171,7 +169,7 @@ class Learner:
                 total += float(((scores.logp.cpu() - sampled).abs() * mask).sum())
                 tokens += float(mask.sum())
         total, tokens = map(sum, zip(*self.ranks.gather((total, tokens)), strict=True))
-        if total > _LARGE_SAMPLER_GAP * tokens:
+        if total > STALE_GAP * tokens:
             self._noted_gap = True
             note(
                 f"warning: the sampler's log-probabilities differ from the update's by "

@@ -25,7 +25,7 @@ from policyhead.objectives import cross_entropy
 
 # A mean gap, in nats per token, that is taken for other weights or another temperature. It is a
 # judgement: a sampler that only rounds differently in 16 bits should stay well below it.
-_STALE_GAP = 0.05
+STALE_GAP = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,7 +223,7 @@ class Step:
         if "old_logp" in self._columns or not self.objective.needs_advantages or "stale" in given:
             return
         gap = float(metrics.get("sampler_gap", 0.0))  # a host sync, only with a `sampler_logp`
-        if gap > _STALE_GAP and self._ignores_sampler(scores):
+        if gap > STALE_GAP and self._ignores_sampler(scores):
             given.add("stale")
             warnings.warn(
                 f"policyhead: sampler_logp is {gap:.2g} nats per token from the model's "

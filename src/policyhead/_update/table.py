@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from policyhead._loss.tokens import LOGP_FIELDS
 from policyhead._packing.packs import ranges
 from policyhead._runtime import checks, collectives
 
@@ -97,7 +98,7 @@ class Table:
             elif name not in ID_LISTS:
                 wrong = values.isinf() if name == "sampler_logp" else ~values.isfinite()
                 self._forbid_values(name, values, wrong & self.live, "must be finite")
-            if name in ("old_logp", "ref_logp", "sampler_logp"):
+            if name in LOGP_FIELDS:
                 unknown = checks.marks_unknown(values) & self.live
                 self._forbid_values(name, values, unknown, checks.unknown_logp_rule(name))
         if "support" in self.columns:

@@ -44,7 +44,8 @@ class TeacherModel:
             )
 
         def own(x: Tensor) -> Tensor:
-            return x.detach().to(self.device, copy=self._must_copy)
+            # Autograd cannot save a tensor from inference_mode, so every pass would copy it anew.
+            return x.detach().to(self.device, copy=self._must_copy or x.is_inference())
 
         bias = None if head.bias is None else own(head.bias)
         return replace(head, weight=own(head.weight), bias=bias)
