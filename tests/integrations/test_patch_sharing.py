@@ -99,6 +99,18 @@ def test_one_backward_may_hold_plain_calls_and_shared_ones(attention):
     assert model.config._attn_implementation == attention
 
 
+@pytest.mark.compile
+def test_a_compiled_model_shares_too():
+    torch.compiler.reset()
+    model, inputs = ph.patch(models.build()), padded("right")
+    expected, given = gradients(model, loss_of(model, inputs)), []
+    compiled = torch.compile(ph.patch(model, packing=ph.Packing()), backend="aot_eager")
+    loss_of(model, inputs)  # the trial
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: given.append(x[0].shape))
+    assert_same(gradients(model, loss_of(compiled, inputs)), expected)
+    assert given[-1] == (1, 7)
+
+
 def test_a_backward_that_raises_does_not_leave_the_model_on_the_tree():
     model, inputs = ph.patch(checkpointed(), packing=ph.Packing()), padded("right")
     expected = model(**inputs).logits

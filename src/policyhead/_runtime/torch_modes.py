@@ -14,8 +14,9 @@ R = TypeVar("R")
 def eager(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, applied late because it imports Dynamo and Triton."""
 
+    # Not `P.args`, which is a new object each time, so a guard of Dynamo's on it would fail.
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+    def call(*args: Any, **kwargs: Any) -> R:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(function)(*args, **kwargs)
         return function(*args, **kwargs)
