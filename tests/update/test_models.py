@@ -260,6 +260,58 @@ def test_an_adapter_on_the_embedding_or_the_head(options):
     assert layout_and_warnings(models.with_lora(two_layers("llama"), **options)) == ("tree", [])
 
 
+def test_trained_copies_of_a_tied_embedding_and_head():
+    model = two_layers("llama", tie_word_embeddings=True)
+    copies = {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}
+    assert layout_and_warnings(models.with_lora(model, **copies)) == ("tree", [])
+
+
+def shifted(states):
+    return states + 0.5 * torch.nn.functional.pad(states, (0, 0, 1, -1))
+
+
+def mix_in_a_pre_hook(model):
+    model.model.layers[1].mlp.register_forward_pre_hook(lambda _, args: shifted(*args))
+
+
+def mix_in_a_forward(model):
+    own = model.model.layers[1].mlp.forward
+    model.model.layers[1].mlp.forward = lambda states: own(shifted(states))
+
+
+def scale_the_logits(model):
+    own = model.forward
+
+    def forward(*args, **keywords):
+        outputs = own(*args, **keywords)
+        outputs.logits = 2 * outputs.logits
+        return outputs
+
+    model.forward = forward
+
+
+def look_ahead(model):
+    model.config.is_causal = False
+
+
+def steer_the_first_tokens(model):
+    def steer(module, args):
+        return torch.cat([args[0][:, :3] + 1, args[0][:, 3:]], 1)
+
+    model.model.layers[1].mlp.register_forward_pre_hook(steer)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [mix_in_a_pre_hook, mix_in_a_forward, scale_the_logits, look_ahead, steer_the_first_tokens],
+)
+def test_a_change_after_the_first_step_is_seen(change):
+    model = two_layers("llama")
+    assert layout_and_warnings(model) == ("tree", [])
+    change(model)
+    assert len(layout_and_warnings(model)[1]) == 1
+
+
 def test_noise_that_is_turned_on_later_is_not_shared():
     model = two_layers("llama")
     assert layout_and_warnings(model) == ("tree", [])

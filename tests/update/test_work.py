@@ -1,12 +1,11 @@
 """`Rollouts.work` foretells the tokens that a real step runs."""
 
 import pytest
-import torch
 
 import policyhead as ph
 from benchmarks.workloads import WORKLOADS, Workload
 from policyhead import objectives
-from tests.support import models
+from tests.support import alone, models
 
 DAPO = objectives.dapo()
 
@@ -47,12 +46,8 @@ def model():
     ],
 )
 def test_it_equals_what_the_model_is_fed(model, case, objective, packing):
-    rollouts, fed = CASES[case], []
-
-    def count(module, inputs):
-        fed.append((inputs[0].numel(), torch.is_grad_enabled()))
-
-    with model.get_input_embeddings().register_forward_pre_hook(count):
+    rollouts = CASES[case]
+    with alone.watching(model) as fed:
         out = ph.forward_backward(model, rollouts, objective, packing=packing)
     work = rollouts.work(objective, packing=packing)
     assert work == out.work

@@ -16,6 +16,13 @@ from policyhead.integrations._finish import LogitTransform, UnsupportedModel
 Fn = Callable[[Tensor, Head], Any]
 
 
+def _outputs_of(layer: nn.Linear) -> int:
+    """PEFT's copy of a head that it ties to the embedding declares its sizes in the wrong order."""
+    shape = getattr(layer._parameters.get("weight"), "shape", None)
+    is_swapped = shape == (layer.in_features, layer.out_features)
+    return layer.in_features if is_swapped else layer.out_features
+
+
 class HeadInterceptor:
     """One forward's worth of state."""
 
@@ -61,16 +68,16 @@ class HeadInterceptor:
         _outputs.check(result)
         self.results.append(result)
         stand_in = _hook_bridge.fork(
-            _finish.probe_logits(layer.out_features, hidden.device), result
+            _finish.probe_logits(_outputs_of(layer), hidden.device), result
         )
         return stand_in if mesh is None else DTensor.from_local(stand_in, mesh, everywhere)
 
     def _head(self, layer: nn.Linear) -> Head:
         weight: Any
         weight, adapter = _adapters.operands_of(layer)
-        if len(weight) != layer.out_features:
+        if len(weight) != (outputs := _outputs_of(layer)):
             raise UnsupportedModel(
-                f"its head's weight has {len(weight)} of {layer.out_features} rows inside the "
+                f"its head's weight has {len(weight)} of {outputs} rows inside the "
                 "head's own call. Call a sharded model through its outermost wrapper"
             )
         group = None
@@ -87,7 +94,7 @@ class HeadInterceptor:
             bias=_adapters.base_of(layer).bias,
             logit_scale=scale,
             softcap=softcap,
-            vocab_size=vocab if vocab < layer.out_features else None,
+            vocab_size=vocab if vocab < outputs else None,
             group=group,
             adapter=adapter,
             _compute=self.compute,

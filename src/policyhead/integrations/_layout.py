@@ -164,16 +164,20 @@ def _examine(runner: Runner, adapters: list[Any]) -> Layout:
 
 
 def _state(model: Any, adapters: list[Any]) -> tuple[Any, ...]:
-    """What the trial's outcome rests on: layers, hooks, adapters, modes and rates of dropout."""
+    """What the trial's outcome rests on: layers, hooks, adapters, flags and rates of dropout."""
     # One flat tuple, since this runs in every step, and is hashed and compared there.
-    facts: list[object] = []
+    facts: list[object] = [
+        x for x in vars(model.config.get_text_config()).values() if type(x) is bool
+    ]
     for module in _layers.modules(model):
         own = module.__dict__
         facts.append(type(module))
         facts += [x for x in own.values() if type(x) is bool or type(x) is float]
-        if hooks := own["_forward_hooks"]:
-            # By name, since a TRL trainer adds the same one to the embedding in every step.
-            facts.append(frozenset(getattr(x, "__qualname__", type(x)) for x in hooks.values()))
+        before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
+        if before or after or "forward" in own:
+            # By name, since a TRL trainer adds the same hook to the embedding in every step.
+            added = *before.values(), *after.values(), own.get("forward")
+            facts.append(frozenset(getattr(x, "__qualname__", type(x)) for x in added))
         if "_active_adapter" in own:
             facts.append(str(own["_active_adapter"]))
     return *facts, own_attention(model), model.dtype, *map(type, adapters)

@@ -24,8 +24,8 @@ from policyhead._packing.packs import Pack
 from policyhead.integrations import _layers, _packed
 from policyhead.integrations._packed import Attention, Runner, TreeMask
 
-# The tree has 29 tokens. No other size in a model is likely to be that prime.
-_PROMPT, _BRANCHES = 7, (2, 11, 9)
+# The tree has 31 tokens. No other size in a model is likely to be that prime.
+_OTHER_ROOT, _PROMPT, _BRANCHES = 2, 7, (2, 11, 9)
 # What `_packed.attend` applies, and what no attention function reads.
 _ATTENTION_KEYWORDS = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal"),
@@ -156,6 +156,8 @@ class Trial:
             packs.entries_of(torch.cat([prompt, x]), [0], [_PROMPT + len(x)], [0])[0]
             for x in branches
         )
+        # An unrelated sequence goes first, so that no token's index in the row is its position.
+        self._other_root = packs.entries_of(ids, [_PROMPT], [_OTHER_ROOT], [0])[0]
         self.alone = packs.as_rows([[self._own]])
 
     def run(self, pack: Pack, routers: bool = False) -> Seen:
@@ -183,10 +185,9 @@ class Trial:
         return "a token's results depend on the tokens that follow it"
 
     def fault_in_tree(self, alone: Seen) -> str | None:
-        pack = packs.as_tree(
-            packs.Trie([self._first, self._decoy, self._own], [0, _PROMPT, _PROMPT])
-        )
-        _, in_decoy, own = pack.scored.split([entry.length for entry in pack.entries])
+        entries = [self._other_root, self._first, self._decoy, self._own]
+        pack = packs.as_tree(packs.Trie(entries, [0, 0, _PROMPT, _PROMPT]))
+        *_, in_decoy, own = pack.scored.split([entry.length for entry in pack.entries])
         decoy = _Decoy(
             pack.ids.numel(), in_decoy[_PROMPT:], _packed.own_attention(self.runner.model)
         )
