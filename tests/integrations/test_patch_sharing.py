@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 
 import policyhead as ph
+from policyhead.integrations import _sharing
 from tests.support import alone, models, trl_runs
 from tests.support.models import assert_same, gradients
 from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
@@ -104,9 +106,8 @@ def test_a_compiled_model_shares_too():
     torch.compiler.reset()
     model, inputs = ph.patch(models.build()), padded("right")
     expected, given = gradients(model, loss_of(model, inputs)), []
-    compiled = torch.compile(ph.patch(model, packing=ph.Packing()), backend="aot_eager")
-    loss_of(model, inputs)  # the trial
     model.model.embed_tokens.register_forward_pre_hook(lambda _, x: given.append(x[0].shape))
+    compiled = torch.compile(ph.patch(model, packing=ph.Packing()), backend="aot_eager")
     assert_same(gradients(model, loss_of(compiled, inputs)), expected)
     assert given[-1] == (1, 7)
 
@@ -120,6 +121,23 @@ def test_a_backward_that_raises_does_not_leave_the_model_on_the_tree():
     ):
         loss_of(model, inputs).backward()
     assert torch.equal(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("is_released", [True, False])
+def test_a_backward_that_raises_leaves_no_leak_for_a_whole_update(is_released, monkeypatch):
+    if not is_released:  # as if autograd's thread still held that backward
+        monkeypatch.setattr(_sharing, "weakref", mock.Mock())
+    model = ph.patch(models.build(num_hidden_layers=2), packing=ph.Packing())
+    expected = alone.update(model, alone.FIXTURE)[1]
+    for _ in range(2):  # the second has no trial before it
+        with (
+            model.model.embed_tokens.weight.register_hook(lambda grad: 1 / 0),
+            pytest.raises(ZeroDivisionError),
+        ):
+            loss_of(model, padded("right")).backward()
+        model.zero_grad()
+        ph.forward_backward(model, ph.Rollouts(**alone.FIXTURE), ph.objectives.dapo())
+        assert_same(alone.taken(model), expected, 1e-5)
 
 
 def test_a_value_head_returns_its_values_beside_the_logprobs():

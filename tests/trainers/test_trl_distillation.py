@@ -1,5 +1,6 @@
 """A patched `DistillationTrainer` makes the stock one's update, and logs the same."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -63,3 +64,21 @@ def test_a_teacher_under_two_names_still_shares_its_prefixes(tmp_path):
     (teacher,) = trainer.teacher_models.values()
     trainer.teacher_models["again"] = teacher
     models.assert_same(trl_runs.update(ph.patch(trainer)), expected, 1e-4)
+
+
+def test_a_loss_of_the_users_own_stays(tmp_path):
+    trainer = build(tmp_path)
+    own = trainer._compute_loss = functools.partial(trainer._compute_loss)
+    with pytest.warns(UserWarning, match="_compute_loss has been replaced"):
+        ph.patch(trainer)
+    assert ph.unpatch(trainer)._compute_loss is own
+
+
+def test_it_samples_and_trains_again_after_a_backward_that_raised(tmp_path):
+    trainer = ph.patch(build(tmp_path))
+    with (
+        trainer.model.model.embed_tokens.weight.register_hook(lambda grad: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        trainer.train()
+    assert all(x.isfinite().all() and x.any() for x in trl_runs.update(trainer))

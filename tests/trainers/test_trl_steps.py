@@ -87,6 +87,66 @@ def test_an_option_is_regrouped(tmp_path, name):
         assert any("importance_sampling" in x for x in ours.state.log_history[0]) == bool(change)
 
 
+def with_a_sampler(trainer, gap):
+    """Its log-probabilities lie this far below the model's."""
+    with_vllms_correction(trainer)
+    generate = trainer._generate_and_score_completions
+
+    @torch.no_grad()
+    def generate_with_logps(rows):
+        x = generate(rows)
+        ids, mask = (
+            torch.cat([x[f"prompt_{y}"], x[f"completion_{y}"]], 1) for y in ("ids", "mask")
+        )
+        logits = trainer.model(ids, attention_mask=mask).logits[
+            :, x["prompt_ids"].shape[1] - 1 : -1
+        ]
+        logp = (logits / 0.7).log_softmax(2).gather(2, x["completion_ids"][..., None])[..., 0]
+        return x | {"old_per_token_logps": logp, "sampling_per_token_logps": logp - gap}
+
+    trainer._generate_and_score_completions = generate_with_logps
+
+
+@pytest.mark.skipif(RELEASE < (1, 20), reason="the mask was made with the batch")
+@pytest.mark.parametrize("loss_type", ["grpo", "bnpo"])
+@pytest.mark.parametrize(
+    ("mode", "gap", "low", "high", "notes"),
+    [("sequence_mask", 1e-5, 0.999, 1.001, 0), ("token_mask", 0.5, 1.5, 2.0, 1)],
+)
+def test_a_mask_that_hides_most_rows_does_not_hide_the_normaliser(
+    tmp_path, loss_type, mode, gap, low, high, notes
+):
+    band = {"vllm_importance_sampling_clip_min": low, "vllm_importance_sampling_clip_max": high}
+    ours = compare(
+        tmp_path, change=functools.partial(with_a_sampler, gap=gap), loss_type=loss_type,
+        vllm_importance_sampling_mode=mode, **STEP | band,
+    )  # fmt: skip
+    assert ["has no gradient" in note for note in ours.notes] == [True] * notes
+
+
+def test_a_router_loss_that_the_trainer_has_turned_off_stays_off(tmp_path):
+    def ask(trainer):
+        trainer.model.config.output_router_logits = True
+        trainer.model.config.router_aux_loss_coef = trainer.model.router_aux_loss_coef = 0.5
+
+    assert not compare(
+        tmp_path, change=ask, family="mixtral", router_aux_loss_coef=0.0, **STEP
+    ).notes
+
+
+def test_a_temperature_that_changes_is_followed_as_far_as_trl_follows_it(tmp_path):
+    import transformers
+
+    def with_a_schedule(trainer):
+        class Warming(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                trainer.temperature += 0.5
+
+        trainer.add_callback(Warming())
+
+    assert not compare(tmp_path, change=with_a_schedule, **STEP).notes
+
+
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
 def test_old_and_reference_scores_run_on_the_tree(tmp_path, kind):
     trainer = ph.patch(trl_runs.trainer(tmp_path, kind))
@@ -111,7 +171,7 @@ def test_the_log_gives_the_share_of_tokens_that_were_not_run(tmp_path):
 
 def test_the_model_is_not_tried_again_in_later_steps(tmp_path):
     passes = compare(tmp_path, gradient_checkpointing=True, max_steps=3, **STEP).passes[0]
-    assert passes[:3] == [(16, False), (36, False), (29, False)]
+    assert passes[:3] == [(16, False), (36, False), (31, False)]
     assert (36, False) not in passes[3:]
 
 
@@ -158,6 +218,33 @@ def test_skipped_ties_leave_the_update_as_it_was(tmp_path):
         assert_same(trl_runs.update(ours), expected, 1e-4)
         saved.append(ours.state.log_history[0][SAVED])
     assert saved[0] < saved[1]
+
+
+@pytest.mark.parametrize("options", [{"loss_type": "bnpo"}, {"kind": "RLOO"}])
+def test_skipped_ties_stay_in_the_logged_loss_and_do_not_pull_the_entropy_down(tmp_path, options):
+    """With one row in a micro-batch, some micro-batches hold nothing but a tie."""
+    options = STEP | options | {"num_iterations": 2, "learning_rate": 0.01}
+    if "kind" in options:  # which has no rollout_func
+        options["extra"] = {"reward_funcs": lambda prompts, **_: [
+            i * (i // 4 % 2) for i in range(len(prompts))
+        ]}  # fmt: skip
+    for rows in 1, 4:
+        sizes = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 16 // rows}
+        stock, ours = (trl_runs.trainer(tmp_path / str(rows), **options | sizes) for _ in range(2))
+        ph.patch(ours, packing=ph.Packing(ties="skip"))
+        for trainer in stock, ours:
+            torch.manual_seed(0)
+            trainer.train()
+        for mine, theirs in zip(ours.state.log_history[:2], stock.state.log_history, strict=False):
+            for name in "loss", "clip_ratio/region_mean":
+                assert mine[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5)
+            assert mine["entropy"] == pytest.approx(theirs["entropy"], rel=0.1)
+
+
+def test_adaptive_entropy_needs_the_ties_scored(tmp_path):
+    options = {"use_adaptive_entropy": True, "entropy_target": 3.0, "entropy_coef_delta": 0.05}
+    ours = compare(tmp_path, ph.Packing(ties="skip"), max_steps=4, **STEP | options)
+    assert ["scores its ties all the same" in note for note in ours.notes] == [True]
 
 
 def test_max_tokens_and_packing_false(tmp_path):

@@ -9,6 +9,8 @@ import contextlib
 import functools
 import inspect
 import types
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -86,6 +88,8 @@ def _divergence_loss(
 
 
 def _why_not(trainer: Any, method: Any) -> str | None:
+    if "_compute_loss" in vars(trainer):
+        return "its _compute_loss has been replaced"
     theirs = getattr(method, "__globals__", {}).get(_TRL_LOSS_NAME)
     if theirs is None or _TRL_LOSS_NAME not in method.__code__.co_names:
         return "its _compute_loss is not the one of TRL 1.15 to 1.20"
@@ -97,9 +101,24 @@ def _why_not(trainer: Any, method: Any) -> str | None:
     return None
 
 
+@dataclass(frozen=True)
+class _ComputeLoss:
+    """One trainer's `_compute_loss`. It shares prefixes only here, so sampling is left alone."""
+
+    method: Callable[..., Any]
+    sharing: dict[Any, Sharing]  # by model, since one may have several roles
+    compute: Compute | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for model, sharing in self.sharing.items():
+                stack.enter_context(sharing.installed(model, self.compute))
+            return self.method(*args, **kwargs)
+
+
 def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> None:
-    compute = compute or getattr(vars(trainer).get("_compute_loss"), "policyhead_compute", None)
-    remove(trainer)
+    if (earlier := remove(trainer)) is not None:
+        compute = compute or earlier.compute
     method = getattr(type(trainer), "_compute_loss", None)
     if reason := _why_not(trainer, method):
         _trl.warn([reason], stacklevel=4)
@@ -111,23 +130,17 @@ def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> N
     ours = types.FunctionType(
         method.__code__, names, method.__name__, method.__defaults__, method.__closure__
     )
-    shared: dict[Any, Sharing] = {}  # by model, since one may have several roles
+    sharing: dict[Any, Sharing] = {}
     if packing is not None:
         several = getattr(trainer, "teacher_models", None) or {}
         teachers = [*several.values(), getattr(trainer, "teacher_model", None)]
-        shared = {_layers.unwrapped(teacher): Sharing(packing.share) for teacher in teachers}
-        shared[_layers.unwrapped(trainer.model)] = _trl.sharing_for(trainer, packing)
-        shared.pop(None, None)
-
-    def compute_loss(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:  # only here, so that sampling is left alone
-            for model, sharing in shared.items():
-                stack.enter_context(sharing.installed(model, compute))
-            return ours(trainer, *args, **kwargs)
-
-    vars(compute_loss)["policyhead_compute"] = compute  # for a later `patch` that brings none
-    trainer._compute_loss = compute_loss
+        sharing = {_layers.unwrapped(teacher): Sharing(packing.share) for teacher in teachers}
+        sharing[_layers.unwrapped(trainer.model)] = _trl.sharing_for(trainer, packing)
+        sharing.pop(None, None)
+    trainer._compute_loss = _ComputeLoss(types.MethodType(ours, trainer), sharing, compute)
 
 
-def remove(trainer: Any) -> None:
-    vars(trainer).pop("_compute_loss", None)
+def remove(trainer: Any) -> _ComputeLoss | None:
+    """Take our method off the trainer and return it. Somebody else's stays."""
+    is_ours = isinstance(vars(trainer).get("_compute_loss"), _ComputeLoss)
+    return vars(trainer).pop("_compute_loss") if is_ours else None

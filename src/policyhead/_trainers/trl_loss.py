@@ -43,6 +43,7 @@ _TOKENS = {
 _PER_TOKEN = {"old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"}
 _PER_ROLLOUT_OR_TOKEN = {"advantages", "old_logps", "importance_sampling_ratio"}
 _PER_GENERATION = "num_items_in_batch"
+_BEHAVIOUR = {"old_per_token_logps", "sampling_per_token_logps", "old_logps"}  # set the ratios
 _NORMALISERS = ("constant", "rows", "tokens")
 # What adaptive entropy changes in every call of the loss.
 _STATE = ("entropy_coef", "_last_world_entropy", "_entropy_window_stats")
@@ -103,6 +104,12 @@ def _gradients(trainer: Any, inputs: Inputs, scores: Tensor) -> Tensor:
 
 def live_tokens(inputs: Inputs) -> Tensor:
     return (inputs["completion_mask"] * inputs.get("tool_mask", 1)) != 0
+
+
+def with_zero_logps(inputs: Inputs, rows: Tensor) -> Inputs:
+    """The micro-batch with every model's log-probabilities set to 0 in these rows."""
+    names = inputs.keys() & (_PER_TOKEN | _BEHAVIOUR)
+    return inputs | {name: inputs[name].index_fill(0, rows, 0) for name in names}
 
 
 def _column_names(inputs: Inputs) -> list[str]:
@@ -208,7 +215,7 @@ class TrlLoss:
         """Two micro-batches of unlike sizes, the same on every rank, and their scores."""
         generator = torch.Generator().manual_seed(0)
         batches, scores = [], []
-        for lengths in [2, 3, 1], [5, 0, 4, 6, 3]:
+        for number, lengths in enumerate(([2, 3, 1], [5, 0, 4, 6, 3])):
             mask = torch.arange(max(lengths), device="cpu") < integers(lengths)[:, None]
             options: Inputs = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
             uniform = functools.partial(torch.rand, mask.shape, **options)
@@ -217,10 +224,12 @@ class TrlLoss:
             inputs["completion_mask"] = mask.long()
             if has_tools:
                 inputs["tool_mask"] = (uniform() < 0.8).long()
-            # Near enough to on-policy that no clip or mask hides a token.
+            # Half the rows are exactly on-policy, so that even a narrow clip or mask leaves some.
+            is_off_policy = (torch.arange(len(mask), device="cpu")[:, None] + number) % 2 == 0
             typical = dict.fromkeys(_PER_TOKEN, logp) | {"old_logps": (logp * mask).sum(1, True)}
             for name in self._axes:
-                values = typical.get(name, float(name != "advantages")) + (uniform() - 0.5) / 10
+                noise = (uniform() - 0.5) / 10 * (is_off_policy if name in _BEHAVIOUR else 1)
+                values = typical.get(name, float(name != "advantages")) + noise
                 inputs[name] = self._shaped(name, values)
             inputs["advantages"][0] = 0  # to see whether such a rollout, a tie, has a gradient
             batches.append(inputs)
@@ -251,6 +260,8 @@ class TrlLoss:
             found, factors = self._regrouped(flat(scores), columns, lengths[lengths > 0].tolist())
         except Exception as error:
             raise Irregular(f"its loss does not run on a made-up batch ({error!r})") from error
+        if not expected[:, 0].any():  # which every normaliser would fit
+            raise Irregular("its loss has no gradient on a made-up batch")
         normalisers = []
         for ours, theirs in zip(found.T, expected.T, strict=True):
             errors = {

@@ -28,7 +28,7 @@ from policyhead._trainers import trl_loss
 from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss, replaced
 from policyhead._update.passes import Passes
 from policyhead._update.rollouts import Rollouts
-from policyhead._update.step import Step
+from policyhead._update.step import Step, StepOutput
 from policyhead.integrations import _layers, _layout, _model, _trl
 from policyhead.integrations._accumulation import Accumulation, is_sharded
 
@@ -189,9 +189,14 @@ class Steps:
         trainer = self.trainer
         # No pass is larger than TRL's largest, so that the memory does not rise.
         packing = dataclasses.replace(self.packing, max_tokens=self.packing.max_tokens or tokens)
+        if packing.ties == "skip" and getattr(trainer, "use_adaptive_entropy", False):
+            packing = dataclasses.replace(packing, ties="score")
+            note = "scores its ties all the same: adaptive entropy reads every token's entropy"
+            _layout.warn_once(_layers.unwrapped(trainer.model), note)
+        # A trainer that wants a router loss is not regrouped, so here there is never one.
         return Passes(
-            model, rollouts, temperature=trainer.temperature, entropy=entropy, group=group,
-            packing=packing, compute=self.compute,
+            model, rollouts, temperature=_trl.temperature_of(trainer, _layers.unwrapped(model)),
+            entropy=entropy, group=group, packing=packing, compute=self.compute, router_loss=False,
             fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         )  # fmt: skip
 
@@ -295,7 +300,7 @@ class Steps:
             out = step.run(accumulation, rollouts._table)
         given = sum(collectives.gather(sum(map(_padded_tokens, batches)), passes.group, device))
         _trl.log_saving(trainer, given, out.work.run)
-        return self._logged(batches, kept, out.logprobs)
+        return self._logged(batches, kept, out)
 
     def _by_micro_batch(
         self, model: Any, batches: list[Inputs], accumulation: Accumulation
@@ -310,19 +315,18 @@ class Steps:
         return torch.stack(losses).sum()
 
     @torch.no_grad()
-    def _logged(
-        self, batches: list[Inputs], kept: list[Tensor], found: list[LogProbs | None]
-    ) -> Tensor:
+    def _logged(self, batches: list[Inputs], kept: list[Tensor], out: StepOutput) -> Tensor:
+        """Runs TRL's loss on its own micro-batches for the logs, and returns the losses' sum."""
         # All that needs no host sync comes first, so that it is queued behind the backward.
-        trainer, replays, losses = self.trainer, [], []
+        trainer, found, replays, losses = self.trainer, out.logprobs, [], []
         for inputs, mask in zip(batches, kept, strict=True):
             own, found = found[: len(mask)], found[len(mask) :]
             scores = _padded(own, mask, inputs["completion_ids"])
-            if skipped := [row for row, x in enumerate(own) if x is None]:  # they count in no log
+            if skipped := [row for row, x in enumerate(own) if x is None]:
+                # A skipped tie stays in the denominators, as an on-policy row of the mean entropy.
                 rows = upload(integers(skipped), scores.device)
-                inputs = {
-                    name: x.index_fill(0, rows, 0) if x.dim() else x for name, x in inputs.items()
-                }
+                inputs = trl_loss.with_zero_logps(inputs, rows)
+                scores[1, rows] = out.metrics.get("entropy", scores.new_zeros(())).to(scores)
             replays.append((inputs, scores))
         for number, (inputs, scores) in enumerate(replays, 1):
             with _syncing(trainer.accelerator, number == len(batches)):

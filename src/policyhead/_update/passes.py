@@ -6,6 +6,7 @@ the work can be balanced, and a prompt is shared even if its completions came fr
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -69,9 +70,11 @@ class Passes:
         packing: Packing | None,
         compute: Compute | None,
         fp32_head: bool = False,
+        router_loss: bool = True,
         teacher: Any = None,
         divergence: Divergence | None = None,
     ) -> None:
+        """Without `router_loss`, the step has none even if the model's config asks for one."""
         model = _causal_model(wrapper)
         checks.instance("rollouts", rollouts, Rollouts)
         checks.flag("entropy", entropy)
@@ -112,7 +115,7 @@ class Passes:
             self._teacher = TeacherModel(runner, theirs, layout)
             self._models.append((runner, _layout.Positions.of(runner.model)))
             layout = _layout.for_both(layout, theirs)
-        self.layout = layout
+        self.layout = layout = layout if router_loss else replace(layout, router=None)
         for runner, positions in self._models:
             inputs = _layers.token_embedding(runner.model).num_embeddings
             table.check_against(inputs, layout.outputs, positions.table)
@@ -136,6 +139,8 @@ class Passes:
         }
 
     def _serve(self, wrapper: Any, model: Any) -> tuple[Runner, _layout.Layout]:
+        if (patched := _model.installed(model)) is not None and patched.sharing is not None:
+            patched.sharing.recover()  # or its forward would, in the middle of one of our passes
         layout = _layout.layout_of(wrapper, model, self.group)
         return Runner(wrapper, model, self.compute, layout.transform, layout.recurrent), layout
 

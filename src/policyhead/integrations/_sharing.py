@@ -6,6 +6,7 @@ the padding.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -98,7 +99,10 @@ class _DuringBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         ctx.stack.enter_context(ctx.runner.on_trees())
-        torch.autograd.Variable._execution_engine.queue_callback(ctx.stack.close)
+        # The engine calls this when the backward ends. If that raises, it only lets go of it.
+        callback = ctx.stack.close
+        weakref.finalize(callback, ctx.stack.close)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
         return grad, None, None
 
 
@@ -115,7 +119,10 @@ class Sharing:
         return Sharing, (self.share,)
 
     def recover(self) -> None:
-        """A backward that raised has left the model with the tree's attention."""
+        """Give the model its own attention back, if a backward that raised has not yet done so.
+
+        On a GPU, autograd's own thread may be the last to let go of such a backward.
+        """
         self._backward.close()
 
     def install(self, model: Any, compute: Compute | None, read: Tensor | None = None) -> None:

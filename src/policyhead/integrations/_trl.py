@@ -182,6 +182,12 @@ def has_fused_head(model: Any) -> bool:
     return _trls_forward(model) is not None
 
 
+def temperature_of(trainer: Any, model: Any) -> float:
+    """A fused head keeps the one that it was built with, whatever becomes of the trainer's."""
+    forward = _model.installed(model)
+    return getattr(forward and forward.fused, "temperature", trainer.temperature)
+
+
 def read_contract(model: Any) -> FusedHead:
     """The options come from TRL's forward itself, so they are the ones that it would use."""
     if (function := _trls_forward(model)) is None:
