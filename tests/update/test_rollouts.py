@@ -156,7 +156,8 @@ def own_objective(field):
     return ph.Objective(fn, reduction="token_mean", scope="token")
 
 
-CORRECTED = ph.objectives.with_sampler_correction(ph.objectives.dapo())
+def corrected():
+    return ph.objectives.with_sampler_correction(ph.objectives.dapo())
 
 
 @pytest.mark.parametrize(
@@ -169,8 +170,8 @@ CORRECTED = ph.objectives.with_sampler_correction(ph.objectives.dapo())
         (ph.objectives.dapo(), 0.5, {"old_logp": [[-1] * 3, [-1] * 2]}, 0),
         (ph.objectives.cross_entropy(), 0.5, {}, 0),
         (own_objective("sampler_logp"), 0.5, {}, 0),
-        (CORRECTED, 0.5, {}, 0),
-        (CORRECTED, 0.5, {"advantages": [0, 0]}, 0),
+        (corrected(), 0.5, {}, 0),
+        (corrected(), 0.5, {"advantages": [0, 0]}, 0),
     ],
 )
 def test_a_stale_sampler_that_nothing_corrects_warns_once(objective, gap, change, count):
@@ -185,3 +186,17 @@ def test_a_stale_sampler_that_nothing_corrects_warns_once(objective, gap, change
     stale = [x.filename for x in caught if "sampler_logp is 0.5 nats" in str(x.message)]
     assert stale == [__file__] * count
     assert len(caught) == count
+
+
+def test_an_objective_that_uses_a_stale_sampler_is_asked_about_it_in_one_step_only():
+    model, calls = models.build(), []
+
+    def fn(tokens):
+        calls.append(1)
+        return -tokens.advantages * tokens.logp * tokens.sampler_logp
+
+    objective = ph.Objective(fn, reduction="sum", scope="token")
+    sampler_logp = [x.logp - 0.5 for x in ph.score(model, ph.Rollouts(**PAIR))]
+    for expected in 3, 4:
+        ph.forward_backward(model, ph.Rollouts(**PAIR, sampler_logp=sampler_logp), objective)
+        assert len(calls) == expected

@@ -98,10 +98,10 @@ def _resumed(flags: dict[str, Any]) -> dict[str, Any]:
     settings = out.settings()
     if not (settings or {"prompts", "reward"} & flags.keys()):  # or the built-in task would start
         raise TrainError(f"{out.path} holds no run to resume; check --output-dir")
-    for name in settings.keys() - FIELDS.keys():
-        raise TrainError(f"the run has the setting {name}, so it needs a newer policyhead")
-    for name in (name for name in settings.keys() - flags.keys() if settings[name] == OBJECT):
-        raise TrainError(f"the run got its {name} from Python; resume it there, or give it")
+    if unknown := settings.keys() - FIELDS.keys():
+        raise TrainError(f"the run has the setting {min(unknown)}, so it needs a newer policyhead")
+    if lost := [name for name in settings.keys() - flags.keys() if settings[name] == OBJECT]:
+        raise TrainError(f"the run got its {min(lost)} from Python; resume it there, or give it")
     return settings
 
 

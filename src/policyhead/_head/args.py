@@ -11,7 +11,7 @@ from policyhead._head.records import Adapter, Compute, Head, Teacher, checked_co
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.live import live_mask
-from policyhead._runtime.torch_modes import without_autocast
+from policyhead._runtime.torch_modes import autocast_dtype, without_autocast
 
 
 class HeadArgs(NamedTuple):
@@ -51,19 +51,13 @@ class HeadArgs(NamedTuple):
     def inputs(self) -> tuple[Any, ...]:
         """The large tensors, as `Operands` takes them. Only the first three can get a gradient.
 
-        They are the logits alone; or hidden, weight and bias; then the base weight, if there is
-        one or a teacher follows; and then the teacher's own.
+        They are the logits alone; or hidden, weight, bias and base weight, and then a teacher's.
         """
         if self.weight is None:
             return (self.source,)
-        own = (self.source, self.weight, self.bias)
-        if self.teacher is not None:
-            return (
-                *own,
-                self.base_weight,
-                *(None if x is None else x.detach() for x in self.teacher.inputs),
-            )
-        return own if self.base_weight is None else (*own, self.base_weight)
+        theirs = () if self.teacher is None else self.teacher.inputs
+        detached = (None if x is None else x.detach() for x in theirs)
+        return self.source, self.weight, self.bias, self.base_weight, *detached
 
     @property
     def takes_two_calls(self) -> bool:
@@ -258,7 +252,4 @@ def _check_head(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None)
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
-        return torch.get_autocast_dtype(hidden.device.type)
-    return dtype
+    return autocast_dtype(torch.promote_types(hidden.dtype, weight.dtype), hidden.device)

@@ -157,12 +157,15 @@ def accumulate(
     learns which tokens to skip. Returns the gradient with those tokens left out, if any remain.
     """
     assert isinstance(whole.rows, slice)
-    vocab, add, lead, hidden = operands.shape.vocab, whole.rows.start > 0, overlap_columns, None
+    vocab, hidden = operands.shape.vocab, None
+    add = whole.rows.start > 0  # an earlier chunk has set d weight
     if grads.bias is not None:
         whole.add_to_bias(operands, grads.bias[:vocab])
-    if grads.weight is not None and lead:
+    if grads.weight is not None and overlap_columns:
         hidden = whole.scaled_hidden(operands)
-        operands.multiply(whole.matrix[:, :lead].T, hidden, grads.weight[:lead], add)
+        operands.multiply(
+            whole.matrix[:, :overlap_columns].T, hidden, grads.weight[:overlap_columns], add
+        )
     if operands.problem.budget.prunes and (
         pruned := prune_columns(operands, whole.matrix, whole.factors, whole.rows.start)
     ):
@@ -170,7 +173,7 @@ def accumulate(
     grad = nonzero.compact(whole)
 
     if grads.weight is not None and not add and (grad is None or grad.pruned):
-        grads.weight[lead:].zero_()
+        grads.weight[overlap_columns:].zero_()
     if grads.weight is not None and grad is not None:
         if hidden is None or grad is not whole:
             del hidden  # before its successor is allocated
@@ -178,7 +181,9 @@ def accumulate(
         if grad.pruned:
             grad.pruned.add_to_weight(operands, grad.matrix, hidden, grads.weight)
         else:
-            operands.multiply(grad.matrix[:, lead:].T, hidden, grads.weight[lead:vocab], add)
+            operands.multiply(
+                grad.matrix[:, overlap_columns:].T, hidden, grads.weight[overlap_columns:vocab], add
+            )
         del hidden
     if grads.hidden is not None and grad is not None:
         grad.write_hidden(operands, grads.hidden, hidden_step or len(grad.matrix))

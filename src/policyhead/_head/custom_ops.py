@@ -93,7 +93,7 @@ def score_backward(ticket: Tensor, *args: Any) -> list[Tensor]:
         rows = tuple(None if grad is None else problem.live.gather(grad) for grad in args[:3])
         with working_on(ticket.device):
             grads = bind(*given.inputs).backward(cache, scorer.filled(rows, problem.scales))
-    pairs = zip(grads, given.inputs, strict=True)
+    pairs = zip(grads, given.inputs[:3], strict=True)
     return [grad.to(x.dtype) for grad, x in pairs if grad is not None]
 
 

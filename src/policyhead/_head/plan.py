@@ -372,7 +372,7 @@ def _with_odds(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
         return sums_only("with a support, only the entropy spans the vocabulary")
 
     kept = budget.kept_rows(n)
-    # A jacobian serves only the gradient of logp, and these two always bring one of the normaliser.
+    # A jacobian covers only logp's gradient. Extra ids and shards give the normaliser one too.
     may_use_jacobian = needs.hidden and not (shape.extra_ids or shape.sharded)
     chunks, why_not = _single_pass_chunks(budget, n, kept, loss)
     if why_not is None:

@@ -36,7 +36,7 @@ from policyhead._runtime.torch_modes import working_on
 
 @dataclass(frozen=True)
 class HeadProblem:
-    """A call but for its large inputs. Its rows are the live ones."""
+    """Everything about a call except its hidden states and weights. Its rows are the live ones."""
 
     live: LiveIndex
     targets: Tensor  # counted from this rank's first column
@@ -170,9 +170,10 @@ def prepare(args: HeadArgs, pending: DeviceChecks | None = None) -> HeadProblem:
         targets = shard.local(targets)
         targets, shard = targets.clamp(min=0), shard._replace(owned=targets >= 0)
     problem = HeadProblem(
-        live, targets, scales, args.entropy, args.cap, args.round_logits, args.dtype, backend,
-        budget, ids, shard, args.overwrite_logits, args.tolerance,
-        scales.new_zeros(()) if args.tolerance else None,
+        live, targets, scales, entropy=args.entropy, cap=args.cap, rounded=args.round_logits,
+        dtype=args.dtype, backend=backend, budget=budget, gathered=ids, shard=shard,
+        overwrite_logits=args.overwrite_logits, tolerance=args.tolerance,
+        dropped_share=scales.new_zeros(()) if args.tolerance else None,
     )  # fmt: skip
     if (theirs := args.teacher) is None:
         return problem

@@ -147,7 +147,7 @@ class ShardedScorer(VocabScorer):
         capped: bool,
     ) -> None:
         """`bind(hidden, weight, bias)` gives the plain scorer of this rank's columns."""
-        hidden, weight, bias = inputs
+        hidden, weight, bias, _ = inputs
         self.shard, self.backend, self.entropy, self.dtype = shard, backend, entropy, hidden.dtype
         self.offset: Tensor | None = None
         if bias is not None and shard.rows and not capped:  # a soft cap keeps every logit in range

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class MicroBatch:
 def read(
     mask: Tensor, seq_ids: Tensor | None, num_sequences: int | None, prompt_ids: Tensor | None
 ) -> MicroBatch:
-    """Copies the tensors to the host: once per optimizer step, that is cheaper than to ask."""
+    """Count on the host. Once per optimizer step, a copy costs less than several device reads."""
     device_checks = DeviceChecks(checks.tensor("masks", mask).detach().cpu(), "masks")
     has_sequences = seq_ids is not None or mask.dim() == 2
     if seq_ids is not None:
@@ -56,7 +57,7 @@ def read(
                 f"num_sequences is {count}, but the micro-batch has positions in sequence "
                 f"{len(real) - 1 if seq_ids is not None else live.gather(ids).max()}"
             )
-        lengths, real = _padded(lengths[:count], count), [True] * count
+        lengths, real = (lengths + [0] * count)[:count], [True] * count
     prompts = None
     if prompt_ids is not None:
         if checks.integers("prompt_ids", prompt_ids).shape[1:] not in ((), (1,)):
@@ -65,10 +66,6 @@ def read(
             )
         prompts = prompt_ids.reshape(-1).tolist()
     return MicroBatch(device_checks.mask, ids, lengths, real, prompts, has_sequences)
-
-
-def _padded(values: list[int], length: int) -> list[int]:
-    return values + [0] * (length - len(values))
 
 
 def join_shards(
@@ -84,12 +81,9 @@ def join_shards(
             f"{[len(theirs) for theirs in everyone]}"
         )
     for batch, shards in zip(batches, zip(*everyone, strict=True), strict=True):
-        count = max(len(lengths) for lengths, _ in shards)
-        lengths, real = (
-            zip(*(_padded(values, count) for values in kind), strict=True)
-            for kind in zip(*shards, strict=True)
-        )
-        batch.lengths, batch.real = list(map(sum, lengths)), list(map(any, real))
+        lengths, real = zip(*shards, strict=True)
+        batch.lengths = list(map(sum, zip_longest(*lengths, fillvalue=0)))
+        batch.real = list(map(any, zip_longest(*real, fillvalue=False)))
 
 
 @dataclass

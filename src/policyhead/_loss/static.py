@@ -16,9 +16,9 @@ from torch import Tensor
 
 from policyhead._backends import interface as backends
 from policyhead._head import softmax
-from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._loss.objective import Objective, Terms, terms_of
 from policyhead._loss.sequences import Sequences
-from policyhead._loss.tokens import objective_grad, private_graph
+from policyhead._loss.tokens import objective_grad, private_graph, tokens_of
 from policyhead._runtime import graphs
 from policyhead._runtime.live import AsyncScalar
 from policyhead._runtime.operands import SoftmaxStats
@@ -66,22 +66,8 @@ def padded_terms(
         name: x.where(live, float(name == "policy_weights")).reshape(-1)
         for name, x in fields.items()
     }
-    logp = logp.reshape(-1)
-    ones = None if "policy_weights" in given else torch.ones_like(logp)
-    tokens = Tokens(
-        logp=logp,
-        old_logp=given.get("old_logp", logp.detach()),
-        ref_logp=given.get("ref_logp"),
-        sampler_logp=None,
-        advantages=given["advantages"],
-        entropy=None,
-        extra_logp=None,
-        policy_weights=given["policy_weights"] if ones is None else ones,
-        extras={},
-        _sequences=_RowSequences(live),
-        _group="local",
-        _ones=ones,
-    )
+    outputs = softmax.RowOutputs(logp.reshape(-1))
+    tokens = tokens_of(outputs, given, {}, _RowSequences(live), "local")
     with without_autocast(logp.device):
         return terms_of(objective.fn, tokens)
 

@@ -1,6 +1,7 @@
 """Applies an objective to a batch's live tokens, all at once or a chunk at a time."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from policyhead._loss.batch import Batch
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
 from policyhead._loss.sequences import Sequences
-from policyhead._runtime import checks
+from policyhead._runtime import checks, collectives
 from policyhead._runtime.live import DeviceChecks, LiveIndex
 from policyhead._runtime.torch_modes import without_autocast
 
@@ -47,26 +48,36 @@ def check_entries(name: str, entries: int, sequences: int) -> None:
         )
 
 
-def _part(values: Tensor | None, rows: slice) -> Tensor | None:
-    return None if values is None else values[rows]
-
-
 class Evaluation(NamedTuple):
     loss: Tensor
     metrics: dict[str, Tensor]  # per token, detached
 
 
-class TokenInputs(NamedTuple):
-    """A batch's tensors, with one row for each live token."""
-
-    weights: Tensor
-    advantages: Tensor | None
-    policy_weights: Tensor | None
-    old_logp: Tensor | None
-    ref_logp: Tensor | None
-    sampler_logp: Tensor | None
-    extra_ids: Tensor | None
-    extras: dict[str, Tensor]
+def tokens_of(
+    outputs: RowOutputs,
+    fields: Mapping[str, Tensor],
+    extras: Mapping[str, Tensor],
+    sequences: Sequences | str,
+    group: collectives.Group,
+    has_support: bool = False,
+) -> Tokens:
+    """`fields` are flat, under their names in `Batch`. One that is absent gets its default."""
+    logp = outputs.logp
+    ones = None if "policy_weights" in fields else torch.ones_like(logp)
+    return Tokens(
+        **outputs._asdict(),
+        old_logp=fields.get("old_logp", logp.detach()),
+        ref_logp=fields.get("ref_logp"),
+        sampler_logp=fields.get("sampler_logp"),
+        advantages=fields["advantages"] if "advantages" in fields else torch.zeros_like(logp),
+        policy_weights=fields["policy_weights"] if ones is None else ones,
+        extras=extras,
+        _sequences=sequences,
+        _group=group,
+        _ones=ones,
+        _extra_ids=fields.get("extra_ids"),
+        _has_support=has_support,
+    )
 
 
 class TokenBatch:
@@ -85,7 +96,7 @@ class TokenBatch:
         # Both are gathered on first use, by when the head has given the GPU work. They are cached
         # by hand, since Dynamo cannot trace a cached property.
         self._sequences: Sequences | None = None
-        self._inputs: TokenInputs | None = None
+        self._inputs: tuple[dict[str, Tensor], dict[str, Tensor]] | None = None
 
     @property
     def sequences(self) -> Sequences | None:
@@ -131,7 +142,8 @@ class TokenBatch:
                 )
 
     @property
-    def inputs(self) -> TokenInputs:
+    def inputs(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The fields that the batch has, and its extras, with one row for each live token."""
         if self._inputs is not None:
             return self._inputs
         per_sequence = batches.per_sequence(self.batch)
@@ -142,16 +154,14 @@ class TokenBatch:
             self._check_entries(name, values.shape[0])
             return values.reshape(-1)[self.sequences.ids]
 
-        def constant(name: str) -> Any:
-            values = getattr(self.batch, name)
-            return None if values is None else gathered(name, values.detach()).to(self.dtype)
-
-        extra_ids, extras = self.batch.extra_ids, (self.batch.extras or {}).items()
-        self._inputs = TokenInputs(
-            **{name: constant(name) for name in TokenInputs._fields[:-2]},
-            extra_ids=None if extra_ids is None else self.live.gather(extra_ids),
-            extras={key: gathered(batches.extra_name(key), x) for key, x in extras},
-        )
+        batch, fields = self.batch, {}
+        for name in ("weights", "advantages", "policy_weights", *LOGP_FIELDS):
+            if (values := getattr(batch, name)) is not None:
+                fields[name] = gathered(name, values.detach()).to(self.dtype)
+        if batch.extra_ids is not None:
+            fields["extra_ids"] = self.live.gather(batch.extra_ids)
+        extras = {k: gathered(batches.extra_name(k), x) for k, x in (batch.extras or {}).items()}
+        self._inputs = fields, extras
         return self._inputs
 
     def _sequences_of(self, rows: slice) -> Sequences | str:
@@ -162,31 +172,12 @@ class TokenBatch:
         return self.sequences.part(rows)
 
     def evaluate(self, rows: slice, outputs: RowOutputs) -> Evaluation:
-        inputs, logp = self.inputs, outputs.logp
-        advantages, ones = _part(inputs.advantages, rows), None
-        policy_weights = _part(inputs.policy_weights, rows)
-        if policy_weights is None:
-            policy_weights = ones = torch.ones_like(logp)
-        tokens = Tokens(
-            logp=logp,
-            old_logp=logp.detach() if inputs.old_logp is None else inputs.old_logp[rows],
-            ref_logp=_part(inputs.ref_logp, rows),
-            sampler_logp=_part(inputs.sampler_logp, rows),
-            advantages=torch.zeros_like(logp) if advantages is None else advantages,
-            entropy=outputs.entropy,
-            extra_logp=outputs.extra_logp,
-            divergence=outputs.divergence,
-            policy_weights=policy_weights,
-            extras={key: values[rows] for key, values in inputs.extras.items()},
-            _sequences=self._sequences_of(rows),
-            _group=self.batch.group,
-            _ones=ones,
-            _extra_ids=_part(inputs.extra_ids, rows),
-            _has_support=self.batch.support is not None,
-        )
-        with without_autocast(logp.device):
+        fields, extras = ({name: x[rows] for name, x in each.items()} for each in self.inputs)
+        sequences, has_support = self._sequences_of(rows), self.batch.support is not None
+        tokens = tokens_of(outputs, fields, extras, sequences, self.batch.group, has_support)
+        with without_autocast(outputs.logp.device):
             terms = terms_of(self.objective.fn, tokens)
-            loss = (inputs.weights[rows] * loss_of(terms)).sum()
+            loss = (fields["weights"] * loss_of(terms)).sum()
         return Evaluation(loss, {name: x.detach() for name, x in (terms.metrics or {}).items()})
 
     def metrics(
@@ -194,8 +185,8 @@ class TokenBatch:
     ) -> Metrics:
         """The metrics that every objective has, and its `own`. All arguments are detached."""
         logp, entropy = outputs.logp, outputs.entropy
-        old_logp, sampler_logp = self.inputs.old_logp, self.inputs.sampler_logp
-        old_logp = logp if old_logp is None else old_logp
+        fields, _ = self.inputs
+        old_logp, sampler_logp = fields.get("old_logp", logp), fields.get("sampler_logp")
         shared = {"ratio": (logp - old_logp).exp()}
         if entropy is not None:
             shared["entropy"] = entropy

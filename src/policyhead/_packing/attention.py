@@ -18,7 +18,7 @@ from policyhead._backends import interface as backends
 from policyhead._backends.matmul import spans
 from policyhead._runtime import checks
 from policyhead._runtime.operands import AttentionRules, upload
-from policyhead._runtime.torch_modes import first_order, working_on
+from policyhead._runtime.torch_modes import autocast_dtype, first_order, working_on
 
 _TILE = 256  # queries
 _KERNELS_WIDEST = 512
@@ -182,9 +182,7 @@ def tree_attention(
     Keys and values may have fewer heads than queries, and values another width. `sinks` holds one
     logit per head that joins every softmax. Autocast applies as it does to torch's own attention.
     """
-    dtype, device, width = value.dtype, value.device.type, value.shape[2]
-    if dtype != torch.float64 and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    dtype, width = autocast_dtype(value.dtype, value.device), value.shape[2]
     # The kernels read whole 16-byte words. Zeros add nothing to a dot product.
     operands = (
         F.pad(x.to(dtype), (0, -x.shape[2] % 8)) if x.shape[2] % 8 else x.to(dtype)

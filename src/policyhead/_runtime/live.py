@@ -142,12 +142,13 @@ class DeviceChecks:
             highest = ids.cummax(0).values
             numbers.append(torch.stack([highest[-1] + 1, ((highest != ids) & (ids >= 0)).sum()]))
         values = (torch.cat(numbers) if len(numbers) > 1 else counts).tolist()
-        own, rest = values[: counts.shape[0]], values[counts.shape[0] :]
+        counted, rest = values[: counts.shape[0]], values[counts.shape[0] :]
+        has_faults = any(counted[1:])
         for (wrong, found, rule), broken in zip(self._rules, rest, strict=False):
-            if broken and not any(own[1:]):
+            if broken and not has_faults:
                 where = tuple(wrong.nonzero()[0].tolist())
                 raise ValueError(f"{rule}; found {found[where].tolist()} at position {where}")
-        return own, rest[len(self._rules) :] or [0, 0]
+        return counted, rest[len(self._rules) :] or [0, 0]
 
 
 def _nonzero(flags: Tensor, count: int) -> Tensor:

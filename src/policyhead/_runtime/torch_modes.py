@@ -74,3 +74,15 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     if torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which a matmul would take operands of this one."""
+    is_cast = dtype != torch.float64 and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_cast else dtype
+
+
+def forked_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Whatever is drawn inside, on the host or on this device, is drawn again afterwards."""
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    return torch.random.fork_rng(devices, device_type=device.type if devices else "cpu")

@@ -25,8 +25,8 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
 
 def _read_into(tensors: dict[str, Tensor], path: Path) -> None:
     with safe_open(path, "pt") as file:
-        for name in tensors.keys() ^ set(file.keys()):
-            raise ValueError(f"only one of the model and {path.name} has {name}")
+        if unmatched := tensors.keys() ^ set(file.keys()):
+            raise ValueError(f"only one of the model and {path.name} has {min(unmatched)}")
         for name, tensor in tensors.items():
             if (saved := file.get_tensor(name)).shape != tensor.shape:
                 raise ValueError(f"{name} has another shape in {path.name}")

@@ -17,6 +17,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
 from policyhead._train.folder import REPLICATED
+from policyhead.integrations._accumulation import reshard
 
 T = TypeVar("T")
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
@@ -85,8 +86,10 @@ class Distributed:
 
     def _fill_deepspeed(self, config: Config) -> None:
         settings = self.deepspeed.deepspeed_config
-        for key in {"optimizer", "scheduler"} & settings.keys():
-            raise TrainError(f"remove {key} from DeepSpeed's config; policyhead brings its own")
+        if theirs := {"optimizer", "scheduler"} & settings.keys():
+            raise TrainError(
+                f"remove {min(theirs)} from DeepSpeed's config; policyhead brings its own"
+            )
         # DeepSpeed would divide each loss by this number, and ours are already weighted.
         if settings["gradient_accumulation_steps"] not in (1, "auto"):
             raise TrainError(f"DeepSpeed has gradient_accumulation_steps; {_BY_MICRO_BATCH_SIZE}")
@@ -173,10 +176,7 @@ class Distributed:
 
     def shards(self, model: Any) -> dict[str, Tensor]:
         """This rank's part of each trained weight. Writing to it changes the next forward."""
-        if self.is_fsdp:
-            for module in model.modules():
-                if isinstance(module, dist.fsdp.FSDPModule):
-                    module.reshard()
+        reshard(model)
         if self.is_zero3:
             model.optimizer.empty_partition_cache()  # the engine's own also collects garbage
         named = self.unwrapped(model).named_parameters()

@@ -79,7 +79,7 @@ def _check_text(content: Any, where: str) -> None:
     if (size := sum(map(len, texts))) > MAX_CHARACTERS:
         fault = f"the prompt has {size:,} characters, and the most is {MAX_CHARACTERS:,}"
         raise OverlongPrompt(where, fault)
-    for half in filter(None, map(_SURROGATE.search, texts)):
+    if half := next(filter(None, map(_SURROGATE.search, texts)), None):
         raise TrainError(f"{where}: the prompt holds {half[0]}, which is half of a character")
 
 

@@ -11,9 +11,10 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-import policyhead as ph
+from policyhead._runtime import checks
 from policyhead._train.config import MAX_TOP_K, Config
 from policyhead._train.distributed import Distributed
+from policyhead.integrations._layers import replaced
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Draw:
         self.supports: list[Tensor] = []
 
     def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
-        wide = torch.float32 if logits.device.type == "mps" else torch.float64
+        wide = checks.float64_if_supported(logits.device)
         p, support = (logits.to(wide) / self._temperature).softmax(1), None
         if self._top_k or self._top_p:
             p, support = self._truncated(p)
@@ -49,12 +50,9 @@ class _Draw:
         heights = ladder.new_tensor([[1 - stream.random()] for stream in self._streams])
         tokens = torch.searchsorted(ladder, heights * ladder[:, -1:])
         tokens = tokens.clamp(max=p.shape[1] - 1)  # NaN logits are reported by the update
+        self.logp.append((p.gather(1, tokens) / ladder[:, -1:]).log()[:, 0].float())
         if support is not None:
             tokens = support.gather(1, tokens)
-        scores = ph.token_logprobs(
-            logits, tokens[:, 0], temperature=self._temperature, support=support
-        )
-        self.logp.append(scores.logp)
         return torch.full_like(logits, -math.inf).scatter(1, tokens, 0.0)
 
     def _truncated(self, p: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,8 +108,7 @@ class Sampler:
         draw = _Draw(seeds, self.config)
         # A model's own top-p or repetition penalty would sample from another policy than the
         # one that we train, and `generate` fills in whatever a passed config leaves open.
-        own = self.base.generation_config
-        self.base.generation_config = transformers.GenerationConfig(
+        plain = transformers.GenerationConfig(
             max_new_tokens=self.config.max_completion_length,
             eos_token_id=sorted(self.ends) or None,
             pad_token_id=pad,
@@ -119,18 +116,15 @@ class Sampler:
         )
         # A router's loss cannot be computed over a cache.
         routes = getattr(self.base.config.get_text_config(), "output_router_logits", False)
-        try:
-            with self.ranks.accelerator.autocast():
-                drawn = self.model.generate(
-                    input_ids=ids,
-                    attention_mask=mask,
-                    logits_processor=[draw],
-                    stopping_criteria=[lambda *_, **__: self.stop()],
-                    synced_gpus=self.ranks.shards_weights and self.ranks.size > 1,
-                    **({"output_router_logits": False} if routes else {}),
-                )
-        finally:
-            self.base.generation_config = own
+        with replaced(self.base, generation_config=plain), self.ranks.accelerator.autocast():
+            drawn = self.model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                logits_processor=[draw],
+                stopping_criteria=[lambda *_, **__: self.stop()],
+                synced_gpus=self.ranks.shards_weights and self.ranks.size > 1,
+                **({"output_router_logits": False} if routes else {}),
+            )
         tokens, logp = drawn[:, ids.shape[1] :].tolist(), torch.stack(draw.logp, 1).tolist()
         supports = torch.stack(draw.supports, 1).cpu() if draw.supports else [None] * len(prompts)
         return list(map(self._cut, prompts, tokens, logp, supports))

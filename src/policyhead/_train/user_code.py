@@ -101,9 +101,9 @@ def is_users_code(objective: str | Objective) -> bool:
 
 def check_options(name: str, function: Any, options: Mapping[str, Any]) -> None:
     known = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        for option in options.keys() - known.keys():
-            raise TrainError(f"{name} has no option {option}; it has {listed(known) or 'none'}")
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    if not takes_any and (unknown := options.keys() - known.keys()):
+        raise TrainError(f"{name} has no option {min(unknown)}; it has {listed(known) or 'none'}")
 
 
 def objective(name: str | Objective, options: Mapping[str, Any], load: Loader) -> Objective:

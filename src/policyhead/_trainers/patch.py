@@ -86,15 +86,15 @@ def _patch_trainer(
                 continue  # all goes through the trainer's own methods
             fused = _trl.read_contract(model)
             forward = _model.patch(model, compute)
-            forward.fused, compute = fused, forward.compute
+            forward.fused = fused
+            compute = forward.compute  # None has kept an earlier patch's, which then serves all
             forward.sharing = _trl.sharing_for(trainer, packing) if packing else None
         except UnsupportedModel as reason:
             reasons.append(str(reason))
     if reasons:
         _trl.warn(reasons, stacklevel=3)
     elif packing and by_step:
-        # Asking gives the warning now, if the steps will not be regrouped.
-        trl_step.Steps(trainer, packing, compute).regroups(stacklevel=4)
+        trl_step.install(trainer, packing, compute)
 
 
 def patch(

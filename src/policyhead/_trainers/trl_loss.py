@@ -9,7 +9,6 @@ until a setting of the trainer changes.
 """
 
 import collections
-import contextlib
 import functools
 import inspect
 import numbers
@@ -27,6 +26,7 @@ from policyhead._packing.packs import integers
 from policyhead._runtime import checks
 from policyhead._runtime.operands import upload
 from policyhead._update.rollouts import Rollouts
+from policyhead.integrations._layers import replaced
 
 Inputs = dict[str, Any]  # one of TRL's micro-batches
 SCORER = "_get_per_token_logps_and_entropies"
@@ -51,19 +51,6 @@ _STATE = ("entropy_coef", "_last_world_entropy", "_entropy_window_stats")
 
 class Irregular(ValueError):
     """A step cannot be regrouped with the same update."""
-
-
-@contextlib.contextmanager
-def replaced(target: Any, **attributes: Any) -> Iterator[None]:
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 @functools.lru_cache(8)

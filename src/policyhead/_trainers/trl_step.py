@@ -25,12 +25,13 @@ from policyhead._packing.plan import Packing
 from policyhead._runtime import collectives
 from policyhead._runtime.operands import upload
 from policyhead._trainers import trl_loss
-from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss, replaced
+from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss
 from policyhead._update.passes import Passes
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.step import Step, StepOutput
 from policyhead.integrations import _layers, _layout, _model, _trl
 from policyhead.integrations._accumulation import Accumulation, is_sharded
+from policyhead.integrations._layers import replaced
 
 _SEAMS = ("training_step", SCORER)
 _SCORER_ARGUMENTS = (
@@ -154,7 +155,6 @@ class Steps:
         self._sharing = _trl.sharing_for(trainer, packing)
         self._pending: list[Inputs] = []
         self._run: object = None  # the state of the `train` call that they belong to
-        vars(trainer).update({_OWN: self, SCORER: self.score, "training_step": self.training_step})
 
     def regroups(self, stacklevel: int = 1) -> bool:
         """Asked in every step, since a method may be replaced at any time."""
@@ -294,10 +294,10 @@ class Steps:
 
         rollouts, kept = trl_loss.rollouts_of(on_host)
         passes = self._passes(model, rollouts, tokens, entropy=True, group=self._group())
-        # TRL's loss is this rank's own, which the wrapper averages. `Step` would undo that mean.
-        step = Step(passes, loss.objective(), None, scale=1 / passes.ranks)
+        # TRL's loss is this rank's own, and is meant to be averaged over the ranks.
+        step = Step(passes, loss.objective(), None, scale=1)
         with trainer.accelerator.autocast():
-            out = step.run(accumulation, rollouts._table)
+            out = step.run(accumulation)
         given = sum(collectives.gather(sum(map(_padded_tokens, batches)), passes.group, device))
         _trl.log_saving(trainer, given, out.work.run)
         return self._logged(batches, kept, out)
@@ -332,6 +332,12 @@ class Steps:
             with _syncing(trainer.accelerator, number == len(batches)):
                 losses.append(trl_loss.loss_given(trainer, inputs, *scores))
         return torch.stack(losses).sum()
+
+
+def install(trainer: Any, packing: Packing, compute: Compute | None) -> None:
+    steps = Steps(trainer, packing, compute)
+    vars(trainer).update({_OWN: steps, SCORER: steps.score, "training_step": steps.training_step})
+    steps.regroups(stacklevel=5)  # so that any warning comes now, and not in the first step
 
 
 def remove(trainer: Any) -> None:

@@ -79,7 +79,8 @@ def forward_backward(
             "no parameter of the model requires a gradient; to only run it, call score"
         )
     accumulation = Accumulation(model, backward, passes.group)
-    return Step(passes, objective, max_length).run(accumulation, rollouts._table)
+    # The ranks' gradients must add up, but their wrapper takes the mean.
+    return Step(passes, objective, max_length, scale=passes.ranks).run(accumulation)
 
 
 @eager

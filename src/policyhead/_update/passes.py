@@ -32,8 +32,9 @@ from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._packed import Runner
 from policyhead.integrations._trial import ordinary_ids
 
-# Takes the live tokens' hidden states and the head, or their logits and None; and their rows.
-Fn = Callable[[Tensor, Head | None, Tensor], Any]
+# Takes the live tokens' hidden states and the head, or their logits and None; then their rows in
+# the table, and the teacher at those tokens.
+Fn = Callable[[Tensor, Head | None, Tensor, Teacher | None], Any]
 
 
 class Ran(NamedTuple):
@@ -101,13 +102,13 @@ class Passes:
             divergence=divergence,
         )
 
+        self.own_table = rollouts._table  # unlike the others', its `extras` are on their graphs
         self.table = table = tables.gathered(rollouts._table, self.group, self._near)
         first = sum(table.rank_sizes[: self.rank])
         self.own = slice(first, first + len(rollouts))
         self.runner, layout = self._serve(wrapper, model)
         self._models = [(self.runner, _layout.Positions.of(model))]
         self._teacher: TeacherModel | None = None
-        self.taught: Teacher | None = None  # for the pass that is running
         self._divergence = divergence
         if teacher is not None:
             _accumulation.check_group(teacher, self.group)
@@ -122,8 +123,9 @@ class Passes:
         lengths = table.lengths.tolist()
         regimes = list(zip(*(map(x.regime, lengths) for _, x in self._models), strict=True))
         self.planner = Planner(
-            table, self.packing, regimes, layout.kind, layout.reason, layout.share,
-            layout.own_attention_is_fast, layout.router is not None, self.ranks, self.rank,
+            table, self.packing, regimes, kind=layout.kind, reason=layout.reason,
+            share=layout.share, own_attention_is_fast=layout.own_attention_is_fast,
+            has_router_loss=layout.router is not None, ranks=self.ranks, rank=self.rank,
         )  # fmt: skip
 
         self._dropped: Tensor | None = None
@@ -145,7 +147,10 @@ class Passes:
         return Runner(wrapper, model, self.compute, layout.transform, layout.recurrent), layout
 
     def require_equal(self, **settings: object) -> None:
-        """Or the ranks would make different plans, and run some rollouts twice and others never."""
+        """Raise unless these settings are equal on all ranks.
+
+        Otherwise their plans would differ, and some rollouts would run twice and others never.
+        """
         mine = {name: repr(x) for name, x in settings.items()}
         everyone = collectives.gather(mine, self.group, self._near)
         for name in settings:
@@ -180,18 +185,16 @@ class Passes:
                     runner.run(self._empty_pack(), lambda states, _: LogProbs(states))
         pack = self._empty_pack() if one is None else one.pack()
         rows, places = self._live_tokens(pack)
-        self.taught = None if self._teacher is None else self._teacher.run(pack, places)
+        teacher = None if self._teacher is None else self._teacher.run(pack, places)
 
         def on_live_tokens(states: Tensor, head: Head | None) -> Any:
             states = packs.take_rows(states, places, self.compute.backend)
             if not self._fp32_head:
-                return fn(states, head, rows)
+                return fn(states, head, rows, teacher)
             with without_autocast(states.device):
-                return fn(states.float(), head, rows)
+                return fn(states.float(), head, rows, teacher)
 
-        with contextlib.ExitStack() as stack:
-            if pack.tree is not None:
-                stack.enter_context(self.runner.on_trees())
+        with self.runner.attending_to(pack):
             result, outputs = self.runner.run(pack, on_live_tokens, routers=routers)
             router = self.layout.router if routers else None
             sums = None if router is None else router.sums(pack, outputs)
@@ -206,15 +209,17 @@ class Passes:
             for name, x in parts
         }
 
-    def logprobs(self, states: Tensor, head: Head | None, rows: Tensor) -> LogProbs:
+    def logprobs(
+        self, states: Tensor, head: Head | None, rows: Tensor, teacher: Teacher | None
+    ) -> LogProbs:
         lists = {name: x for name, x in self.table.columns.items() if name in ID_LISTS}
         ids = self.on_device(lists | {"targets": self.table.targets}, rows)
         args = check_args(
             states, head, ids["targets"], None, self.temperature, self.entropy, ids.get("support"),
             ids.get("extra_ids"), self.compute,
         )  # fmt: skip
-        if self.taught is not None and self._divergence is not None:
-            args = add_teacher(args, self.taught, self._divergence)
+        if teacher is not None and self._divergence is not None:
+            args = add_teacher(args, teacher, self._divergence)
         return logprobs_of(args)
 
     @torch.no_grad()

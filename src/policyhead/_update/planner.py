@@ -67,7 +67,7 @@ class Planner:
         starts = table.starts.tolist()
         if every_token:
             return packs.entries_of(table.ids, starts, table.lengths.tolist(), [0] * len(table))
-        # Some rollouts get other results if even their last token is left off.
+        # The last token is only a target, so it is left off, unless results depend on the length.
         whole = (packs.integers(map(any, self.regimes)) > 0) | (self.kind == "alone")
         lengths = torch.where(whole, table.lengths, table.prompt_lengths + last)
         entries = packs.entries_of(

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._loss.batch import extra_name
@@ -16,7 +15,7 @@ from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
 from policyhead._update.planner import Planner, StepPlan, Work
-from policyhead._update.table import ID_LISTS, Table
+from policyhead._update.table import ID_LISTS, Table, equally_wide
 
 # One entry for each rollout: a list, a tuple, a tensor or a NumPy array, as its entries may be.
 PerRollout: TypeAlias = Sequence[Any] | Tensor
@@ -103,8 +102,7 @@ def _column(name: str, entries: list[Tensor], lengths: list[int]) -> Tensor:
             )
     parts = [x if x.dim() else x.expand(n) for x, n in zip(entries, lengths, strict=True)]
     if name in ID_LISTS:
-        width = max(part.shape[1] for part in parts)
-        parts = [F.pad(part, (0, width - part.shape[1]), value=-1) for part in parts]
+        parts = equally_wide(parts)
     filled = [(number, part) for number, part in enumerate(parts) if len(part)] or [(0, parts[0])]
     for number, part in filled:
         if part.shape[1:] != filled[0][1].shape[1:]:

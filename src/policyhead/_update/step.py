@@ -1,6 +1,7 @@
 """One optimizer step's gradient, as a sum over passes."""
 
 import warnings
+import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,16 +17,20 @@ from policyhead._loss.weights import loss_weights
 from policyhead._packing.plan import Pass
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.operands import upload
+from policyhead._runtime.torch_modes import forked_random_state
 from policyhead._update.passes import Passes
 from policyhead._update.planner import StepPlan, Work
 from policyhead._update.table import Table
 from policyhead.integrations._accumulation import Accumulation
-from policyhead.integrations._layout import forked_random_state, warnings_given
+from policyhead.integrations._layout import warnings_given
 from policyhead.objectives import cross_entropy
 
 # A mean gap, in nats per token, that is taken for other weights or another temperature. It is a
 # judgement: a sampler that only rounds differently in 16 bits should stay well below it.
 STALE_GAP = 0.05
+# The objectives that were found to read `sampler_logp`, so that no later step tries them again.
+# They go by id, since a user's function need not be hashable.
+_USE_SAMPLER: "weakref.WeakValueDictionary[int, Objective]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +52,11 @@ class StepOutput:
 
 
 def _weights(table: Table, reduction: str, max_length: int | None) -> Tensor:
-    """Those of the whole step as one micro-batch, so they count ties and ignore the cuts."""
+    """Return each token's loss weight.
+
+    The step counts as one micro-batch, so ties are in the denominators, and how the step is cut
+    into passes has no effect.
+    """
     by_prompt = reduction == "prompt_mean"
     if by_prompt and table.groups is None and len(table):
         raise ValueError("reduction='prompt_mean' needs Rollouts(groups=...)")
@@ -83,7 +92,7 @@ class _WholeObjective:
 
 class Step:
     def __init__(
-        self, passes: Passes, objective: Objective, max_length: int | None, scale: float = 1.0
+        self, passes: Passes, objective: Objective, max_length: int | None, scale: float
     ) -> None:
         """`scale` multiplies the gradient."""
         table, self.router = passes.table, passes.layout.router
@@ -97,7 +106,7 @@ class Step:
         self._columns = {name: x for name, x in table.columns.items() if name != "mask"}
         self._columns |= {"targets": table.targets, "weights": weights}
         self._columns.setdefault("advantages", torch.zeros_like(weights))
-        self._scale = scale * passes.ranks  # wrappers take the mean over ranks
+        self._scale = scale
 
         self._plan = StepPlan(passes.planner, self.objective)
         # A step that teaches nothing still makes one backward: gradients of None would stop
@@ -109,15 +118,14 @@ class Step:
         dtype, device = checks.accum_dtype(passes.layout.dtype), passes.layout.device
         self._loss, self._metrics = torch.zeros((), dtype=dtype, device=device), Metrics()
 
-    def run(self, accumulation: Accumulation, own: Table) -> StepOutput:
-        """`own` holds the rollouts that this rank gave."""
+    def run(self, accumulation: Accumulation) -> StepOutput:
         self._score_ties()
         if self._plan.previews:
             self._preview()
         with accumulation.step(len(self._training_passes)):
             for number, one in enumerate(self._training_passes, 1):
                 self._train(one, accumulation, last=number == len(self._training_passes))
-        self._hand_back_extras(own)
+        self._hand_back_extras()
         return self._output()
 
     def _batch(self, rows: Tensor | slice, teacher: Teacher | None = None) -> Batch:
@@ -129,10 +137,12 @@ class Step:
         extras = passes.on_device(passes.table.extras, rows)
         return Batch(**columns, extras=extras, group="local", teacher=teacher)
 
-    def _loss_of(self, states: Tensor, head: Head | None, rows: Tensor) -> LossOutput:
-        passes, batch = self.passes, self._batch(rows, self.passes.taught)
+    def _loss_of(
+        self, states: Tensor, head: Head | None, rows: Tensor, teacher: Teacher | None
+    ) -> LossOutput:
+        passes, batch = self.passes, self._batch(rows, teacher)
         if head is None:
-            return policy_loss(passes.logprobs(states, None, rows), batch, self.objective)
+            return policy_loss(passes.logprobs(states, None, rows, teacher), batch, self.objective)
         return linear_policy_loss(
             states, head, batch, self.objective,
             temperature=passes.temperature, entropy=passes.entropy,
@@ -148,7 +158,7 @@ class Step:
         for one in self._plan.scored.mine:
             with self.passes.running(one, self._loss_of) as ran:
                 self._count(ran.result, ran.rows)
-                # Without a graph nobody reports it, and it must still cover every token.
+                # Without a graph the loss reports no `gradient_share`, whose mean must count ties.
                 none = torch.zeros_like(ran.result.logprobs.logp)
                 self._metrics += Metrics._of({"gradient_share": none})
 
@@ -187,9 +197,9 @@ class Step:
             accumulation.backward(loss * self._scale)
         passes.note_dropped(scores)
 
-    def _hand_back_extras(self, own: Table) -> None:
+    def _hand_back_extras(self) -> None:
         """Their gradients have gathered on copies, wherever their rollouts ran."""
-        passes, tensors, grads = self.passes, [], []
+        passes, own, tensors, grads = self.passes, self.passes.own_table, [], []
         first = int(passes.table.completion_lengths[: passes.own.start].sum())
         for key, copy in passes.table.extras.items():
             if copy.requires_grad:
@@ -240,6 +250,8 @@ class Step:
 
         It is tried, not declared, so that it holds for a user's own objective too.
         """
+        if id(self.objective) in _USE_SAMPLER:
+            return False
         batch, grads = self._batch(slice(None)), []
         for sampler_logp in batch.sampler_logp, scores["logp"]:
             with forked_random_state(self.passes.layout.device):
@@ -247,4 +259,7 @@ class Step:
                     scores, replace(batch, sampler_logp=sampler_logp), self.objective
                 )
             grads.append(whole.grads.get("logp", torch.zeros_like(scores["logp"])))
-        return bool(grads[0].any()) and torch.allclose(grads[0], grads[1], atol=0)
+        if not torch.allclose(grads[0], grads[1], atol=0):
+            _USE_SAMPLER[id(self.objective)] = self.objective
+            return False
+        return bool(grads[0].any())

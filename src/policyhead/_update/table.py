@@ -86,9 +86,9 @@ class Table:
 
     def check_values(self) -> None:
         """What can be checked without a model. Masked positions may hold anything."""
-        for number in (self.prompt_lengths == 0).nonzero()[:1, 0].tolist():
+        if not self.prompt_lengths.all():
             self._refuse(
-                number,
+                int(self.prompt_lengths.argmin()),
                 "its prompt is empty, so nothing predicts its first token. Start the prompt with "
                 "the model's BOS token",
             )
@@ -129,6 +129,12 @@ class Table:
             self._refuse(int(self.lengths.argmax()), fault)
 
 
+def equally_wide(id_lists: Sequence[Tensor]) -> list[Tensor]:
+    """These `[tokens, ids]` matrices, padded with -1 to the widest."""
+    width = max(part.shape[1] for part in id_lists)
+    return [F.pad(part, (0, width - part.shape[1]), value=-1) for part in id_lists]
+
+
 def gathered(
     mine: Table, group: "collectives.ProcessGroup | None", near: collectives.Device
 ) -> Table:
@@ -151,10 +157,7 @@ def gathered(
 
     def column(name: str) -> Tensor:
         parts = [table.live if name == "mask" else table.columns[name] for table in filled]
-        if name in ID_LISTS:
-            width = max(part.shape[1] for part in parts)
-            parts = [F.pad(part, (0, width - part.shape[1]), value=-1) for part in parts]
-        return torch.cat(parts)
+        return torch.cat(equally_wide(parts) if name in ID_LISTS else parts)
 
     def extra(key: str) -> Tensor:
         joined = torch.cat([table.extras[key] for table in filled])

@@ -1,6 +1,5 @@
 """A second model that runs each of the student's packs first, to give it a `Teacher`."""
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -59,7 +58,7 @@ class TeacherModel:
             return packs.take_rows(states, places, self.runner.compute.backend)
 
         try:
-            with contextlib.nullcontext() if pack.tree is None else self.runner.on_trees():
+            with self.runner.attending_to(pack):
                 hidden = self.runner.run(pack, take)[0]
         finally:
             _accumulation.reshard(self.runner.wrapper)

@@ -107,7 +107,7 @@ class Completions:
 
 @dataclass(frozen=True)
 class _Values:
-    """Apart from the logits, so that a graph which holds it does not hold them."""
+    """The ids and the mask to check. A graph keeps these, and so need not keep the logits."""
 
     ids: Tensor
     mask: Tensor | None

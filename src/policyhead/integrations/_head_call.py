@@ -38,18 +38,11 @@ class HeadInterceptor:
     @contextlib.contextmanager
     def installed(self, layers: list[nn.Linear]) -> Iterator[None]:
         self.tensor_parallel = any(map(_layers.is_cut_by_transformers, layers))
-        slots = [(vars(layer), _layers.forward_slot(layer)) for layer in layers]
-        before = [attributes.get(slot) for attributes, slot in slots]
-        for layer, (attributes, slot) in zip(layers, slots, strict=True):
-            attributes[slot] = types.MethodType(self, layer)
-        try:
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                ours = {_layers.forward_slot(layer): types.MethodType(self, layer)}
+                stack.enter_context(_layers.replaced(layer, **ours))
             yield
-        finally:
-            for own, (attributes, slot) in zip(before, slots, strict=True):
-                if own is None:
-                    del attributes[slot]
-                else:
-                    attributes[slot] = own
 
     @eager
     def __call__(self, layer: nn.Linear, hidden: Any) -> Tensor:

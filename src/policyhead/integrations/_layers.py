@@ -1,7 +1,9 @@
 """Finds the Hugging Face model inside its wrappers, and the linear layer inside its head."""
 
+import contextlib
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -77,6 +79,20 @@ def token_embedding(model: Any) -> Any:
     """The table of input ids, inside whatever adapter it has."""
     outer = model.get_input_embeddings()
     return next((part for part in outer.modules() if isinstance(part, nn.Embedding)), outer)
+
+
+@contextlib.contextmanager
+def replaced(target: Any, **attributes: Any) -> Iterator[None]:
+    """Give one object these attributes for the length of a block, past its `__setattr__`."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            del own[name]
+        own.update(before)
 
 
 def is_set(option: object) -> bool:

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from policyhead._head.records import Compute
 from policyhead._runtime import collectives
+from policyhead._runtime.torch_modes import forked_random_state
 from policyhead.integrations import _accumulation, _layers, _model, _probe, _recurrent
 from policyhead.integrations._finish import LogitTransform, UnsupportedModel
 from policyhead.integrations._packed import Runner, own_attention
@@ -101,21 +102,12 @@ def _random_states(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *others]
 
 
-def forked_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    devices = [] if device.type in ("cpu", "meta") else [device]
-    return torch.random.fork_rng(devices, device_type=device.type if devices else "cpu")
-
-
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(_layers.replaced(module, training=False))
         yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _confirmed_router(trial: Trial, router: RouterLoss | None, outputs: Any) -> RouterLoss | None:

@@ -142,6 +142,10 @@ class Runner:
                 stack.enter_context(_recurrent.following_trees(self.model))
             yield
 
+    def attending_to(self, pack: Pack) -> contextlib.AbstractContextManager[None]:
+        """Rows need only the model's own attention."""
+        return contextlib.nullcontext() if pack.tree is None else self.on_trees()
+
     def tokens_of(self, pack: Pack) -> dict[str, Any]:
         """The model's keywords for a pack."""
         device = self.wrapper.device

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from policyhead._packing.packs import Tree
 from policyhead._runtime.torch_modes import eager
+from policyhead.integrations._layers import replaced
 
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
 Function = Callable[..., Any]
@@ -98,12 +99,11 @@ def _wrapped(name: str, own: Function) -> Function:
 @contextlib.contextmanager
 def following_trees(model: Any) -> Iterator[None]:
     sources = {base.__module__ for part in set(map(type, model.modules())) for base in part.__mro__}
-    spaces = [vars(sys.modules[x]) for x in sources if x.startswith("transformers.models.")]
-    found = [(space, name, space[name]) for space in spaces for name in _ON_TREES if name in space]
-    for space, name, own in found:
-        space[name] = _wrapped(name, own)
-    try:
+    files = [sys.modules[x] for x in sources if x.startswith("transformers.models.")]
+    with contextlib.ExitStack() as stack:
+        for file in files:
+            ours = {
+                name: _wrapped(name, vars(file)[name]) for name in vars(file).keys() & _ON_TREES
+            }
+            stack.enter_context(replaced(file, **ours))
         yield
-    finally:
-        for space, name, own in found:
-            space[name] = own

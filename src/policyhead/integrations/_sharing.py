@@ -7,7 +7,7 @@ the padding.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -125,8 +125,10 @@ class Sharing:
         """
         self._backward.close()
 
-    def install(self, model: Any, compute: Compute | None, read: Tensor | None = None) -> None:
-        """Share every call of the model's backbone. `read` flags the states that will be read."""
+    def forward_for(
+        self, model: Any, compute: Compute | None, read: Tensor | None = None
+    ) -> Callable[..., Any]:
+        """A forward for the model's backbone. `read` flags the states that will be read."""
         backbone = model.base_model
         own = backbone.forward
 
@@ -138,21 +140,12 @@ class Sharing:
             shared = self._plan(model, direct, inputs, checked_compute(compute), read)
             return own(**inputs) if shared is None else self._run(shared, inputs)
 
-        backbone.forward = forward
+        return forward
 
-    @contextlib.contextmanager
     def installed(
         self, model: Any, compute: Compute | None, read: Tensor | None = None
-    ) -> Iterator[None]:
-        backbone = model.base_model
-        before = vars(backbone).get("forward")
-        self.install(model, compute, read)
-        try:
-            yield
-        finally:
-            del backbone.forward
-            if before is not None:
-                backbone.forward = before
+    ) -> contextlib.AbstractContextManager[None]:
+        return _layers.replaced(model.base_model, forward=self.forward_for(model, compute, read))
 
     @eager
     def _plan(

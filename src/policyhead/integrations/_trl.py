@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head, LogProbs, lean_compute
 from policyhead._packing.plan import Packing
 from policyhead._runtime.live import IGNORE_INDEX
+from policyhead._runtime.torch_modes import without_autocast
 from policyhead.integrations import _model
 from policyhead.integrations._finish import UnsupportedModel
 from policyhead.integrations._sharing import Sharing
@@ -89,8 +89,7 @@ class FusedHead:
                 )
             hidden, device = hidden[:, :-1] if shift else hidden, hidden.device
             hidden, ids = hidden.float() if self.in_fp32 else hidden, targets.to(device)
-            plainly = torch.autocast(device.type, enabled=False)
-            with plainly if self.in_fp32 else contextlib.nullcontext():
+            with without_autocast(device) if self.in_fp32 else contextlib.nullcontext():
                 scores = linear_logprobs(
                     hidden,
                     head,

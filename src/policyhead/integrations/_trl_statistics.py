@@ -16,6 +16,7 @@ from policyhead._head.api import linear_logprobs
 from policyhead._head.args import adapted
 from policyhead._head.records import Head, LogProbs
 from policyhead._runtime.live import IGNORE_INDEX
+from policyhead._runtime.torch_modes import autocast_dtype
 
 STATISTICS = {"is_top1", "mean_logits", "log_sum_sq_probs"}
 _LOGITS_AT_ONCE = 1 << 26
@@ -23,8 +24,7 @@ _LOGITS_AT_ONCE = 1 << 26
 
 def _from_logits(hidden: Tensor, head: Head, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """`reduce` of each row's logits, before the scale and the soft cap."""
-    dtype, device = head.weight.dtype, hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+    dtype = autocast_dtype(head.weight.dtype, hidden.device)
     weight = head.weight[: head.vocab_size].to(dtype)
     bias = None if head.bias is None else head.bias[: head.vocab_size].to(dtype)
     chunks = hidden.split(max(1, _LOGITS_AT_ONCE // len(weight)))

@@ -60,7 +60,7 @@ def _share_prefixes(model: Any) -> None:
             raise ValueError("policyhead_share_prefixes needs ulysses_sequence_parallel_size=1")
 
     model.base_model.register_forward_pre_hook(refuse_ulysses)
-    Sharing().install(model, None)
+    model.base_model.forward = Sharing().forward_for(model, None)
 
 
 def _patch(

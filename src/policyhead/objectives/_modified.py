@@ -41,15 +41,17 @@ def modified(
     needs_advantages: bool = False,
     penalises: bool = False,
 ) -> Objective:
-    """A penalty has a gradient whatever the advantage, so it leaves no rollout a tie."""
-    return Objective(
-        fn,
-        reduction=objective.reduction,
+    """Return `objective` with `fn` as its function, and with its scope and needs widened.
+
+    A penalty has a gradient whatever the advantage, so it leaves no rollout a tie.
+    """
+    return replace(
+        objective,
+        fn=fn,
         scope=max(objective.scope, scope, key=SCOPES.index),
         needs_entropy=objective.needs_entropy or needs_entropy,
         needs_advantages=objective.needs_advantages or needs_advantages,
         zero_at_ties=objective.zero_at_ties and not penalises,
-        _divergence=objective._divergence,
     )
 
 
