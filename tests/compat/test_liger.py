@@ -492,4 +492,5 @@ def rank_main(rank, store):
 @pytest.mark.slow
 @pytest.mark.distributed
 def test_two_ranks_share_the_token_count(tmp_path):
+    pytest.importorskip("liger_kernel")  # here, since a skip inside a rank would be a failure
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)

@@ -32,11 +32,20 @@ FAMILIES = {
 }
 
 
+def is_recent():
+    """Whether transformers is at least the release that the manual's list of layouts is for."""
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+
+
 def build(family="llama", device=DEVICE, **options):
     import transformers
 
     torch.manual_seed(1)
     options = _SIZES | FAMILIES.get(family, {}) | options
+    if family == "gemma2" and "attn_implementation" not in options and not is_recent():
+        options.setdefault("attn_logit_softcapping", None)  # its SDPA would ignore the cap
     config = transformers.AutoConfig.for_model(family, **options)
     model = transformers.AutoModelForCausalLM.from_config(config)
     if model.get_output_embeddings().bias is not None:

@@ -15,6 +15,9 @@ from tests.support.models import assert_same
 
 transformers = pytest.importorskip("transformers")
 SMALL = ph.Packing(max_tokens=12)
+recent = pytest.mark.skipif(
+    not models.is_recent(), reason="an older transformers builds it otherwise"
+)
 
 
 def two_layers(name, **options):
@@ -78,7 +81,10 @@ def test_a_sample_of_architectures(name, layout):
     assert (found, len(warned)) == (layout, layout != "tree")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "kimi_linear", "lfm2", "bamba"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_5_text", "qwen3_next", "kimi_linear", pytest.param("lfm2", marks=recent), "bamba"],
+)
 def test_a_hybrid_takes_the_tree_with_tree_recurrence(name):
     pytest.importorskip("tree_recurrence")
     model = architectures.build(name).train()
@@ -116,6 +122,7 @@ def test_a_leak_too_small_for_any_tolerance_is_found(dtype, monkeypatch):
     assert "carries one token into another" in reason_for_rows(model)
 
 
+@recent
 def test_a_layer_that_reads_the_row_index_is_found_before_it_matters():
     """Llama 4 scales queries by their index over `floor_scale`, which no short row reaches."""
     full = {"layer_types": ["full_attention"] * 4, "attention_chunk_size": None}
@@ -179,7 +186,7 @@ def router_loss(model, data):
     ("name", "coef"),
     [
         ("mixtral", "router_aux_loss_coef"),
-        ("jetmoe", "aux_loss_coef"),
+        pytest.param("jetmoe", "aux_loss_coef", marks=recent),
         ("jamba", "router_aux_loss_coef"),
     ],
 )
