@@ -109,7 +109,8 @@ def check_args(
         bias = sharded.local_part("bias", bias, head.group)
     _check_tokens(name, checks.floats(name, source), targets, temperature)
     checks.flag("entropy", entropy)
-    gathered.check_shapes(targets, support, extra_ids)
+    if support is not None or extra_ids is not None:
+        gathered.check_shapes(targets, support, extra_ids)
     if head is not None and weight is not None:
         _check_head(head, source, weight, bias)
     elif source.shape[-1] == 0:

@@ -67,7 +67,8 @@ class Batch:
         ):
             if (value := getattr(self, name)) is not None:
                 checks.shaped(name, check(name, value, device), self.targets.shape)
-        gathered.check_shapes(self.targets, self.support, self.extra_ids)
+        if self.support is not None or self.extra_ids is not None:
+            gathered.check_shapes(self.targets, self.support, self.extra_ids)
         if not (self.extras is None or isinstance(self.extras, Mapping)):
             raise TypeError(f"extras must map names to tensors, got {type(self.extras).__name__}")
         for name, value in per_sequence(self).items():
