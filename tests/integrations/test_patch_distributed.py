@@ -425,6 +425,27 @@ def test_trls_trainer(folder, wrapper, kind, run):
     assert ours.state.log_history[0][trl_runs.SAVED] > (0.2 if run == "distillation" else 0.3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("adaptive", [False, True])
+@on_both_ranks
+def test_trls_trainer_with_skipped_ties(folder, adaptive):
+    """Adaptive entropy reads every rank's tokens, so there the ties are scored after all."""
+    pytest.importorskip("trl")
+    pytest.importorskip("datasets")
+    run = TRL_RUNS["scripted, with ties"] | {"max_steps": 3}
+    if adaptive:
+        run |= {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.05}
+    with launched("DDP") as options, warnings.catch_warnings():
+        warnings.filterwarnings("error", "policyhead")
+        warnings.filterwarnings("ignore", "policyhead.* scores its ties all the same")
+        theirs, ours = (trl_runs.trainer(folder, **options | run) for _ in range(2))
+        expected = trl_runs.update(theirs)
+        ph.patch(ours, packing=ph.Packing(ties="skip"))
+        assert_same(trl_runs.update(ours), expected, 1e-4)
+    losses = ([x["loss"] for x in each.state.log_history[:-1]] for each in (ours, theirs))
+    assert next(losses) == pytest.approx(next(losses), rel=1e-3, abs=1e-5)
+
+
 @cases(
     "wrap",
     {
