@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from policyhead._backends import triton as backend
 from policyhead._backends import triton_attention
-from policyhead._kernels import ratio_clip, tuning
+from policyhead._kernels import ratio_clip, rotary, tuning
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
     AttentionRules,
@@ -105,6 +105,12 @@ def launch_attention(width, full, n=2000):
     triton_attention.backward(query, key, key, out, log_sums, out, rules)
 
 
+def launch_rotary(n=256):
+    query, key = (torch.empty(1, n, heads, 128).transpose(1, 2) for heads in (4, 2))
+    for angles in torch.empty(1, n, 128), torch.empty(1, n, 32):
+        rotary.Rotary.apply(query, key, angles, angles, torch.float32)
+
+
 def main(name):
     kernels = compile_instead_of_launching(name)
     tuning.HOPPER_KERNEL_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # timed or not, it must build
@@ -112,6 +118,7 @@ def main(name):
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)
     launch_aggregate()
+    launch_rotary()
     launch_attention(128, full=False)
     if name in ("sm_86", "sm_90"):  # the least shared memory, and the largest tiles
         launch_attention(256, full=True)
@@ -120,6 +127,7 @@ def main(name):
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)
         launch_attention(128, full=False, n=n)
+        launch_rotary(n)
     assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
     report = {
         "kernels": sorted({kernel.name for kernel in kernels}),

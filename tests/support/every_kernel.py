@@ -7,6 +7,7 @@ import torch
 
 import policyhead as ph
 from policyhead._head import plan
+from policyhead._kernels.rotary import Rotary
 from policyhead.compat import fla
 from tests.packing.test_tree_attention import errors
 from tests.support.helpers import Place, Problem
@@ -46,6 +47,9 @@ def main():
     for widths in (128, 128), (24, 40):
         sequences = [[0] * 140 + [i] * 45 for i in range(1, 20)]
         errors(place, torch.bfloat16, sequences, widths=widths, window=170, sinks=True)
+    query = torch.randn(2, 9, 7, 20, device=place.device, requires_grad=True)
+    for angles in query.detach()[:, 0], query.detach()[:1, 0, :, :6]:
+        sum(Rotary.apply(query, query[:, :1], angles, angles, query.dtype)).sum().backward()
     print("finite:", all(x.grad.isfinite().all() for x in (*problem.leaves, logits)))
 
 

@@ -146,16 +146,16 @@ def _why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:
     return f"the inputs are on {device}, and it needs a GPU (or TRITON_INTERPRET=1 on the CPU)"
 
 
-def choose(requested: str, device: torch.device, dtype: torch.dtype) -> BackendName:
-    if requested == "triton":
-        if reason := _why_not_triton(device, dtype):
-            raise ValueError(f"backend='triton' cannot run: {reason}. Use backend='auto'")
-        return "triton"
+def runs_triton(requested: str, device: torch.device, dtype: torch.dtype) -> bool:
     # The kernels compile for AMD GPUs but have not run on one, so there they are opt-in.
-    nvidia = device.type == "cuda" and not torch.version.hip
-    if requested == "auto" and nvidia and _why_not_triton(device, dtype) is None:
-        return "triton"
-    return "torch"
+    by_default = requested == "auto" and device.type == "cuda" and not torch.version.hip
+    return (requested == "triton" or by_default) and _why_not_triton(device, dtype) is None
+
+
+def choose(requested: str, device: torch.device, dtype: torch.dtype) -> BackendName:
+    if requested == "triton" and (reason := _why_not_triton(device, dtype)):
+        raise ValueError(f"backend='triton' cannot run: {reason}. Use backend='auto'")
+    return "triton" if runs_triton(requested, device, dtype) else "torch"
 
 
 @functools.lru_cache(maxsize=16)

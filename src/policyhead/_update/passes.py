@@ -194,7 +194,7 @@ class Passes:
             with without_autocast(states.device):
                 return fn(states.float(), head, rows, teacher)
 
-        with self.runner.attending_to(pack):
+        with self.runner.set_up_for(pack):
             result, outputs = self.runner.run(pack, on_live_tokens, routers=routers)
             router = self.layout.router if routers else None
             sums = None if router is None else router.sums(pack, outputs)

@@ -58,7 +58,7 @@ class TeacherModel:
             return packs.take_rows(states, places, self.runner.compute.backend)
 
         try:
-            with self.runner.attending_to(pack):
+            with self.runner.set_up_for(pack):
                 hidden = self.runner.run(pack, take)[0]
         finally:
             _accumulation.reshard(self.runner.wrapper)

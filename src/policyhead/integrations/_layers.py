@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,6 +57,12 @@ def find(root: nn.Module, module: str, name: str) -> list[Any]:
     """The parts of `root` that are of that class, the outermost first."""
     kind = _imported(module, name)
     return [part for part in modules(root) if isinstance(part, kind)] if kind else []
+
+
+def modeling_files(layers: list[Any]) -> list[ModuleType]:
+    """transformers' modules that define these layers, and so the functions that they call."""
+    names = {base.__module__ for kind in set(map(type, layers)) for base in kind.__mro__}
+    return [sys.modules[name] for name in names if name.startswith("transformers.models.")]
 
 
 def unwrapped(value: object) -> Any:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from policyhead._backends import interface as backends
 from policyhead._head.records import Compute, Head
 from policyhead._packing.attention import tree_attention
 from policyhead._packing.packs import Pack, Tree
 from policyhead._runtime.operands import AttentionRules, upload
-from policyhead.integrations import _layers, _recurrent
+from policyhead.integrations import _fusion, _layers, _recurrent
 from policyhead.integrations._finish import LogitTransform
 from policyhead.integrations._head_call import HeadInterceptor
 
@@ -142,9 +143,16 @@ class Runner:
                 stack.enter_context(_recurrent.following_trees(self.model))
             yield
 
-    def attending_to(self, pack: Pack) -> contextlib.AbstractContextManager[None]:
-        """Rows need only the model's own attention."""
-        return contextlib.nullcontext() if pack.tree is None else self.on_trees()
+    @contextlib.contextmanager
+    def set_up_for(self, pack: Pack) -> Iterator[None]:
+        """Around a pass and its backward. Rows need only the model's own attention."""
+        backend = self.compute.backend
+        with contextlib.ExitStack() as stack:
+            if pack.tree is not None:
+                stack.enter_context(self.on_trees())
+            if backends.runs_triton(backend, self.wrapper.device, self.model.dtype):
+                stack.enter_context(_fusion.fusing_layers(self.model, backend))
+            yield
 
     def tokens_of(self, pack: Pack) -> dict[str, Any]:
         """The model's keywords for a pack."""

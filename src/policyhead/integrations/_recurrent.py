@@ -18,7 +18,7 @@ from torch import Tensor
 
 from policyhead._packing.packs import Tree
 from policyhead._runtime.torch_modes import eager
-from policyhead.integrations._layers import replaced
+from policyhead.integrations._layers import modeling_files, modules, replaced
 
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
 Function = Callable[..., Any]
@@ -98,10 +98,8 @@ def _wrapped(name: str, own: Function) -> Function:
 
 @contextlib.contextmanager
 def following_trees(model: Any) -> Iterator[None]:
-    sources = {base.__module__ for part in set(map(type, model.modules())) for base in part.__mro__}
-    files = [sys.modules[x] for x in sources if x.startswith("transformers.models.")]
     with contextlib.ExitStack() as stack:
-        for file in files:
+        for file in modeling_files(modules(model)):
             ours = {
                 name: _wrapped(name, vars(file)[name]) for name in vars(file).keys() & _ON_TREES
             }

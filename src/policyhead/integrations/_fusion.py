@@ -1,0 +1,168 @@
+"""For the length of a pass, runs a model's RMS norms and rotary embedding as one kernel each.
+
+transformers spells them as eight to fourteen elementwise operations, in fp32 under TRL's defaults,
+and on a GPU those take as long as the model's matmuls. A layer is replaced only if transformers
+wrote it and it gives our result on a small probe. Any other, such as one of Liger's, runs as it is.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from policyhead._backends import interface as backends
+from policyhead._runtime.torch_modes import without_autocast
+from policyhead.integrations import _layers
+
+_CPU = torch.device("cpu")
+_PLAIN_TENSORS = (Tensor, nn.Parameter)  # a DTensor, for one, must keep to its own operators
+_ROTARY = "apply_rotary_pos_emb"
+Function = Callable[..., Any]
+
+
+def _is_transformers(code: object) -> bool:
+    return getattr(code, "__module__", "").startswith("transformers.")
+
+
+def _numbers(*shape: int, seed: int) -> Tensor:
+    """For a probe. A generator of their own leaves the caller's random state alone."""
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed), device=_CPU) + 0.5
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    """A layer that fails on the probe reads something that we do not know of."""
+    with torch.no_grad(), without_autocast(_CPU), contextlib.suppress(Exception):
+        yield
+
+
+def _agree(theirs: Tensor, ours: Tensor) -> bool:
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-5, atol=1e-6)
+
+
+@functools.cache
+def _norm_rule(
+    kind: Any, forward: Function, dtype: torch.dtype, weight_dtype: torch.dtype
+) -> tuple[int, torch.dtype] | None:
+    """What this class adds to its weight (Gemma adds 1), and the dtype of its result."""
+    # In the first row the epsilon matters, and in the last any clamp would.
+    states = _numbers(3, 24, seed=0) * torch.tensor([[0.01], [-1.0], [1e5]], device=_CPU)
+    weight, eps = _numbers(24, seed=1), 1e-4
+
+    def own(states: Tensor, weight: Tensor) -> Tensor:
+        stand_in = object.__new__(kind)
+        nn.Module.__init__(stand_in)
+        vars(stand_in).update(weight=weight, eps=eps, variance_epsilon=eps)
+        return forward(stand_in, states)
+
+    with _probing():
+        for offset in 0, 1:
+            if _agree(own(states, weight), F.rms_norm(states, (24,), weight + offset, eps)):
+                return offset, own(states.to(dtype), weight.to(weight_dtype)).dtype
+    return None
+
+
+def _norm(layer: Any, *args: Any, **options: Any) -> Tensor:
+    kind: Any = type(layer)
+    own, weight = kind.forward, layer.weight
+    # Inside torch.compile, the compiler does the fusing.
+    if torch.compiler.is_compiling() or options or len(args) != 1:
+        return own(layer, *args, **options)
+    (states,), rule = args, None
+    is_plain = type(states) is Tensor and type(weight) in _PLAIN_TENSORS
+    if is_plain and weight.shape == states.shape[-1:]:
+        rule = _norm_rule(kind, own, states.dtype, weight.dtype)
+    if rule is None:
+        return own(layer, states)
+    offset, result = rule
+    # torch's kernel wants one dtype, and sums in fp32 whichever it is.
+    weight = weight.float() + offset if offset else weight
+    dtype = torch.promote_types(states.dtype, weight.dtype)
+    states, weight = states.to(dtype), weight.to(dtype)
+    eps = layer.eps if "eps" in vars(layer) else layer.variance_epsilon
+    # Autocast would widen 16-bit operands, and turning it off costs the host more than the call.
+    with without_autocast(states.device) if dtype.itemsize == 2 else contextlib.nullcontext():
+        return torch.rms_norm(states, weight.shape, weight, eps).to(result)
+
+
+def _is_simple_norm(layer: nn.Module) -> bool:
+    """One that holds only a weight and an epsilon, and whose forward nobody has replaced."""
+    kind, own = type(layer), vars(layer)
+    return (
+        kind.__name__.endswith("RMSNorm")
+        and _is_transformers(kind.forward)
+        and "forward" not in own
+        and ("eps" in own) != ("variance_epsilon" in own)
+        and list(layer._parameters) == ["weight"]
+        and not (layer._buffers or layer._modules)
+    )
+
+
+@functools.cache
+def _rotary_dtype(
+    own: Function, dtype: torch.dtype, angle_dtype: torch.dtype, width: int, rotated: int
+) -> torch.dtype | None:
+    """That of this function's results, if it rotates halves of the first features as ours does."""
+    query, key = _numbers(2, 3, 5, width, seed=0), _numbers(2, 1, 5, width, seed=1)
+    cos, sin = _numbers(2, 2, 5, rotated, seed=2)
+
+    def expected(x: Tensor) -> Tensor:
+        first, second, rest = x.split([rotated // 2, rotated // 2, width - rotated], -1)
+        turned = x[..., :rotated] * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+        return torch.cat([turned, rest], -1)
+
+    with _probing():
+        new_query, new_key = own(query, key, cos, sin)
+        if _agree(new_query, expected(query)) and _agree(new_key, expected(key)):
+            results = own(query.to(dtype), key.to(dtype), cos.to(angle_dtype), sin.to(angle_dtype))
+            (result,) = {x.dtype for x in results}
+            return result
+    return None
+
+
+def _suits_rotary_kernel(backend: str, *operands: Any) -> bool:
+    if len(operands) != 4 or any(type(x) is not Tensor for x in operands):
+        return False
+    query, key, cos, sin = operands
+    if not (query.dim() == key.dim() == 4 and cos.dim() == 3 and query.dtype == key.dtype):
+        return False
+    rows, _, tokens, width = query.shape
+    return (
+        key.shape == (rows, key.shape[1], tokens, width)
+        and cos.shape[:2] in ((1, tokens), (rows, tokens))
+        and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
+        and not (cos.requires_grad or sin.requires_grad)
+        and all(backends.runs_triton(backend, x.device, x.dtype) for x in (query, cos))
+    )
+
+
+@functools.cache  # or torch.compile would meet a new function in every pass
+def _rotary(own: Function, backend: str) -> Function:
+    from policyhead._kernels.rotary import Rotary
+
+    def call(*args: Any, **options: Any) -> Any:
+        if not (torch.compiler.is_compiling() or options) and _suits_rotary_kernel(backend, *args):
+            query, _, cos, _ = args
+            if result := _rotary_dtype(own, query.dtype, cos.dtype, query.shape[3], cos.shape[2]):
+                return Rotary.apply(*args, result)
+        return own(*args, **options)
+
+    return call
+
+
+@contextlib.contextmanager
+def fusing_layers(model: nn.Module, backend: str) -> Iterator[None]:
+    """It must last through the backward, in which checkpointing runs the layers again."""
+    layers = _layers.modules(model)
+    with contextlib.ExitStack() as stack:
+        for layer in filter(_is_simple_norm, layers):
+            stack.enter_context(_layers.replaced(layer, forward=types.MethodType(_norm, layer)))
+        for file in _layers.modeling_files(layers):
+            if _is_transformers(own := vars(file).get(_ROTARY)):
+                stack.enter_context(_layers.replaced(file, **{_ROTARY: _rotary(own, backend)}))
+        yield
