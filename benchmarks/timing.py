@@ -76,7 +76,7 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
         else:
             result.peak_gib = peak / 2**30
             truth = outputs if truth is None else truth
-            result.errors = {key: _error(key, x, truth[key]) for key, x in outputs.items()}
+            result.errors = {k: _error(k, x, truth[k]) for k, x in outputs.items() if k in truth}
             del outputs
             first = time.perf_counter() - start  # reading an error has waited for the device
             is_timed = contest.takes_seconds and first > _TIMED_ONCE_ABOVE

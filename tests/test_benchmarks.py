@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import distill, head, step, trainer, update
+from benchmarks import distill, head, step, timing, trainer, update
 from benchmarks.inputs import Shape
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support import models
@@ -92,3 +92,6 @@ def test_lora_on_the_head_starts_from_the_frozen_heads_gradient():
     found = contest.contenders["policyhead"]()()
     torch.testing.assert_close(found["d hidden"], contest.truth["d hidden"])
     assert found.keys() == {"logp", "d hidden", "d down", "d up"}
+    contest.contenders.pop("policyhead, linear_logprobs")
+    _, ours = timing.measure(contest, models.DEVICE, rounds=1, repeats=1)
+    assert ours.errors.keys() == {"logp", "d hidden"}

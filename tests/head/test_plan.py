@@ -29,7 +29,7 @@ def sequences(*lengths):
     "options, rows, loss, expected",
     {
         "dense": ({}, 16_384, TOKEN, "single_pass over 4096 + 4096 + 4096 + 4096 rows, with"),
-        "narrow": ({"width": 896}, 8192, TOKEN, "single_pass over 4096 + 4096 rows, with an early"),
+        "narrow": ({"width": 896}, 16_384, TOKEN, "single_pass over 8192 + 8192 rows, with an ear"),
         "no short last chunk": ({}, 8200, TOKEN, "single_pass over 2816 + 2816 + 2568 rows"),
         "short": ({}, 1024, TOKEN, "kept_odds over 1024 rows, with an early jacobian: keeping all"),
         "two calls": ({}, 16_384, None, "kept_odds over 12032 + 4352 rows: the loss is not known"),
@@ -69,7 +69,7 @@ def test_the_schedule(options, rows, loss, expected):
     assert str(plan.plan(budget(**options), rows, loss)).startswith(expected)
 
 
-@pytest.mark.parametrize(("width", "first"), [(896, 6528), (2048, 8192), (4096, 11_136)])
+@pytest.mark.parametrize(("width", "first"), [(896, 11_648), (2048, 8192), (4096, 11_136)])
 def test_where_the_single_pass_begins(width, first):
     kinds = [plan.plan(budget(width), rows, TOKEN).kind for rows in (first - 128, first)]
     assert kinds == ["kept_odds", "single_pass"]

@@ -73,7 +73,7 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
         kernels.column_mass(out, vector)
         kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32), ids[0])
-        kernels.partition(ids > 0, ids, V)
+        kernels.partition(ids > 0, ids, V, vector[None])
         kernels.logit_stats(logits, True)
         kernels.logit_grads(logits, vector, coefs, ids, out, ids)
         distribution = Distribution(out.float(), vector, vector, vector)
@@ -113,7 +113,6 @@ def launch_rotary(n=256):
 
 def main(name):
     kernels = compile_instead_of_launching(name)
-    tuning.HOPPER_KERNEL_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")  # timed or not, it must build
     launch_all(torch.bfloat16, full=True)
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)

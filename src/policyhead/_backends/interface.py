@@ -26,8 +26,13 @@ class Backend(Protocol):
 
     spare_bytes: int
 
-    def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
-        """Both are flat and contiguous. With `ids`, a flag must be 1 and its id in `[0, vocab)`."""
+    def partition(
+        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, logps: Tensor | None = None
+    ) -> Partition:
+        """All are contiguous: `flags` and `ids` are `[n]`, and `logps` is `[any, n]`.
+
+        With `ids`, a flag must be 1, its id in `[0, vocab)`, and none of its `logps` unknown.
+        """
 
     def odds(
         self, rows: TokenOperand, vocab: VocabOperand, entropy: bool, out: Tensor | None

@@ -29,7 +29,9 @@ _STREAM_BLOCK = 4096
 _MASS = {"ROWS": 32, "BLOCK": 128, "num_warps": 4}
 _KEEP = {"ROWS": 2, "BLOCK": 1024, "num_warps": 4}
 _PICK = {"IDS": 16, "BLOCK": 256, "num_warps": 4}
-_DIVERGENCE = {"BLOCK": 2048, "num_warps": 8}  # not yet tuned on a GPU
+# Of ten settings on an H200, these came within 3% of the fastest for both the KL and the JSD.
+_DIVERGENCE = {"BLOCK": 2048, "num_warps": 8}
+_DIVERGENCE_GRADS = {"BLOCK": 4096, "num_warps": 8}
 _SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
 
 
@@ -128,13 +130,16 @@ class TritonBackend:
     def __init__(self, spare_bytes: int) -> None:
         self.spare_bytes = spare_bytes
 
-    def partition(self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0) -> Partition:
+    def partition(
+        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, logps: Tensor | None = None
+    ) -> Partition:
         n = flags.shape[0]
         sizes = (2, n, 0 if ids is None else n)
         table = flags.new_empty(sum(sizes), dtype=torch.int64)
         launch(indexing.partition_kernel, (1,))(
-            flags, ids, table, n, vocab, BLOCK=_STREAM_BLOCK, num_warps=16
-        )
+            flags, ids, logps, table, n, vocab, 0 if logps is None else logps.shape[0],
+            BLOCK=_STREAM_BLOCK, num_warps=16,
+        )  # fmt: skip
         return Partition(*table.split_with_sizes(sizes))
 
     def odds(
@@ -276,9 +281,9 @@ class TritonBackend:
         out: Tensor,
     ) -> None:
         (student, teacher, how), (n, v) = compared, out.shape
-        launch(divergence.divergence_grads_kernel, (n * cdiv(v, _DIVERGENCE["BLOCK"]),))(
+        launch(divergence.divergence_grads_kernel, (n * cdiv(v, _DIVERGENCE_GRADS["BLOCK"]),))(
             *student, *teacher, targets, *coefs, weights, centres, out, float(how.beta), cap, v,
-            student.logits.stride(0), out.stride(0), KIND=how.kind, **_DIVERGENCE,
+            student.logits.stride(0), out.stride(0), KIND=how.kind, **_DIVERGENCE_GRADS,
         )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ from policyhead._head.plan import RecomputeWork
 from policyhead._head.problem import Operands
 from policyhead._head.prune import PrunedColumns, prune_columns
 from policyhead._head.scorer import ForwardCache
-from policyhead._head.softmax import RowGrads, RowOutputs, SparseLogitGrad
+from policyhead._head.softmax import RowGrads, SparseLogitGrad
 from policyhead._runtime.live import AsyncScalar
 from policyhead._runtime.operands import LogitGradCoefs, SoftmaxStats
 
@@ -112,10 +112,13 @@ class NonzeroRows:
     Making one asks the device, and using it waits for the answer. Work queued in between is free.
     """
 
-    def __init__(self, operands: Operands, grads: RowGrads | RowOutputs, rows: slice) -> None:
-        """`grads` covers `rows` alone."""
+    def __init__(
+        self, operands: Operands, grads: RowGrads | None, rows: slice, matmuls: int = 2
+    ) -> None:
+        """`grads` covers `rows` alone; None asks nothing. A row that is skipped saves `matmuls`."""
         self._backend, self._rows, self._count = operands.backend, rows, None
-        if size(rows) and operands.problem.budget.skipping_pays(size(rows)):
+        pays = operands.problem.budget.skipping_pays(size(rows) * matmuls // 2)
+        if grads is not None and size(rows) and pays:
             numbers, self._order, _ = self._backend.partition(grads.has_gradient().contiguous())
             self._count = AsyncScalar(numbers[0])
 
@@ -301,7 +304,7 @@ def _from_odds(operands: Operands, cache: ForwardCache, row_grads: RowGrads, gra
     """Use the odds that were kept, and recompute the others."""
     first = slice(0, 0 if cache.odds is None else len(cache.odds))
     last, first_grads = slice(first.stop, len(operands.problem.live)), row_grads.part(first)
-    nonzero = NonzeroRows(operands, first_grads, first)
+    nonzero = NonzeroRows(operands, first_grads, first, matmuls=2 if cache.jacobian is None else 1)
     later = NonzeroRows(operands, row_grads.part(last), last)
     held = first.stop * operands.shape.stored_row
     held += 0 if cache.jacobian is None else cache.jacobian.nbytes

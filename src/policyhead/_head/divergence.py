@@ -26,11 +26,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._backends.matmul import multiply, padded_empty, size, spans
+from policyhead._backends.matmul import multiply, padded_width, size, spans
 from policyhead._backends.torch import transform_logits
 from policyhead._head import backward, softmax
 from policyhead._head.backward import Grads, LogitGrad, NonzeroRows
-from policyhead._head.plan import Schedule
+from policyhead._head.plan import SPARE_ROW_EVERY, Schedule
 from policyhead._head.problem import HeadProblem, Operands
 from policyhead._head.scorer import ForwardCache, Gradients
 from policyhead._head.softmax import Differentiate, RowGrads, RowOutputs
@@ -40,9 +40,11 @@ from policyhead._runtime.operands import Comparison, Distribution, LogitRows, So
 class StoredLogits:
     """A buffer for one model's logits, a chunk of rows at a time."""
 
-    def __init__(self, operands: Operands, height: int) -> None:
-        self.operands, dtype = operands, operands.problem.scales.dtype
-        self.buffer = padded_empty(height, operands.shape.vocab, dtype, operands.device)
+    def __init__(self, operands: Operands, height: int, spare_rows: int = 0) -> None:
+        """The spare rows come first in `memory`."""
+        self.operands, self.spare_rows, vocab = operands, spare_rows, operands.shape.vocab
+        self.memory = operands.accumulators(spare_rows + height, padded_width(vocab))
+        self.buffer = self.memory[spare_rows:, :vocab]
         self.places = torch.arange(height, device=operands.device)
 
     def compute(self, rows: slice) -> tuple[Distribution, SoftmaxStats]:
@@ -73,7 +75,8 @@ class _Pair:
         assert operands.teacher is not None
         assert operands.problem.divergence is not None
         self.problem, self.divergence = operands.problem, operands.problem.divergence
-        self.student, self.teacher = (StoredLogits(x, height) for x in (operands, operands.teacher))
+        self.student = StoredLogits(operands, height, spare_rows=-(-height // SPARE_ROW_EVERY))
+        self.teacher = StoredLogits(operands.teacher, height)
 
     def compare(self, rows: slice) -> _Compared:
         """It holds until the next call, which writes over the logits."""
@@ -83,31 +86,36 @@ class _Pair:
         outputs = softmax.outputs(stats, self.problem.entropy)._replace(divergence=values)
         return _Compared(outputs, comparison, stats, centres)
 
-    def logit_grad(
-        self, rows: slice, chunk: _Compared, grads: RowOutputs, out: Tensor
-    ) -> LogitGrad:
+    def logit_grad(self, rows: slice, chunk: _Compared, grads: RowOutputs) -> LogitGrad:
+        """It takes the place of the student's logits, so that a chunk can have more rows.
+
+        Each launch writes only over the spare rows, and over rows that an earlier one has read.
+        """
         problem, scales = self.problem, chunk.comparison.student.scales
         coefs = softmax.logit_grad_coefs(chunk.stats, scales, RowGrads(grads.logp, grads.entropy))
         weights = scales * (0 if grads.divergence is None else grads.divergence)
-        problem.backend.divergence_grads(
-            chunk.comparison, problem.targets[rows], coefs, weights, chunk.centres, problem.cap, out
-        )
+        memory, targets, done = self.student.memory, problem.targets[rows], 0
+        out = memory.view(problem.shape.odds_dtype).view(-1, memory.shape[1])
+        rows_in_one = len(out) // len(memory)
+        out = out[: size(rows), : problem.shape.vocab]
+        while done < len(out):
+            part = slice(done, done := (self.student.spare_rows + done) * rows_in_one)
+            problem.backend.divergence_grads(
+                chunk.comparison.part(part), targets[part], coefs.part(part), weights[part],
+                chunk.centres[part], problem.cap, out[part],
+            )  # fmt: skip
         return LogitGrad(out, None, rows)
 
 
 def single_pass(operands: Operands, schedule: Schedule, differentiate: Differentiate) -> Grads:
     """`execute.single_pass` with a teacher."""
-    shape, pair = operands.shape, _Pair(operands, schedule.height)
-    buffer = padded_empty(schedule.height, shape.vocab, shape.odds_dtype, operands.device)
+    pair = _Pair(operands, schedule.height)
     grads = backward.new_grads(operands, operands.problem.scales.dtype)
     for rows in schedule.chunks:
         chunk = pair.compare(rows)
-        row_grads = differentiate(rows, chunk.outputs)
-        nonzero = NonzeroRows(operands, row_grads, rows)
-        grad = pair.logit_grad(rows, chunk, row_grads, buffer[: size(rows)])
-        backward.accumulate(
-            operands, grad, nonzero, grads, overlap_columns=schedule.overlap_columns
-        )
+        grad = pair.logit_grad(rows, chunk, differentiate(rows, chunk.outputs))
+        # A teacher gives every row a gradient, so the host need not wait to learn which have one.
+        backward.accumulate(operands, grad, NonzeroRows(operands, None, rows), grads)
     return grads
 
 

@@ -31,6 +31,7 @@ class Limits(NamedTuple):
     skip_work: int  # the work from which finding the rows with no gradient repays a host sync
     overlap_work: int  # the work of a matmul that lasts as long as that sync
     chunk_odds: int = 0  # a chunk grows to hold this many, so that it outlasts the host's work
+    chunk_work: int = 0  # or to take this much work, for the same reason
     most_workspace: int = 1 << 62  # the default workspace is never larger
 
 
@@ -42,9 +43,10 @@ GPU = Limits(
     chunk=4096,  # `dense-4096`
     least_chunk=1024,  # `small-workspace`
     tile=8192,  # `long`
-    skip_work=1 << 38,  # `rollout`: 0.8 ms of matmul
+    skip_work=5 << 36,  # `rollout` and `short`: 1 ms of matmul
     overlap_work=132 * 128 << 23,  # `rollout`: 0.4 ms, in whole waves on 132 processors
     chunk_odds=600 * MIB,  # `vocab-50k`
+    chunk_work=5 << 38,  # `dense-896`: 4 ms of matmul
 )
 # The case `small`. A CPU has no queue of work to keep full, so a sync costs nothing.
 CPU = Limits(256 * MIB, 32 * MIB, 512, 32, 2048, skip_work=0, overlap_work=0)
@@ -59,6 +61,12 @@ _MOST_KEPT_COLUMNS = 2 / 3
 # TRL's head takes a little more than d weight in fp32 plus this share of the default workspace
 # (`trl-memory-2048`, `trl-memory-4096`).
 _LEAN_SHARE = 1 / 12
+# Two models' logits in fp32 take over four times the bytes of bf16 odds, so their chunk is smaller.
+# Each one reads both heads and d weight again, so it is as large as 3 GiB allow (`distill-kl`).
+_LOGIT_CHUNK_SHARE = 0.36
+# Stored logits get one spare row in this many, from which their gradient grows over them. A 16-bit
+# gradient then takes two launches.
+SPARE_ROW_EVERY = 6
 _ONE_PASS = "the loss can be formed a chunk at a time"
 _TILE_ROWS = 128  # of the matmul kernels; chunks are whole tiles where they can be
 
@@ -109,7 +117,7 @@ class Shape:
     support: bool = False
     extra_ids: bool = False
     sharded: bool = False
-    logit_row_bytes: int = 0  # of a row's fp32 logits, if a teacher or a top-k needs them stored
+    logit_row_bytes: int = 0  # of all that a row needs, if a teacher or a top-k stores fp32 logits
     from_logits: bool = False  # the logits exist already, so there is no matmul to plan
 
     @property
@@ -174,7 +182,8 @@ class Budget:
         # The backend's quarter must hold one row's partial sums, and the rest a one-element tile.
         smallest = shape.fixed_bytes + 16 * shape.sum_size * max(shape.width, 16) + shape.vocab
         _require_workspace(workspace, smallest)
-        growth = limits.chunk_odds // (limits.chunk * shape.vocab or 1)
+        odds = max(limits.chunk_odds, limits.chunk_work // (shape.width or 1))
+        growth = odds // (limits.chunk * shape.vocab or 1)
         chunk = limits.chunk * min(4, max(1, growth))
         if workspace is None and lean:
             d_weight = shape.vocab * shape.summed_row * shape.needs_grad.weight
@@ -343,19 +352,19 @@ def plan(budget: Budget, n: int, loss: KnownLoss | None = None) -> Schedule:
 
 
 def _with_stored_logits(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
-    shape = budget.shape
-    row_bytes = shape.logit_row_bytes + shape.working_row
+    shape, row_bytes = budget.shape, budget.shape.logit_row_bytes
     fit = 1 + budget.free_bytes // row_bytes  # the first row is among the fixed bytes
-    # Two matrices in fp32 and a gradient take five times the bytes of bf16 odds.
-    step = _even_step(max(n, 1), min(fit, max(1, budget.chunk // 4)))
-    overlap, why_not = budget.overlap_columns(step), _against_single_pass(shape, loss)
+    # The chunk gives way to a long call's d hidden, so that the peak stays flat (`distill-long`).
+    most = int(budget.chunk * _LOGIT_CHUNK_SHARE) - n * shape.summed_row // 2 // row_bytes
+    step = _even_step(max(n, 1), min(fit, _whole_tiles(max(most, budget.chunk // 4, 1))))
+    why_not = _against_single_pass(shape, loss)
     if not (n and any(shape.needs_grad)):
         why_not = "no gradient is needed"
     if why_not is None:
         chunks, why_not = _cut(n, step, fit, loss)
     if why_not is None:
-        return Schedule("single_pass", _ONE_PASS, chunks, overlap_columns=overlap)
-    return Schedule("stored_logits", why_not, spans(n, step), overlap_columns=overlap)
+        return Schedule("single_pass", _ONE_PASS, chunks)
+    return Schedule("stored_logits", why_not, spans(n, step))
 
 
 def _with_odds(budget: Budget, n: int, loss: KnownLoss) -> Schedule:

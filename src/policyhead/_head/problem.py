@@ -78,15 +78,16 @@ def _copied_bytes(args: HeadArgs) -> int:
 
 def _storing_logits(shape: Shape, teacher: HeadArgs | None) -> Shape:
     """No schedule stores logits without the accumulators and one row, so those are fixed bytes."""
-    row, fixed = padded_width(shape.vocab) * shape.sum_size, shape.fixed_bytes + shape.accumulators
+    # The second matrix is the teacher's, or the copy that a top-k makes of padded rows.
+    logits, fixed = padded_width(shape.vocab) * shape.sum_size, shape.fixed_bytes
+    row = 2 * logits + logits // plan.SPARE_ROW_EVERY + 2 * shape.summed_row
     if teacher is not None:
-        row = 2 * row + teacher.source.shape[-1] * teacher.dtype.itemsize
+        row += teacher.source.shape[-1] * teacher.dtype.itemsize
         fixed += _copied_bytes(teacher)
     if shape.odds_dtype == torch.float16:  # whose range would need one scale for all chunks
         shape = replace(shape, odds_dtype=torch.float32)
-    return replace(
-        shape, logit_row_bytes=row, fixed_bytes=fixed + row + shape.working_row, accumulators=0
-    )
+    fixed += shape.accumulators + row + logits  # the spare rows are rounded up
+    return replace(shape, logit_row_bytes=row, fixed_bytes=fixed, accumulators=0)
 
 
 def _budget(args: HeadArgs, vocab: int, on_triton: bool) -> Budget:

@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from policyhead._kernels.elementwise import round_to
+from policyhead._runtime import checks
+
+_UNKNOWN_LOW, _UNKNOWN_HIGH = map(tl.constexpr, checks.UNKNOWN_LOGP)
 
 
 @triton.jit(
@@ -85,13 +88,18 @@ def copy_rows_kernel(
     tl.store(pointers, round_to(value, out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["n", "vocab"], do_not_specialize_on_alignment=["flags", "ids"])
+@triton.jit(
+    do_not_specialize=["n", "vocab", "logp_rows"],
+    do_not_specialize_on_alignment=["flags", "ids", "logps"],
+)
 def partition_kernel(
     flags: tl.tensor,
     ids: tl.tensor,
+    logps: tl.tensor,
     table: tl.tensor,
     n: tl.tensor,
     vocab: tl.tensor,
+    logp_rows: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Count, list and check a mask's tokens in one program, while the GPU has nothing else to do.
@@ -111,6 +119,10 @@ def partition_kernel(
             chosen = tl.load(ids + positions, on, 0).to(tl.int64)
             tl.store(table + 2 + n + before, chosen, on)
             wrong = (chosen < 0) | (chosen >= vocab) | (flag.to(tl.float64) != 1)
+            if logps is not None:
+                for row in range(logp_rows):
+                    logp = tl.load(logps + row * n + positions, on, 0).to(tl.float32)
+                    wrong |= (logp >= _UNKNOWN_LOW) & (logp <= _UNKNOWN_HIGH)
             faults += tl.sum((on & wrong).to(tl.int32))
         count += tl.sum(on.to(tl.int32))
     tl.store(table, count)

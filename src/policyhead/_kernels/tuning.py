@@ -9,9 +9,9 @@ import triton
 
 from policyhead._kernels.elementwise import INTERPRETED
 
-# The releases of Triton on which `matmul_hopper.py` was timed, and beat the portable kernel. It
-# also compiles on 3.7 to 3.9, but Gluon's lowering changes, so each must earn its place here.
-HOPPER_KERNEL_RELEASES: tuple[str, ...] = ("3.6.",)
+# The releases of Triton on which `matmul_hopper.py` was timed, and beat the portable kernel
+# (`dense-896`, `dense-4096`). Gluon's lowering still changes, so each must earn its place here.
+HOPPER_KERNEL_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., object]:

@@ -14,7 +14,7 @@ from policyhead._loss.batch import Batch
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
 from policyhead._loss.sequences import Sequences
-from policyhead._runtime import checks, collectives
+from policyhead._runtime import collectives
 from policyhead._runtime.live import DeviceChecks, LiveIndex
 from policyhead._runtime.torch_modes import without_autocast
 
@@ -30,8 +30,7 @@ def device_checks(
         pending.order_by(seq_ids)
     for name, logp in zip(LOGP_FIELDS, logps, strict=True):
         if logp is not None:
-            rule = f"{name} {checks.unknown_logp_rule(name)}"
-            pending.reject(checks.marks_unknown(logp), logp, rule)
+            pending.require_known(name, logp)
     return pending
 
 

@@ -101,9 +101,12 @@ def instance(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} must be a policyhead.{kind.__name__}, got {type(value).__name__}")
 
 
+# Servers report an unknown log-probability as -9999, which 16 bits round to within these bounds.
+UNKNOWN_LOGP = (-10000, -9984)
+
+
 def marks_unknown(logp: Tensor) -> Tensor:
-    """Servers report an unknown log-probability as -9999, which 16 bits round to within these."""
-    return logp.clamp(-10000, -9984) == logp
+    return logp.clamp(*UNKNOWN_LOGP) == logp
 
 
 def unknown_logp_rule(name: str) -> str:

@@ -66,7 +66,8 @@ class DeviceChecks:
         self._given, self._name = mask, name
         self._rules: list[tuple[Tensor, Tensor, str]] = []
         self._ids: tuple[Tensor, int, str] | None = None
-        self._partition: Callable[[Tensor, Tensor, int], Partition] | None = None
+        self._partition: Callable[..., Partition] | None = None
+        self._logps: dict[str, Tensor] = {}
         self._seq_ids: Tensor | None = None
 
     @cached_property
@@ -82,14 +83,14 @@ class DeviceChecks:
         self._rules.append((wrong & self.mask, values, rule))
 
     def require_ids(
-        self,
-        ids: Tensor,
-        vocab: int,
-        rule: str,
-        partition: Callable[[Tensor, Tensor, int], Partition] | None = None,
+        self, ids: Tensor, vocab: int, rule: str, partition: Callable[..., Partition] | None = None
     ) -> None:
         """Live `ids` must lie in `[0, vocab)`. A backend's `partition` checks that faster."""
         self._ids, self._partition = (ids, vocab, rule), partition
+
+    def require_known(self, name: str, logp: Tensor) -> None:
+        """No live entry may be a server's mark for an unknown log-probability."""
+        self._logps[name] = logp.detach()
 
     def order_by(self, seq_ids: Tensor) -> None:
         """Have `sync` count the sequences, and put each one's tokens together."""
@@ -102,7 +103,10 @@ class DeviceChecks:
         shape, device, total = self._given.shape, self._given.device, self._given.numel()
         ids, checked = None, False
         if self._partition is not None and self._ids is not None and total:
-            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1])
+            logps = None
+            if self._logps:
+                logps = torch.stack([*self._logps.values()]).reshape(-1, total)
+            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1], logps)
             (count, faults), (sequences, unordered) = self._read(found.numbers)
             positions, ids, checked = found.order[:count], found.ids[:count], not faults
         if not checked:  # there is no fast check, or it found a fault that these rules will name
@@ -125,12 +129,15 @@ class DeviceChecks:
         if self._ids is not None:
             ids, vocab, rule = self._ids
             self.reject(ids.long().clamp(0, vocab - 1) != ids, ids, rule)
+        for name, logp in self._logps.items():
+            rule = f"{name} {checks.unknown_logp_rule(name)}"
+            self.reject(checks.marks_unknown(logp), logp, rule)
         self._rules += others
 
     def _read(self, counts: Tensor) -> tuple[list[int], list[int]]:
         """Read `counts`, and the numbers of sequences and of tokens out of their order.
 
-        `counts` holds the live tokens, and perhaps the faults of their ids and mask. A broken rule
+        `counts` holds the live tokens, and perhaps the faults that `partition` found. A broken rule
         raises, unless there are such faults, which may be its cause.
         """
         numbers = [counts]

@@ -120,6 +120,11 @@ class Comparison(NamedTuple):
     teacher: Distribution
     divergence: Divergence
 
+    def part(self, rows: slice) -> "Comparison":
+        both = self.student, self.teacher
+        student, teacher = (Distribution(*(x[rows] for x in each)) for each in both)
+        return Comparison(student, teacher, self.divergence)
+
 
 class Partition(NamedTuple):
     """A vector of flags, counted and listed."""
