@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from policyhead._kernels import divergence, epilogue, indexing, prune, tuning
+from policyhead._kernels import divergence, indexing, prune, tuning
 from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import stats as stat_kernels
-from policyhead._kernels.matmul import tile_kernel
+from policyhead._kernels.matmul import GRADS, MAXIMA, ODDS, tile_kernel
 from policyhead._kernels.tuning import cdiv, launch
 from policyhead._runtime.operands import (
     Comparison,
@@ -108,7 +108,7 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> SoftmaxStats:
     )  # fmt: skip
     partials = stats.shift.new_empty(1 + entropy, matmul.column_tiles, n)
     run = functools.partial(matmul.run, shift=stats.shift, partials=partials, needs_mask=needs_mask)
-    run(epilogue.ODDS, out=out, entropy=entropy)
+    run(ODDS, out=out, entropy=entropy)
 
     def fold(stage: tl.constexpr, out: Tensor | None = None) -> None:
         launch(stat_kernels.fold_kernel, (cdiv(n, _ROWS),))(
@@ -119,9 +119,9 @@ def _odds(matmul: _Matmul, entropy: bool, out: Tensor | None) -> SoftmaxStats:
 
     fold(stat_kernels.FIRST_SUMS)
     # The fallback is always launched and leaves at once if no row needs it: the host never waits.
-    run(epilogue.MAXIMA, overflows=overflows)
+    run(MAXIMA, overflows=overflows)
     fold(stat_kernels.NEW_SHIFTS)
-    run(epilogue.ODDS, out=out, entropy=entropy, overflows=overflows)
+    run(ODDS, out=out, entropy=entropy, overflows=overflows)
     fold(stat_kernels.LAST_SUMS, out)
     return stats
 
@@ -166,7 +166,7 @@ class TritonBackend:
         out: Tensor,
     ) -> None:
         _Matmul(rows, vocab).run(
-            epilogue.GRADS, shift, out=out, coefs=coefs, entropy=coefs.linear is not None
+            GRADS, shift, out=out, coefs=coefs, entropy=coefs.linear is not None
         )
 
     def odds_to_grads(self, odds: Tensor, targets: Tensor, coefs: LogitGradCoefs) -> None:

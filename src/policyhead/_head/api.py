@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from policyhead._head import divergence, execute
-from policyhead._head.args import HeadArgs, add_teacher, as_head, check_args
 from policyhead._head.plan import plan
-from policyhead._head.problem import Operands, prepare
+from policyhead._head.problem import HeadArgs, Operands, add_teacher, as_head, check_args, prepare
 from policyhead._head.records import Compute, Head, LogProbs, Teacher, TopK, as_logprobs
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence, Kind

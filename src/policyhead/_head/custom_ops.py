@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head import execute, scorer
-from policyhead._head.args import HeadArgs
-from policyhead._head.problem import prepare
+from policyhead._head.problem import HeadArgs, prepare
 from policyhead._head.records import LogProbs
 from policyhead._head.softmax import RowOutputs
 from policyhead._runtime import checks

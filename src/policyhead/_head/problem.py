@@ -1,15 +1,16 @@
-"""A call as a problem on its live rows.
+"""A call, from the arguments that it was made with to a problem on its live rows.
 
-`prepare` makes the call's one host sync, and turns `HeadArgs` into a `HeadProblem`, which holds
-nothing large. `Operands` puts the hidden states and the head beside it again, for the length of one
-forward or one backward.
+`check_args` checks shapes and options with no host sync, and gives `HeadArgs`. `prepare` makes the
+call's one host sync, and gives a `HeadProblem`, which holds nothing large. `Operands` puts the
+hidden states and the head beside that again, for the length of one forward or one backward.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._backends import interface as backends
@@ -23,15 +24,257 @@ from policyhead._backends.matmul import (
     sums_in_fp32,
 )
 from policyhead._head import gathered, plan, sharded
-from policyhead._head.args import HeadArgs
 from policyhead._head.gathered import GatheredIds
 from policyhead._head.plan import Budget, NeedsGrad, Schedule, Shape
+from policyhead._head.records import Adapter, Compute, Head, Teacher, checked_compute
 from policyhead._head.sharded import Shard
 from policyhead._runtime import checks
 from policyhead._runtime.divergences import Divergence
-from policyhead._runtime.live import IGNORE_INDEX, DeviceChecks, LiveIndex
+from policyhead._runtime.live import IGNORE_INDEX, DeviceChecks, LiveIndex, live_mask
 from policyhead._runtime.operands import TokenOperand, VocabOperand
-from policyhead._runtime.torch_modes import working_on
+from policyhead._runtime.torch_modes import autocast_dtype, without_autocast, working_on
+
+
+class HeadArgs(NamedTuple):
+    """A checked call. It is flat, since the fields before `tolerance` are a custom op's."""
+
+    source: Tensor  # hidden states, or logits if there is no weight
+    weight: Tensor | None
+    bias: Tensor | None
+    targets: Tensor
+    mask: Tensor | None
+    temperatures: Tensor | None  # a tensor of them, in place of `temperature`
+    support: Tensor | None
+    extra_ids: Tensor | None
+    temperature: float
+    entropy: bool
+    backend: str
+    workspace_bytes: int | None
+    round_logits: bool
+    dtype: torch.dtype  # of the matmul's operands, which autocast may have chosen
+    needs_grad: list[bool]
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    vocab_size: int | None = None
+    tolerance: float = 0.0  # from here on, the fields need a graph break or only save memory
+    overwrite_logits: bool = False
+    lean: bool = False  # see `lean_compute`
+    group: Any = None
+    vocab_start: int | None = 0  # None if the ranks' rows lie in the ranks' order
+    # With an adapter on a frozen weight, this is that weight. Then `weight` holds only the trained
+    # columns that follow it, which are the adapter's `up`.
+    base_weight: Tensor | None = None
+    teacher: "HeadArgs | None" = None
+    divergence: Divergence | None = None
+    top_k: bool = False
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The large tensors, as `Operands` takes them. Only the first three can get a gradient.
+
+        They are the logits alone; or hidden, weight, bias and base weight, and then a teacher's.
+        """
+        if self.weight is None:
+            return (self.source,)
+        theirs = () if self.teacher is None else self.teacher.inputs
+        detached = (None if x is None else x.detach() for x in theirs)
+        return self.source, self.weight, self.bias, self.base_weight, *detached
+
+    @property
+    def takes_two_calls(self) -> bool:
+        """A teacher's schedules gather no ids, so those are scored by a call of their own."""
+        return self.teacher is not None and not (self.support is None and self.extra_ids is None)
+
+    @property
+    def vocab(self) -> int:
+        """The real ids, unless the head is sharded."""
+        return self.vocab_size or (
+            self.source.shape[-1] if self.weight is None else len(self.weight)
+        )
+
+    @property
+    def cap(self) -> float | None:
+        """The soft cap on raw logits."""
+        return None if self.softcap is None else self.softcap / self.logit_scale
+
+
+def as_head(head: object) -> Head:
+    if not isinstance(head, (Head, Tensor)):
+        raise TypeError(
+            f"head must be a [V, H] tensor or a policyhead.Head, got {type(head).__name__}. "
+            "For a plain linear layer pass Head(layer.weight, bias=layer.bias); that leaves "
+            "out any adapter or quantisation on the layer"
+        )
+    return head if isinstance(head, Head) else Head(head)
+
+
+def check_args(
+    source: Tensor,
+    head: Head | None,
+    targets: Tensor,
+    mask: Tensor | None,
+    temperature: float | Tensor,
+    entropy: bool,
+    support: Tensor | None,
+    extra_ids: Tensor | None,
+    compute: Compute | None,
+) -> HeadArgs:
+    """With no `head`, `source` holds logits."""
+    compute = checked_compute(head._compute if compute is None and head is not None else compute)
+    name, weight, bias = (
+        ("logits", None, None) if head is None else ("hidden", head.weight, head.bias)
+    )
+    if head is not None and head.group is not None:
+        source = sharded.local_part("hidden", source, head.group, cut=False)
+        weight = sharded.local_part("head weight", weight, head.group)
+        bias = sharded.local_part("bias", bias, head.group)
+    _check_tokens(name, checks.floats(name, source), targets, temperature)
+    checks.flag("entropy", entropy)
+    if support is not None or extra_ids is not None:
+        gathered.check_shapes(targets, support, extra_ids)
+    if head is not None and weight is not None:
+        _check_head(head, source, weight, bias)
+    elif source.shape[-1] == 0:
+        raise ValueError(f"logits must have at least one column, got {tuple(source.shape)}")
+    dtype = source.dtype if weight is None else _matmul_dtype(source, weight)
+    if compute.round_logits and dtype.itemsize != 2:
+        raise ValueError(
+            f"round_logits rounds logits to their inputs' 16-bit dtype, but here that is {dtype}; "
+            "cast the inputs to the sampler's dtype"
+        )
+    base_weight = None
+    if head is not None and weight is not None and head.adapter is not None:
+        source, up = adapted(source, weight, head.adapter, live_mask(targets, mask) != 0)
+        if torch.compiler.is_compiling() or (weight.requires_grad and torch.is_grad_enabled()):
+            weight = _side_by_side(weight, up)
+        else:
+            base_weight, weight = weight.detach(), up
+    each, one = (temperature, 1.0) if isinstance(temperature, Tensor) else (None, temperature)
+    recording = torch.is_grad_enabled()
+    args = HeadArgs(
+        source, weight, bias, targets, mask, each, support, extra_ids, one, entropy,
+        compute.backend, compute.workspace_bytes, compute.round_logits, dtype,
+        [recording and x is not None and x.requires_grad for x in (source, weight, bias)],
+        tolerance=compute.tolerance, overwrite_logits=compute.overwrite_logits, lean=compute._lean,
+    )  # fmt: skip
+    if head is None:
+        return args
+    start = None if checks.is_dtensor(head.weight) else head.vocab_start
+    return args._replace(
+        logit_scale=head.logit_scale, softcap=head.softcap, vocab_size=head.vocab_size,
+        group=head.group, vocab_start=start, base_weight=base_weight,
+    )  # fmt: skip
+
+
+def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """In the wider of their dtypes, whatever autocast would make of them."""
+    with without_autocast(left.device):
+        return torch.cat([left, right], -1)
+
+
+def adapted(
+    hidden: Tensor, weight: Tensor, adapter: Adapter, live: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`[hidden, hidden @ down.T]`, and `up`: an adapter is only a few more columns of both sides.
+
+    So every kernel serves it as it is, and d weight is formed for those columns alone.
+    """
+    down, up = adapter
+    checks.floats("the adapter's up", up, hidden.device)
+    if up.dim() != 2 or len(up) != len(weight):
+        raise ValueError(f"the adapter's up must be [{len(weight)}, r], got {tuple(up.shape)}")
+    # A masked NaN must not reach the gradient of `down`.
+    hidden = hidden.where(live[..., None], 0.0)
+    if callable(down):
+        low = checks.floats("the result of the adapter's down", down(hidden), hidden.device)
+        wanted = torch.Size([*hidden.shape[:-1], up.shape[1]])
+        checks.shaped("the result of the adapter's down", low, wanted, like="[..., r]")
+    else:
+        checks.floats("the adapter's down", down, hidden.device)
+        checks.shaped(
+            "the adapter's down", down, torch.Size([up.shape[1], weight.shape[1]]), "[r, H]"
+        )
+        low = F.linear(hidden.to(down.dtype), down)
+    padding = (0, -up.shape[1] % 8)  # rows of whole 16-byte words, for TMA and cuBLAS
+    return _side_by_side(hidden, F.pad(low.to(hidden.dtype), padding)), F.pad(up, padding)
+
+
+def add_teacher(args: HeadArgs, teacher: Teacher, divergence: Divergence) -> HeadArgs:
+    checks.instance("teacher", teacher, Teacher)
+    hidden, head = teacher.hidden, as_head(teacher.head)
+    if (
+        checks.tensor("the teacher's hidden", hidden, args.source.device).shape[:-1]
+        != args.targets.shape
+    ):
+        raise ValueError(
+            f"the teacher's hidden must have one row for each of the student's, "
+            f"{tuple(args.targets.shape)}, but has shape {tuple(hidden.shape)}"
+        )
+    if args.group is not None or head.group is not None:
+        raise ValueError("a head that is cut over a group cannot be, or have, a teacher")
+    try:
+        with torch.no_grad():
+            theirs = check_args(
+                hidden, head, args.targets, args.mask, 1.0, False, None, None, Compute()
+            )
+    except ValueError as error:
+        raise ValueError(f"for the teacher, {error}") from None
+    if theirs.vocab != args.vocab:
+        raise ValueError(
+            f"the student's vocabulary has {args.vocab} ids and the teacher's {theirs.vocab}, but "
+            "they must be the same. If the extra rows are only padding, pass Head(vocab_size=...)"
+        )
+    # Autograd cannot save a tensor that was made under inference_mode, but can save a copy.
+    if not torch.compiler.is_compiling() and any(args.needs_grad):
+        large = {
+            name: getattr(theirs, name) for name in ("source", "weight", "bias", "base_weight")
+        }
+        made = {name: x for name, x in large.items() if x is not None and x.is_inference()}
+        theirs = theirs._replace(**{name: x.clone() for name, x in made.items()})
+    return args._replace(teacher=theirs, divergence=divergence)
+
+
+def _check_tokens(name: str, source: Tensor, targets: Tensor, temperature: float | Tensor) -> None:
+    checks.integers("targets", targets, source.device)
+    if source.dim() == 0 or targets.shape != source.shape[:-1]:
+        raise ValueError(
+            f"targets must have one id for each row of {name}, but has shape "
+            f"{tuple(targets.shape)} against {tuple(source.shape)}. Shift and slice both "
+            f"alike: row t of {name} scores targets[t]"
+        )
+    if isinstance(temperature, Tensor):
+        checks.floats("temperature", temperature, source.device if temperature.dim() else None)
+        if temperature.requires_grad and torch.is_grad_enabled():
+            raise ValueError("temperature gets no gradient; pass temperature.detach()")
+        if temperature.dim():
+            checks.shaped("temperature", temperature, targets.shape)
+    else:
+        checks.number("temperature", temperature, above=0)
+
+
+def _check_head(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`Head` cannot check these shapes once and for all, since sharding changes them."""
+    checks.floats("head weight", weight, hidden.device)
+    if weight.dim() != 2 or (weight.numel() == 0 and head.group is None):
+        raise ValueError(
+            f"head weight must be [V, H], got shape {tuple(weight.shape)}. If ZeRO-3 or FSDP has "
+            "sharded it, make this call inside the forward of the module that owns it, where it "
+            "is gathered, as policyhead.patch does"
+        )
+    if weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"head weight must be [V, H] with H = {hidden.shape[-1]}, the last axis of hidden; "
+            f"got {tuple(weight.shape)}"
+        )
+    if bias is not None:
+        checks.floats("bias", bias, hidden.device)
+        checks.shaped("bias", bias, weight.shape[:1], like="the weight's first axis")
+    if head.group is None and (head.vocab_size or 0) > weight.shape[0]:
+        raise ValueError(f"vocab_size={head.vocab_size} exceeds the weight's {len(weight)} rows")
+
+
+def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    return autocast_dtype(torch.promote_types(hidden.dtype, weight.dtype), hidden.device)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from policyhead._kernels.epilogue import (
+from policyhead._kernels.matmul import (
     UNALIGNED,
     apply_epilogue,
     load_rows,

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from policyhead._head import execute
 from policyhead._head.api import logprobs_of
-from policyhead._head.args import add_teacher, as_head, check_args
 from policyhead._head.plan import plan
-from policyhead._head.problem import prepare
+from policyhead._head.problem import add_teacher, as_head, check_args, prepare
 from policyhead._head.records import Compute, Head, LogProbs, as_logprobs
 from policyhead._head.softmax import RowOutputs
 from policyhead._loss.batch import Batch

@@ -1,5 +1,6 @@
-"""What an objective is: a function from `Tokens` to `Terms`."""
+"""What an objective is, a function from `Tokens` to `Terms`; and the ratio that most build on."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
@@ -7,7 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from policyhead._loss.sequences import Sequences
+from policyhead._loss.batch import Sequences
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.divergences import Divergence
 
@@ -21,6 +22,8 @@ Reduction = Literal[
     "microbatch_mean",
     "sum",
 ]
+Level = Literal["token", "sequence", "sequence_token"]  # of the importance ratio
+LEVELS: tuple[Level, ...] = get_args(Level)
 SCOPES: tuple[Scope, ...] = get_args(Scope)  # narrowest first
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 
@@ -186,3 +189,36 @@ def terms_of(fn: ObjectiveFn, tokens: Tokens) -> Terms:
 def loss_of(terms: Terms) -> Tensor:
     """Each token's loss, from what `terms_of` returned."""
     return terms.policy if terms.penalty is None else terms.policy + terms.penalty
+
+
+def log_ratio(tokens: Tokens, level: Level = "token") -> Tensor:
+    """Per token; or the sequence's mean; or that mean's value with the token's own gradient.
+
+    Importance ratios are kept as logarithms until the last moment.
+    """
+    own = tokens.logp - tokens.old_logp
+    if level == "token":
+        return own
+    if level == "sequence":
+        return tokens.sequence_mean(own)
+    return tokens.sequence_mean(own.detach()) + (own - own.detach())
+
+
+def largest_exponent(dtype: torch.dtype) -> int:
+    """Past this, exp gives inf, and a gradient of 0 through it gives NaN."""
+    return math.floor(math.log(torch.finfo(dtype).max))
+
+
+def safe_exp(x: Tensor) -> Tensor:
+    limit = largest_exponent(x.dtype)
+    return x.masked_fill(x > limit, limit).exp()  # clamp would give a NaN a gradient of 0
+
+
+def clip(
+    x: Tensor, advantages: Tensor, low: float, high: float, dual: float | None = None
+) -> Tensor:
+    """PPO's clip: bound a ratio, or its logarithm, on the side where the loss would fall."""
+    value = x.detach()
+    bounded = torch.where(advantages < 0, value.clamp(low, dual), value.clamp(max=high))
+    # One select has a far shorter backward than two clamps, which give a NaN a gradient of 0.
+    return torch.where((bounded < value) | (bounded > value), bounded, x)

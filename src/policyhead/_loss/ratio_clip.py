@@ -7,7 +7,7 @@ from torch import Tensor
 
 from policyhead._backends import interface as backends
 from policyhead._head.records import Compute, checked_compute
-from policyhead._loss.surrogate import clip
+from policyhead._loss.objective import clip
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager, working_on
 

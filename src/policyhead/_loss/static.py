@@ -16,8 +16,8 @@ from torch import Tensor
 
 from policyhead._backends import interface as backends
 from policyhead._head import softmax
+from policyhead._loss.batch import Sequences
 from policyhead._loss.objective import Objective, Terms, terms_of
-from policyhead._loss.sequences import Sequences
 from policyhead._loss.tokens import objective_grad, private_graph, tokens_of
 from policyhead._runtime import graphs
 from policyhead._runtime.live import AsyncScalar

@@ -10,10 +10,9 @@ from torch import Tensor
 from policyhead._head.plan import KnownLoss
 from policyhead._head.softmax import RowOutputs
 from policyhead._loss import batch as batches
-from policyhead._loss.batch import Batch
+from policyhead._loss.batch import Batch, Sequences
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
-from policyhead._loss.sequences import Sequences
 from policyhead._runtime import collectives
 from policyhead._runtime.live import DeviceChecks, LiveIndex
 from policyhead._runtime.torch_modes import without_autocast

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from policyhead._loss import batch as batches
 from policyhead._loss import tokens
-from policyhead._loss.batch import Batch
+from policyhead._loss.batch import Batch, Sequences
 from policyhead._loss.objective import Objective
-from policyhead._loss.sequences import Sequences
 from policyhead._loss.tokens import TokenBatch
 from policyhead._runtime.live import LiveIndex
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head.api import logprobs_of
-from policyhead._head.args import add_teacher, check_args
+from policyhead._head.problem import add_teacher, check_args
 from policyhead._head.records import Compute, Head, LogProbs, Teacher, checked_compute
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack

@@ -10,12 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from policyhead import objectives
-from policyhead._loss.objective import Objective, Reduction, Terms, Tokens, loss_of, terms_of
+from policyhead._loss.objective import Level, Objective, Reduction, Terms, Tokens, loss_of, terms_of
 from policyhead._loss.static import padded_terms
 from policyhead._runtime import checks, collectives
 from policyhead.objectives._clipped import Clipped
 from policyhead.objectives._modified import Modifier, reporting
-from policyhead.objectives._ratios import Level
 
 _CLIPPED: dict[str, Reduction] = {
     "grpo": "sequence_mean",

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from policyhead._loss.objective import safe_exp
 from policyhead._loss.ratio_clip import ratio_clip_aggregate
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager
 from policyhead.advantages import group_relative
 from policyhead.compat._completions import Completions, last_columns
 from policyhead.objectives._penalties import ESTIMATORS
-from policyhead.objectives._ratios import safe_exp
 
 __all__ = ["fused_grpo_loss", "grpo_loss_torch", "grpo_loss_with_old_logps"]
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from policyhead._loss.surrogate import clip
+from policyhead._loss.objective import clip
 from policyhead._runtime import checks, collectives
 from policyhead.compat._models import next_token_scores
 from policyhead.objectives._penalties import ESTIMATORS

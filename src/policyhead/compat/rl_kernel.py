@@ -13,12 +13,12 @@ from torch import Tensor
 from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Head
 from policyhead._loss import ratio_clip
+from policyhead._loss.objective import safe_exp
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.torch_modes import eager
 from policyhead.advantages import group_relative
 from policyhead.compat._arguments import renaming
 from policyhead.objectives._penalties import ESTIMATORS
-from policyhead.objectives._ratios import safe_exp
 
 __all__ = [
     "apply",

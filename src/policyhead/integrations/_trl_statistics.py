@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._head.api import linear_logprobs
-from policyhead._head.args import adapted
+from policyhead._head.problem import adapted
 from policyhead._head.records import Head, LogProbs
 from policyhead._runtime.live import IGNORE_INDEX
 from policyhead._runtime.torch_modes import autocast_dtype

@@ -14,7 +14,7 @@ from verl.utils.experimental.torch_functional import FusedLinearForPPO
 from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 
 from policyhead._head.api import linear_logprobs
-from policyhead._head.args import as_head
+from policyhead._head.problem import as_head
 from policyhead._head.records import Head, LogProbs, lean_compute
 from policyhead._runtime.torch_modes import eager
 from policyhead.integrations import _layers, _probe

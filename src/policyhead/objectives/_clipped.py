@@ -7,10 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from policyhead._loss.objective import Objective, Reduction, Scope, Terms, Tokens
-from policyhead._loss.surrogate import clip
+from policyhead._loss.objective import (
+    LEVELS,
+    Level,
+    Objective,
+    Reduction,
+    Scope,
+    Terms,
+    Tokens,
+    clip,
+    largest_exponent,
+    log_ratio,
+    safe_exp,
+)
 from policyhead._runtime import checks
-from policyhead.objectives._ratios import LEVELS, Level, largest_exponent, log_ratio, safe_exp
 
 
 def clipped_sides(x: Tensor, advantages: Tensor, low: float, high: float) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._loss.objective import Objective, Terms, Tokens, safe_exp, terms_of
 from policyhead._runtime import checks, collectives
 from policyhead.objectives._modified import (
     Modifier,
@@ -19,7 +19,6 @@ from policyhead.objectives._modified import (
     reporting,
     token_count,
 )
-from policyhead.objectives._ratios import safe_exp
 from policyhead.objectives._reinforce import ScoreCentering, Vespo
 
 

@@ -5,11 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from policyhead._loss.objective import Objective, Terms, Tokens
+from policyhead._loss.objective import Objective, Terms, Tokens, log_ratio, safe_exp
 from policyhead._runtime import checks
 from policyhead.objectives._clipped import Clipped
 from policyhead.objectives._modified import token_count
-from policyhead.objectives._ratios import log_ratio, safe_exp
 
 
 def _covariance(tokens: Tokens) -> Tensor:

@@ -6,10 +6,17 @@ from typing import Literal
 
 from torch import Tensor
 
-from policyhead._loss.objective import Objective, Terms, Tokens, terms_of
+from policyhead._loss.objective import (
+    Objective,
+    Terms,
+    Tokens,
+    largest_exponent,
+    log_ratio,
+    safe_exp,
+    terms_of,
+)
 from policyhead._runtime import checks
 from policyhead.objectives._modified import Modifier, entropy_of, inner_of, modified, with_penalty
-from policyhead.objectives._ratios import largest_exponent, log_ratio, safe_exp
 
 
 def _k3(x: Tensor) -> Tensor:

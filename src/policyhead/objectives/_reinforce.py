@@ -8,11 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from policyhead._loss.objective import Objective, Terms, Tokens
+from policyhead._loss.objective import Objective, Terms, Tokens, log_ratio
 from policyhead._runtime import checks
 from policyhead.objectives._clipped import clip_metrics
 from policyhead.objectives._modified import listed_logp
-from policyhead.objectives._ratios import log_ratio
 
 
 def _score_term(logp: Tensor, factor: Tensor) -> Tensor:
