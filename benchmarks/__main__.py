@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import gc
 import json
 import platform
 from pathlib import Path
@@ -104,6 +105,7 @@ def main(arguments: list[str] | None = None) -> None:
         if name in update.CASES:
             updates[name.removeprefix("update-")] = report.speed_ups(results[title])
         del contest
+        gc.collect()  # a case's tensors may be held by cycles
         torch.cuda.empty_cache()
         print(f"\n{report.table(title, results[title])}", flush=True)
         # Written after every case, so that an interrupted run loses only one.

@@ -1,9 +1,11 @@
 """Measures contenders in turns, because a power-limited card's speed drifts."""
 
+import contextlib
+import gc
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -55,6 +57,18 @@ def _kernel_seconds(run: Run, device: torch.device, calls: int = 10) -> float:
     return sum(event.time_range.elapsed_us() for event in kernels) / 1e6 / calls
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """One walks all that torch and transformers hold, and costs whoever is running 0.25 s."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_without_full_collections()
 def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -> list[Result]:
     if contest.measure is not None:
         return contest.measure(rounds)
@@ -94,7 +108,7 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
                 warmed += measuring.seconds(run, device)
             calls = 1 if contest.takes_seconds else repeats
             times.append(statistics.median(clock(run, device) for _ in range(calls)))
-    # Few long turns are taken, and now and then one meets a pause of 0.2 s on the host.
+    # Few long turns are taken, and a busy host can only add to one.
     typical = min if contest.takes_seconds else statistics.median
     floor = typical(runs[0][2])
     for result, _, times in runs:

@@ -146,7 +146,7 @@ def contest(
 
 # The first size keeps a micro-batch near 16,384 tokens or under. The rest look for TRL's best.
 _SETTINGS = {
-    "alike": [(8, False)],
+    "alike": [(8, False), (8, True)],
     "short": [(10, False), (10, True), (20, False)],
     "reasoning": [(4, False), (4, True), (8, False)],
     "context": [(4, False), (4, True), (10, False)],

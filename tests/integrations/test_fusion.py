@@ -19,6 +19,7 @@ pytest.importorskip("triton")
 from transformers.models.llama import modeling_llama
 
 from policyhead._kernels.rotary import Rotary
+from policyhead.integrations import _fusion
 
 TRITON = ph.Compute(backend="triton")
 
@@ -120,12 +121,30 @@ def test_a_users_own_norm_is_not_replaced(change, monkeypatch):
     assert left_unfused(model) == {"norm"}
 
 
-def test_a_users_own_rotary_is_not_replaced(monkeypatch):
-    own = modeling_llama.apply_rotary_pos_emb
-    monkeypatch.setattr(
-        modeling_llama, "apply_rotary_pos_emb", lambda q, k, *rest: own(q, k.detach(), *rest)
-    )
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_users_own_rotary_is_not_replaced(wraps, monkeypatch):
+    def mine(query, key, *angles, own=modeling_llama.apply_rotary_pos_emb):
+        return own(query, key.detach(), *angles)
+
+    if wraps:
+        functools.update_wrapper(mine, modeling_llama.apply_rotary_pos_emb)
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", mine)
     assert left_unfused(models.build()) == {"rotary"}
+
+
+def test_a_model_that_takes_kernels_from_the_hub_keeps_its_rotary():
+    model = models.build()
+    model._use_kernels = True  # its public setter would download them
+    assert left_unfused(model) == {"rotary"}
+
+
+def test_selective_checkpointing_never_sees_a_probe():
+    _fusion._norm_rule.cache_clear()
+    _fusion._rotary_dtype.cache_clear()
+    model, saved = models.build("qwen3").train(), [torch.ops.aten.mul.Tensor]
+    contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, saved)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert not left_unfused(model)
 
 
 def test_angles_that_are_learnt_get_their_gradient():

@@ -99,11 +99,12 @@ class _Pair:
         rows_in_one = len(out) // len(memory)
         out = out[: size(rows), : problem.shape.vocab]
         while done < len(out):
-            part = slice(done, done := (self.student.spare_rows + done) * rows_in_one)
+            part = slice(done, (self.student.spare_rows + done) * rows_in_one)
             problem.backend.divergence_grads(
                 chunk.comparison.part(part), targets[part], coefs.part(part), weights[part],
                 chunk.centres[part], problem.cap, out[part],
             )  # fmt: skip
+            done = part.stop
         return LogitGrad(out, None, rows)
 
 
@@ -114,7 +115,7 @@ def single_pass(operands: Operands, schedule: Schedule, differentiate: Different
     for rows in schedule.chunks:
         chunk = pair.compare(rows)
         grad = pair.logit_grad(rows, chunk, differentiate(rows, chunk.outputs))
-        # A teacher gives every row a gradient, so the host need not wait to learn which have one.
+        # With a teacher, rows with no gradient are too rare to be worth the host's wait.
         backward.accumulate(operands, grad, NonzeroRows(operands, None, rows), grads)
     return grads
 

@@ -48,7 +48,8 @@ def forward_backward(
         group: the data-parallel ranks, whose gradients the wrapper averages. They must pass equal
             settings. Required in a job of several ranks; `"local"` opts out.
         backward: called on each pass's loss in place of its own `backward`, such as
-            `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`.
+            `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`. Backpropagate
+            other checkpointed graphs outside this call, since their layers would be replayed fused.
         packing: the size of a pass, sharing, and what becomes of ties.
         compute: backend and memory settings.
         teacher: for `objectives.distill` and `objectives.with_teacher`: a second model with the

@@ -2,7 +2,7 @@
 
 transformers spells them as eight to fourteen elementwise operations, in fp32 under TRL's defaults,
 and on a GPU those take as long as the model's matmuls. A layer is replaced only if transformers
-wrote it and it gives our result on a small probe. Any other, such as one of Liger's, runs as it is.
+wrote it and it gives our result on a small probe. Any other, such as Liger's, runs as it is.
 """
 
 import contextlib
@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from policyhead._backends import interface as backends
 from policyhead._runtime.torch_modes import without_autocast
@@ -26,7 +26,9 @@ Function = Callable[..., Any]
 
 
 def _is_transformers(code: object) -> bool:
-    return getattr(code, "__module__", "").startswith("transformers.")
+    """`functools.wraps` gives a user's wrapper the module of what it wraps."""
+    is_wrapper = hasattr(code, "__wrapped__")
+    return getattr(code, "__module__", "").startswith("transformers.") and not is_wrapper
 
 
 def _numbers(*shape: int, seed: int) -> Tensor:
@@ -34,18 +36,28 @@ def _numbers(*shape: int, seed: int) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed), device=_CPU) + 0.5
 
 
-@contextlib.contextmanager
-def _probing() -> Iterator[None]:
-    """A layer that fails on the probe reads something that we do not know of."""
-    with torch.no_grad(), without_autocast(_CPU), contextlib.suppress(Exception):
-        yield
+def _probe(function: Function) -> Function:
+    """Runs once for each kind of call. It gives None for a layer that reads more than we know of.
+
+    It hides from dispatch modes, or selective checkpointing would replay it as part of the layer.
+    """
+
+    @functools.cache
+    def once(*args: Any) -> Any:
+        with _disable_current_modes(), torch.no_grad(), without_autocast(_CPU):
+            try:
+                return function(*args)
+            except Exception:
+                return None
+
+    return once
 
 
 def _agree(theirs: Tensor, ours: Tensor) -> bool:
     return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-5, atol=1e-6)
 
 
-@functools.cache
+@_probe
 def _norm_rule(
     kind: Any, forward: Function, dtype: torch.dtype, weight_dtype: torch.dtype
 ) -> tuple[int, torch.dtype] | None:
@@ -60,23 +72,21 @@ def _norm_rule(
         vars(stand_in).update(weight=weight, eps=eps, variance_epsilon=eps)
         return forward(stand_in, states)
 
-    with _probing():
-        for offset in 0, 1:
-            if _agree(own(states, weight), F.rms_norm(states, (24,), weight + offset, eps)):
-                return offset, own(states.to(dtype), weight.to(weight_dtype)).dtype
+    for offset in 0, 1:
+        if _agree(own(states, weight), torch.rms_norm(states, (24,), weight + offset, eps)):
+            return offset, own(states.to(dtype), weight.to(weight_dtype)).dtype
     return None
 
 
 def _norm(layer: Any, *args: Any, **options: Any) -> Tensor:
-    kind: Any = type(layer)
-    own, weight = kind.forward, layer.weight
+    own, weight = type(layer).forward, layer.weight
     # Inside torch.compile, the compiler does the fusing.
     if torch.compiler.is_compiling() or options or len(args) != 1:
         return own(layer, *args, **options)
     (states,), rule = args, None
     is_plain = type(states) is Tensor and type(weight) in _PLAIN_TENSORS
     if is_plain and weight.shape == states.shape[-1:]:
-        rule = _norm_rule(kind, own, states.dtype, weight.dtype)
+        rule = _norm_rule(type(layer), own, states.dtype, weight.dtype)
     if rule is None:
         return own(layer, states)
     offset, result = rule
@@ -103,7 +113,7 @@ def _is_simple_norm(layer: nn.Module) -> bool:
     )
 
 
-@functools.cache
+@_probe
 def _rotary_dtype(
     own: Function, dtype: torch.dtype, angle_dtype: torch.dtype, width: int, rotated: int
 ) -> torch.dtype | None:
@@ -116,13 +126,13 @@ def _rotary_dtype(
         turned = x[..., :rotated] * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
         return torch.cat([turned, rest], -1)
 
-    with _probing():
-        new_query, new_key = own(query, key, cos, sin)
-        if _agree(new_query, expected(query)) and _agree(new_key, expected(key)):
-            results = own(query.to(dtype), key.to(dtype), cos.to(angle_dtype), sin.to(angle_dtype))
-            (result,) = {x.dtype for x in results}
-            return result
-    return None
+    new_query, new_key = own(query, key, cos, sin)
+    if not (_agree(new_query, expected(query)) and _agree(new_key, expected(key))):
+        return None
+    new_query, new_key = own(
+        query.to(dtype), key.to(dtype), *(x.to(angle_dtype) for x in (cos, sin))
+    )
+    return new_query.dtype if new_query.dtype == new_key.dtype else None
 
 
 def _suits_rotary_kernel(backend: str, *operands: Any) -> bool:
@@ -162,7 +172,8 @@ def fusing_layers(model: nn.Module, backend: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in filter(_is_simple_norm, layers):
             stack.enter_context(_layers.replaced(layer, forward=types.MethodType(_norm, layer)))
-        for file in _layers.modeling_files(layers):
+        # A rotary from the package `kernels` hides inside transformers' function.
+        for file in [] if getattr(model, "_use_kernels", False) else _layers.modeling_files(layers):
             if _is_transformers(own := vars(file).get(_ROTARY)):
                 stack.enter_context(_layers.replaced(file, **{_ROTARY: _rotary(own, backend)}))
         yield
