@@ -31,7 +31,9 @@ def sequences(*lengths):
         "dense": ({}, 16_384, TOKEN, "single_pass over 4096 + 4096 + 4096 + 4096 rows, with"),
         "narrow": ({"width": 896}, 16_384, TOKEN, "single_pass over 8192 + 8192 rows, with an ear"),
         "no short last chunk": ({}, 8200, TOKEN, "single_pass over 2816 + 2816 + 2568 rows"),
-        "short": ({}, 1024, TOKEN, "kept_odds over 1024 rows, with an early jacobian: keeping all"),
+        "tiny": ({}, 512, TOKEN, "kept_odds over 512 rows, with an early jacobian: keeping all"),
+        "short": ({"width": 4096}, 1024, TOKEN, "single_pass over 1024 rows, with an early jac"),
+        "medium": ({}, 6000, TOKEN, "kept_odds over 6000 rows: keeping all"),
         "two calls": ({}, 16_384, None, "kept_odds over 12032 + 4352 rows: the loss is not known"),
         "batch scope": (
             {},

@@ -58,6 +58,23 @@ def test_real_sizes(dtype, H, vocab, options, workspace):
     )
 
 
+@pytest.mark.parametrize(("rows", "vocab"), [(700, V), (1500, 50_257)])
+def test_a_short_call_needs_no_accumulators_for_d_weight(rows, vocab, schedules):
+    problem = Problem.random(TRITON, torch.bfloat16, shape=(2, rows), H=4096, V=vocab)
+    batch = problem.batch(advantages=TRITON.tensor([0.0, 1.0]), old_logp=None)
+
+    def run():
+        out = ph.linear_policy_loss(problem.hidden, problem.head, batch, objectives.reinforce())
+        return torch.autograd.grad(out.loss / 3, problem.leaves)
+
+    peak, grads = measure.peak_bytes(run, CUDA)
+    assert [(x.kind, len(x.chunks)) for x in schedules] == [("single_pass", 1)]
+    assert peak < 2.5 * problem.weight.nbytes  # they and the result alone would be 3 times
+    logp, _, twins = problem.exact()
+    loss = reference.token_mean(-batch.advantages[:, None] * logp, batch.mask)
+    assert_grads(grads, torch.autograd.grad(loss / 3, twins))
+
+
 @pytest.mark.parametrize("kind", ["reverse_kl", "forward_kl", "jsd"])
 @pytest.mark.parametrize(
     ("H", "vocab", "gap"), [(896, 50_257, 1.0), (507, 32_003, 0.01), (896, V, 0)]
@@ -253,6 +270,6 @@ def test_the_host_waits_once_per_call_and_once_per_large_chunk():
         return ph.linear_policy_loss(hidden, weight, batch, objective, entropy=True).loss
 
     assert host_syncs(torch.no_grad()(loss)) == 1
-    assert host_syncs(lambda: loss().backward()) == 1 + 4
+    assert host_syncs(lambda: loss().backward()) == 1 + 2
     few = (hidden[0, :8], weight, batch.targets[0, :8])
     assert host_syncs(lambda: ph.linear_logprobs(*few).logp.sum().backward()) == 1

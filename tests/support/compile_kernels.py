@@ -71,6 +71,7 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         kernels.copy_rows(out, out, factors=vector, source_rows=ids, out_rows=ids)
         kernels.gather_logits(rows.hidden, vocab, ids.int()[:, None], vector, vector)
         kernels.sum_rows(out, ids.int(), vector, torch.arange(n + 1), out, ids)
+        kernels.rescale(out, vector[0])
         kernels.column_mass(out, vector)
         kernels.keep_columns(out, torch.zeros(V, dtype=torch.int32), ids[0])
         kernels.partition(ids > 0, ids, V, vector[None])

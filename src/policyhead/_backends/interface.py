@@ -98,6 +98,9 @@ class Backend(Protocol):
         another is read from.
         """
 
+    def rescale(self, tensor: Tensor, factor: Tensor) -> None:
+        """`tensor *= factor`, for a contiguous tensor and one number, which is usually 1."""
+
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
         """Each column's sum of absolute values, with each row times its factor."""
 

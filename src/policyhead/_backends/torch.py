@@ -233,6 +233,10 @@ class TorchBackend:
                 values = values.to(like.dtype) + out[:, columns][written]
             out[:, columns][written] = values.to(out.dtype)
 
+    def rescale(self, tensor: Tensor, factor: Tensor) -> None:
+        rows = tensor.view(-1, tensor.shape[-1])
+        self.copy_rows(rows, rows, factors=factor)  # `mul_` may round the factor to 16 bits first
+
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
         mass = matrix.new_zeros(matrix.shape[1], dtype=checks.accum_dtype(matrix.dtype))
         for rows, columns in self._tiles(slice(0, len(matrix)), len(mass), mass):

@@ -221,6 +221,13 @@ class TritonBackend:
             ADD=add, ROWS=_ROWS, BLOCK=_ROW_BLOCK, num_warps=8,
         )  # fmt: skip
 
+    def rescale(self, tensor: Tensor, factor: Tensor) -> None:
+        n, width = tensor.numel(), tensor.shape[-1]
+        programs = min(cdiv(n, _STREAM_BLOCK), 8 * tuning.describe(tensor.device).processors)
+        launch(indexing.rescale_kernel, (programs,))(
+            tensor, factor, n // width, width, BLOCK=_STREAM_BLOCK, num_warps=8
+        )
+
     def column_mass(self, matrix: Tensor, factors: Tensor | None) -> Tensor:
         n, v = matrix.shape
         out = matrix.new_empty(v, dtype=torch.float32)

@@ -125,7 +125,7 @@ def _matmul(device: torch.device, dtype: torch.dtype) -> str:
         return f"{portable}, in Triton's interpreter"
     if (gpu.vendor, gpu.generation) != ("cuda", 9):
         return portable
-    needs = "16-bit inputs" if dtype.itemsize > 2 else "Triton 3.6"
+    needs = "16-bit inputs" if dtype.itemsize > 2 else "Triton 3.6 to 3.9"
     return f"{portable}; the faster Gluon one for Hopper needs {needs}"
 
 

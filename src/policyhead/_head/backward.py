@@ -115,9 +115,9 @@ class NonzeroRows:
     def __init__(
         self, operands: Operands, grads: RowGrads | None, rows: slice, matmuls: int = 2
     ) -> None:
-        """`grads` covers `rows` alone; None asks nothing. A row that is skipped saves `matmuls`."""
+        """`grads` covers `rows` alone; None asks nothing. See `Budget.skipping_pays`."""
         self._backend, self._rows, self._count = operands.backend, rows, None
-        pays = operands.problem.budget.skipping_pays(size(rows) * matmuls // 2)
+        pays = operands.problem.budget.skipping_pays(size(rows), matmuls)
         if grads is not None and size(rows) and pays:
             numbers, self._order, _ = self._backend.partition(grads.has_gradient().contiguous())
             self._count = AsyncScalar(numbers[0])
@@ -193,7 +193,7 @@ def accumulate(
     return grad
 
 
-def _writes_directly(operands: Operands, d_weight: Tensor | None, terms: int) -> bool:
+def writes_directly(operands: Operands, d_weight: Tensor | None, terms: int) -> bool:
     """Whether this many matmuls can write d weight itself, with no second rounding."""
     problem, odds_dtype = operands.problem, operands.shape.odds_dtype
     if d_weight is None or d_weight.dtype == problem.scales.dtype:
@@ -225,7 +225,7 @@ class SlabBackward:
         """Set d weight and these rows of d hidden. `kept` adds to d weight, before its rounding."""
         operands, shape = self.operands, self.operands.shape
         as_they_lie = isinstance(rows, slice) and shape.odds_dtype == operands.problem.dtype
-        direct = _writes_directly(operands, grads.weight, (size(rows) > 0) + (kept is not None))
+        direct = writes_directly(operands, grads.weight, (size(rows) > 0) + (kept is not None))
         work = RecomputeWork(size(rows), held, not (operands.in_place and as_they_lie), direct)
         tiles = operands.problem.budget.tiles(work)
         chunks = [within(rows, part) for part in spans(size(rows), tiles.rows)]
@@ -252,7 +252,7 @@ class SlabBackward:
         self, chunks: list[Selection], columns: int, kept: LogitGrad | None, grads: Grads
     ) -> None:
         operands, shape, unscale = self.operands, self.operands.shape, self.fp16_unscale
-        direct = _writes_directly(operands, grads.weight, len(chunks) + (kept is not None))
+        direct = writes_directly(operands, grads.weight, len(chunks) + (kept is not None))
         columns = shape.vocab if direct and not chunks else columns
         height = max(map(size, chunks), default=0)
         buffer = padded_empty(height, columns, shape.odds_dtype, operands.device)

@@ -152,7 +152,7 @@ class _Chunk(VocabScorer):
         assert dense is not None  # only a support does without, and it never takes the single pass
         operands, rows, grads = self.operands, self.rows, self.ensure_grads()
         dense = cache.with_entries(dense, sparse, operands.problem.targets[rows], self.scales)
-        nonzero = NonzeroRows(operands, dense, rows)
+        nonzero = NonzeroRows(operands, dense, rows, matmuls=2 if self.jacobian is None else 1)
         grad = LogitGrad.from_odds(operands, self.odds, rows, cache.stats, dense)
         if self.jacobian is not None and grads.hidden is not None and grad.factors is not None:
             backward.put_hidden_grad(operands, self.jacobian, grad.factors, rows, grads.hidden)
@@ -164,12 +164,14 @@ class _Chunk(VocabScorer):
 
 
 def single_pass(operands: Operands, schedule: Schedule, differentiate: Differentiate) -> Grads:
-    """The gradients, with d weight and d bias still in their accumulators."""
+    """The gradients, with d bias and the d weight of several chunks still in their accumulators."""
     problem, shape = operands.problem, operands.shape
     if problem.teacher is not None:
         return divergence.single_pass(operands, schedule, differentiate)
     odds = padded_empty(schedule.height, shape.vocab, shape.odds_dtype, operands.device)
-    ensure_grads = functools.cache(lambda: backward.new_grads(operands, problem.scales.dtype))
+    direct = backward.writes_directly(operands, operands.weight, len(schedule.chunks))
+    dtype = operands.weight.dtype if direct and not problem.budget.prunes else problem.scales.dtype
+    ensure_grads = functools.cache(lambda: backward.new_grads(operands, dtype))
     for rows in schedule.chunks:
         chunk = _Chunk(operands, schedule, rows, odds, ensure_grads)
         scorer: Scorer = chunk
@@ -214,13 +216,14 @@ class SinglePass:
                 operands, self.schedule, lambda rows, _: self._row_grads[rows.start]
             )
         (d_hidden, d_weight, d_bias), weight = grads, inputs[1]
-        scale, copy_rows = scale.to(self.problem.scales.dtype), self.problem.backend.copy_rows
+        scale, backend = scale.to(self.problem.scales.dtype), self.problem.backend
         if d_hidden is not None:
-            flat = d_hidden.view(-1, d_hidden.shape[-1])
-            copy_rows(flat, flat, factors=scale)
-        if (summed := d_weight) is not None:
-            d_weight = summed if summed.dtype == weight.dtype else weight.new_empty(weight.shape)
-            copy_rows(summed, d_weight, factors=scale)
+            backend.rescale(d_hidden, scale)
+        if d_weight is not None and d_weight.dtype == weight.dtype:
+            backend.rescale(d_weight, scale)
+        elif (summed := d_weight) is not None:
+            d_weight = weight.new_empty(weight.shape)
+            backend.copy_rows(summed, d_weight, factors=scale)
         return Grads(d_hidden, d_weight, None if d_bias is None else d_bias.mul_(scale))
 
 

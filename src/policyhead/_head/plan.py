@@ -207,17 +207,23 @@ class Budget:
     def _work(self, rows: int) -> int:
         return rows * self.shape.vocab * self.shape.width
 
-    def skipping_pays(self, rows: int) -> bool:
-        return self._work(rows) >= self.limits.skip_work
+    def skipping_pays(self, rows: int, matmuls: int = 2) -> bool:
+        """A row that is skipped saves this many matmuls: one, if its d hidden was formed early."""
+        return self._work(rows) * matmuls >= 2 * self.limits.skip_work
 
     def is_host_bound(self, rows: int) -> bool:
         """Whether a chunk's first matmul ends before the host can have launched the objective."""
         return self._work(rows) < _OBJECTIVE_SYNCS * self.limits.overlap_work and not self.prunes
 
-    def overlap_columns(self, rows: int) -> int:
+    def is_short(self, n: int) -> bool:
+        """Whether a call is one chunk, with matmuls that hide the host only if all start early."""
+        one_chunk = (self.stored_rows(n, self.shape.accumulators) or 0) >= n
+        return one_chunk and self.is_host_bound(n) and self.skipping_pays(n)
+
+    def overlap_columns(self, rows: int, matmuls: int) -> int:
         """The rows of d weight to compute while the host waits to learn which tokens to skip."""
         columns = min(self.limits.overlap_work // (rows * self.shape.width), self.shape.vocab // 4)
-        return _whole_tiles(columns) if self.skipping_pays(rows) and not self.prunes else 0
+        return _whole_tiles(columns) if self.skipping_pays(rows, matmuls) and not self.prunes else 0
 
     @property
     def most_kept_columns(self) -> int:
@@ -387,7 +393,8 @@ def _with_odds(budget: Budget, n: int, loss: KnownLoss) -> Schedule:
     if why_not is None:
         height = max(map(size, chunks))
         early = may_use_jacobian and loss.logp_only and budget.is_host_bound(height)
-        return Schedule("single_pass", _ONE_PASS, chunks, early, budget.overlap_columns(height))
+        overlap = budget.overlap_columns(height, 1 if early and len(chunks) == 1 else 2)
+        return Schedule("single_pass", _ONE_PASS, chunks, early, overlap)
 
     if may_use_jacobian and not needs.head and not (n <= budget.chunk and kept == n):
         step = budget.stored_rows(n, n * shape.summed_row)
@@ -423,6 +430,8 @@ def _single_pass_chunks(
     shape = budget.shape
     if reason := _against_single_pass(shape, loss):
         return [], reason
+    if budget.is_short(n):  # d weight then starts before the metrics and the backward (`short`)
+        return [slice(0, n)], None
     peak = budget.chunk * shape.stored_row + shape.accumulators
     # d weight in 16 bits is half as large as its accumulators.
     if kept == n and n * shape.stored_row + shape.accumulators // 2 <= peak * _KEPT_ODDS_ALLOWANCE:

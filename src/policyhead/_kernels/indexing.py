@@ -88,6 +88,19 @@ def copy_rows_kernel(
     tl.store(pointers, round_to(value, out.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["factors"])
+def rescale_kernel(
+    values: tl.tensor, factors: tl.tensor, rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Only the device knows whether the factor is 1. Then its few programs leave at once."""
+    factor, n = tl.load(factors), rows.to(tl.int64) * width
+    if factor != 1:
+        for block in range(tl.program_id(0), tl.cdiv(n, BLOCK).to(tl.int32), tl.num_programs(0)):
+            places = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+            value = tl.load(values + places, places < n).to(tl.float32) * factor
+            tl.store(values + places, round_to(value, values.dtype.element_ty), places < n)
+
+
 @triton.jit(
     do_not_specialize=["n", "vocab", "logp_rows"],
     do_not_specialize_on_alignment=["flags", "ids", "logps"],

@@ -150,8 +150,8 @@ def linear_policy_loss(
 
     With `Batch(teacher=...)` it also gives the objective the divergence, in one matmul more.
 
-    For thousands of tokens and an objective of token or sequence scope, the gradients are formed
-    here, a chunk at a time, and `backward` only scales them. So evaluate under `torch.no_grad()`.
+    With an objective of token or sequence scope, a large call forms its gradients here, a chunk at
+    a time, and `backward` only scales them. So evaluate under `torch.no_grad()`.
 
     Args:
         hidden: `[..., H]`. Row t scores `batch.targets[t]`.

@@ -260,6 +260,8 @@ class ChunkedLoss:
     def joined(self) -> tuple[Evaluation, RowOutputs, Tensor]:
         """The whole batch's evaluation and outputs, and which rows carried a gradient."""
         results, outputs, grads = zip(*self._parts, strict=True)
+        if len(results) == 1:
+            return results[0], outputs[0], grads[0].has_gradient()
         loss = torch.stack([result.loss for result in results]).sum()
         names = dict.fromkeys(name for result in results for name in result.metrics)
         metrics = {
