@@ -62,7 +62,7 @@ _MOST_KEPT_COLUMNS = 2 / 3
 # (`trl-memory-2048`, `trl-memory-4096`).
 _LEAN_SHARE = 1 / 12
 # Two models' logits in fp32 take over four times the bytes of bf16 odds, so their chunk is smaller.
-# Each one reads both heads and d weight again, so it is as large as 3 GiB allow (`distill-kl`).
+# This share fits 3 GiB. Time hardly depends on it: a whole chunk is 4% faster (`distill-kl`).
 _LOGIT_CHUNK_SHARE = 0.36
 # Stored logits get one spare row in this many, from which their gradient grows over them. A 16-bit
 # gradient then takes two launches.
