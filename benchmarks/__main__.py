@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     aggregate,
+    attention,
     compat,
     distill,
     head,
@@ -59,6 +60,7 @@ GPU_CASES = {
     "tolerance-flat": _thinned("no skew", Shape(4096)),
     "logits": functools.partial(logits.contest, Shape(4096)),
     "aggregate": aggregate.contest,
+    **attention.CASES,
     **distill.CASES,
     **compat.CASES,
     **step.CASES,

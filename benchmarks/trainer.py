@@ -150,7 +150,7 @@ _SETTINGS = {
     "short": [(10, False), (10, True), (20, False)],
     "reasoning": [(4, False), (4, True), (8, False)],
     "context": [(4, False), (4, True), (10, False)],
-    "agent": [(4, False)],
+    "agent": [(4, False), (4, True)],
 }
 CASES = {
     f"trainer-{name}": functools.partial(
