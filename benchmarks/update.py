@@ -69,7 +69,6 @@ class Update:
 
     def exact(self) -> dict[str, Tensor]:
         """Each rollout alone in fp32, through the model's own logits. A tie would add 0."""
-        self.model.eval()  # which turns checkpointing off
         for prompt, completion, advantage in (x for x in self.samples if x.advantage):
             ids = self.tensor([prompt + completion[:-1]])
             logits = self.model(ids, logits_to_keep=len(completion)).logits[0]
@@ -77,7 +76,6 @@ class Update:
             (advantage * losses / self.live).backward()
         gradient = {"d model": sampled_gradient(self.model)}
         self.optimizer.zero_grad()
-        self.model.train()
         return gradient
 
     def _trls_loss(self, hidden: Tensor, samples: Sequence[Sample]) -> Tensor:
