@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import distill, head, step, timing, trainer, update
+from benchmarks import attention, distill, head, step, timing, trainer, update
 from benchmarks.inputs import Shape
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support import models
@@ -95,3 +95,12 @@ def test_lora_on_the_head_starts_from_the_frozen_heads_gradient():
     contest.contenders.pop("policyhead, linear_logprobs")
     _, ours = timing.measure(contest, models.DEVICE, rounds=1, repeats=1)
     assert ours.errors.keys() == {"logp", "d hidden"}
+
+
+def test_attention_is_timed_on_a_tree_that_holds_each_prefix_once():
+    workload = Workload(3, 4, 3, 6, groups=2, group_size=2, turns=2)
+    sequences = [tuple(x.prompt + x.completion) for x in workload.samples(151_936)]
+    prefixes = {x[: end + 1] for x in sequences for end in range(len(x))}
+    contest = attention.contest("tiny", workload, torch.device("cpu"))
+    grads = contest.contenders["policyhead"]()()
+    assert [len(x) for x in grads.values()] == [len(prefixes)] * 3
