@@ -9,18 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks import step
 from benchmarks.timing import Contest, Run
 from benchmarks.workloads import WORKLOADS, Workload
 from policyhead._packing import packs, plan
 from policyhead._packing.attention import tree_attention
 from policyhead._runtime.operands import AttentionRules
 
-_HEADS, _KEY_HEADS, _WIDTH = 16, 8, 128
+_SHAPE = step.SHAPES["step-1.7b"]
+_WIDTH = _SHAPE.width // _SHAPE.heads
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # all are [tokens, heads, width]
 
 
 def first_tree(workload: Workload) -> packs.Tree:
-    sequences = [x.prompt + x.completion for x in workload.samples(151_936)]
+    sequences = [x.prompt + x.completion for x in workload.samples(_SHAPE.vocab)]
     lengths = [len(x) for x in sequences]
     starts = [0, *itertools.accumulate(lengths)][:-1]
     ids = packs.integers(itertools.chain(*sequences))
@@ -61,7 +63,7 @@ def contest(name: str, workload: Workload, device: torch.device) -> Contest:
     tree = first_tree(workload)
     *operands, upstream = (
         torch.randn(len(tree.ends), heads, _WIDTH, dtype=torch.bfloat16, device=device)
-        for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS, _HEADS)
+        for heads in (_SHAPE.heads, _SHAPE.kv_heads, _SHAPE.kv_heads, _SHAPE.heads)
     )
     leaves = [x.requires_grad_() for x in operands]
 
