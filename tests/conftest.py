@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -55,6 +56,26 @@ def place(request):
     if request.param == "triton":
         pytest.importorskip("triton")
     return Place(request.param, torch.device("cuda" if GPU else "cpu"))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """A set that gets `module.kernel` for each Triton kernel that is launched.
+
+    PyTorch gives the same numbers, so a result alone does not show that a kernel ran.
+    """
+    names = set()
+    with contextlib.suppress(ImportError):
+        from triton.runtime import KernelInterface
+
+        on_grid = KernelInterface.__getitem__
+
+        def noted(kernel, grid):
+            names.add(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}")
+            return on_grid(kernel, grid)
+
+        monkeypatch.setattr(KernelInterface, "__getitem__", noted)
+    return names
 
 
 @pytest.fixture

@@ -42,7 +42,8 @@ def assert_agreement(printed):
     assert difference < (0.1 if torch.cuda.is_available() else 1e-4)  # a GPU works in bf16
     logp_error, *gradient_percents = rows(printed, "policyhead")[1]
     assert logp_error < 1e-3
-    assert max(gradient_percents) < 0.4
+    assert gradient_percents
+    assert all(percent < 0.4 for percent in gradient_percents)
 
 
 @pytest.mark.slow
@@ -143,7 +144,8 @@ def test_the_benchmark_writes_a_table_and_a_plot(monkeypatch, tmp_path):
     benchmarks.main(["tiny", "--only", "policyhead,eager", "--rounds", "1", "--out", str(tmp_path)])
     (results,) = json.loads((tmp_path / "results.json").read_text())["cases"].values()
     assert [r["name"] for r in results[:2]] == ["floor", "policyhead"]
-    assert all(max(r["errors"].values()) < 1e-4 for r in results[1:])
+    assert all(r["errors"] for r in results[1:])
+    assert all(error < 1e-4 for r in results[1:] for error in r["errors"].values())
     assert "| eager |" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 

@@ -124,7 +124,7 @@ def test_fsdp2_with_bf16_parameters():
             data.loss(model, way).backward()
         actual = torch.cat([whole(p.grad).flatten() for p in model.parameters()])
         errors[way] = (actual - expected).norm() / expected.norm()
-    assert max(errors.values()) <= 1.25 * errors["logits"], errors
+    assert all(error <= 1.25 * errors["logits"] for error in errors.values()), errors
     assert model(**data.inputs, policyhead=data.logprobs).logp.dtype == torch.float32
 
 

@@ -8,6 +8,7 @@ import torch
 from policyhead._packing import packs
 from policyhead._packing.attention import tree_attention
 from policyhead._runtime.operands import AttentionRules
+from tests.support.helpers import ATTENTION_KERNELS
 
 
 def random_sequences(seed, count, longest):
@@ -80,30 +81,39 @@ OPTIONS = {
 ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-6, torch.float64: 1e-13}
 
 
+@pytest.fixture
+def check(place, launches):
+    def check(dtype, *args, **options):
+        found = errors(place, dtype, *args, **options)
+        assert all(error < ROUNDING[dtype] for error in found), found
+        on_kernels = place.backend == "triton" and dtype.itemsize == 2
+        assert launches >= ATTENTION_KERNELS if on_kernels else not launches
+
+    return check
+
+
 @pytest.mark.parametrize("name", OPTIONS)
-def test_an_option_holds_on_a_random_tree(place, name):
+def test_an_option_holds_on_a_random_tree(check, name):
     sequences = random_sequences(list(OPTIONS).index(name), 6, 170)
-    assert max(errors(place, torch.float16, sequences, **OPTIONS[name])) < ROUNDING[torch.float16]
+    check(torch.float16, sequences, **OPTIONS[name])
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
-def test_the_error_is_the_dtypes_rounding(place, dtype):
+def test_the_error_is_the_dtypes_rounding(check, dtype):
     sequences = random_sequences(1, 30, 12)
-    assert max(errors(place, dtype, sequences, **OPTIONS["all at once"])) < ROUNDING[dtype]
+    check(dtype, sequences, **OPTIONS["all at once"])
 
 
 @pytest.mark.parametrize("length", [1, 2, 127, 128, 129, 257])
-def test_a_row_may_end_anywhere_in_a_tile(place, length):
-    found = errors(place, torch.float16, [list(range(length))], heads=(2, 1))
-    assert max(found) < ROUNDING[torch.float16]
+def test_a_row_may_end_anywhere_in_a_tile(check, length):
+    check(torch.float16, [list(range(length))], heads=(2, 1))
 
 
 @pytest.mark.parametrize("widths", [(16, 16), (24, 8)])
-def test_a_prompt_that_many_completions_see_sums_all_their_gradients(place, widths):
+def test_a_prompt_that_many_completions_see_sums_all_their_gradients(check, widths):
     """Its keys' work is split over several programs."""
     sequences = [[0] * 140 + [i] * 45 for i in range(1, 20)]
-    found = errors(place, torch.float16, sequences, heads=(2, 2), widths=widths)
-    assert max(found) < ROUNDING[torch.float16]
+    check(torch.float16, sequences, heads=(2, 2), widths=widths)
 
 
 @pytest.mark.gpu
@@ -111,13 +121,12 @@ def test_a_prompt_that_many_completions_see_sums_all_their_gradients(place, widt
     "widths", [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512)]
 )
 @pytest.mark.parametrize("options", [{}, {"window": 700, "softcap": 5.0, "sinks": True}])
-def test_real_sizes(place, widths, options):
+def test_real_sizes(check, widths, options):
     sequences, scale = random_sequences(2, 12, 900), widths[0] ** -0.5
-    found = errors(place, torch.bfloat16, sequences, (8, 2), widths, scale=scale, **options)
-    assert max(found) < ROUNDING[torch.bfloat16]
+    check(torch.bfloat16, sequences, (8, 2), widths, scale=scale, **options)
 
 
-def test_equal_calls_give_equal_bits(place):
+def test_equal_calls_give_equal_bits(place, launches):
     tree = pack_of([[0] * 140 + [i] * 45 for i in range(1, 12)]).tree
     rules = AttentionRules(tree.ends, tree.positions, None, 0.3, None)
     inputs = torch.randn(3, len(tree.ends), 2, 16, device=place.device).bfloat16().requires_grad_()
@@ -127,9 +136,10 @@ def test_equal_calls_give_equal_bits(place):
     )
     assert first.any()
     assert torch.equal(first, second)
+    assert (launches >= ATTENTION_KERNELS) == (place.backend == "triton")
 
 
-def test_the_operator_declares_what_it_does(place):
+def test_the_operator_declares_what_it_does(place, launches):
     tree = pack_of(random_sequences(3, 4, 9)).tree
     inputs = torch.randn(3, len(tree.ends), 2, 16, device=place.device).half()
     sinks = torch.randn(2, device=place.device)
@@ -137,3 +147,4 @@ def test_the_operator_declares_what_it_does(place):
     arguments = (*tensors, tree.ends, tree.positions, 5, 0.3, 2.0, place.backend)
     report = torch.library.opcheck(torch.ops.policyhead.tree_attention, arguments)
     assert set(report.values()) == {"SUCCESS"}
+    assert (launches >= ATTENTION_KERNELS) == (place.backend == "triton")

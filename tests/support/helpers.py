@@ -15,6 +15,8 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # rests on a few entries can be off by up to 0.39% (0.049%) in each.
 GRAD_ERROR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 6e-4}
 
+ATTENTION_KERNELS = {f"attention.{x}_kernel" for x in ("forward", "query_grad", "key_grad")}
+
 
 class Place(NamedTuple):
     backend: str

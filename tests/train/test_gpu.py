@@ -25,4 +25,6 @@ def test_a_short_run_on_the_triton_kernels(dtype, lora_rank, tmp_path, monkeypat
     rows = run(model, tmp_path / "run", steps=16, resume=True, **settings).metrics
     assert set(used) == {"triton"}
     assert rows[-1]["eval_reward"] > rows[0]["eval_reward"] + 0.3
-    assert max(row.get("sampler_gap", 0) for row in rows) < 0.05
+    gaps = [row["sampler_gap"] for row in rows if "sampler_gap" in row]
+    assert gaps
+    assert all(gap < 0.05 for gap in gaps)

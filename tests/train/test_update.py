@@ -123,7 +123,7 @@ def test_the_update_is_the_textbooks(case, model, tmp_path):
     run(model, tmp_path, reward=(recorder := Recorder()), **settings)
     check(tmp_path, Textbook(training.load(model), **rules), recorder, mini_batches)
     rows = training.metrics(tmp_path)
-    assert max(row["sampler_gap_max"] for row in rows) < 1e-4
+    assert all(row["sampler_gap_max"] < 1e-4 for row in rows)
     assert ("entropy" in rows[0], "kl" in rows[0]) == (
         "log_entropy" in settings,
         "reference" in settings,

@@ -12,6 +12,7 @@ from policyhead import objectives
 from tests.support import alone, models
 from tests.support.alone import FIXTURE
 from tests.support.architectures import DATA, check
+from tests.support.helpers import ATTENTION_KERNELS
 from tests.support.models import assert_same
 
 pytest.importorskip("transformers")
@@ -63,12 +64,13 @@ def test_random_trees(model, seed):
     check(model, alone.update(model, data, 0.7), data, 1e-5, temperature=0.7, packing=packing)
 
 
-def test_the_kernels_give_the_plain_paths_gradient(model, place):
+def test_the_kernels_give_the_plain_paths_gradient(model, place, launches):
     truth = torch.cat([x.flatten() for x in alone.update(model, DATA)[1]])
     with torch.autocast(place.device.type, torch.float16):
         step(model, DATA, compute=place.compute())
     ours = torch.cat([x.flatten() for x in alone.taken(model)])
     assert (ours - truth).norm() < 5e-3 * truth.norm()  # ten roundings to fp16
+    assert launches > ATTENTION_KERNELS if place.backend == "triton" else not launches
 
 
 EDGES = {
