@@ -8,6 +8,11 @@ def cases(names, table):
     return pytest.mark.parametrize(names, list(table.values()), ids=list(table))
 
 
+def older_trl(*arguments):
+    """One case of a parametrised test, which runs on older releases of TRL too."""
+    return pytest.param(*arguments, marks=pytest.mark.older_trl)
+
+
 def slow(*arguments):
     """One case of a parametrised test, left out of the quick set."""
     return pytest.param(*arguments, marks=pytest.mark.slow)

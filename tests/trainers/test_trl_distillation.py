@@ -7,7 +7,7 @@ import pytest
 
 import policyhead as ph
 from tests.support import models, trl_runs
-from tests.support.marks import cases
+from tests.support.marks import cases, older_trl
 from tests.support.trl_runs import SAVED, fresh_accelerate  # noqa: F401
 
 pytest.importorskip("datasets")
@@ -23,7 +23,7 @@ def build(folder, **options):
     {
         "reverse KL": ({"beta": 1.0, "family": "phi"}, None),
         "forward KL, LoRA": ({"beta": 0.0, "lora": True}, None),
-        "JSD, checkpointing": (
+        "JSD, checkpointing": older_trl(
             {"beta": 0.3, "family": "cohere", "gradient_checkpointing": True},
             None,
         ),

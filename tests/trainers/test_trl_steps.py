@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import policyhead as ph
 from policyhead._trainers.trl_loss import TrlLoss
 from tests.support import alone, trl_runs
+from tests.support.marks import older_trl
 from tests.support.models import assert_same
 from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
 
@@ -31,7 +32,8 @@ def trained(passes):
 
 
 @pytest.mark.parametrize(
-    "loss_type", ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+    "loss_type",
+    ["grpo", older_trl("dapo"), older_trl("bnpo"), "dr_grpo", "cispo", "sapo", "luspo", "vespo"],
 )
 def test_every_loss_type_off_policy_with_tools_and_ties(tmp_path, loss_type):
     ours = compare(tmp_path, loss_type=loss_type, num_iterations=2, **STEP)
@@ -74,9 +76,10 @@ OPTIONS = {
     "vLLM's correction by token": {"vllm_importance_sampling_mode": "token_truncate"},
     "vLLM's correction by sequence": {"vllm_importance_sampling_mode": "sequence_truncate"},
 }
+ON_OLDER_TRL = {"a KL", "vLLM's correction by token", "vLLM's correction by sequence"}
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", [older_trl(x) if x in ON_OLDER_TRL else x for x in OPTIONS])
 def test_an_option_is_regrouped(tmp_path, name):
     change = {"change": with_vllms_correction} if "vLLM" in name else {}
     ours = compare(tmp_path, **STEP | OPTIONS[name] | change)
@@ -147,6 +150,7 @@ def test_a_temperature_that_changes_is_followed_as_far_as_trl_follows_it(tmp_pat
     assert not compare(tmp_path, change=with_a_schedule, **STEP).notes
 
 
+@pytest.mark.older_trl
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
 def test_old_and_reference_scores_run_on_the_tree(tmp_path, kind):
     trainer = ph.patch(trl_runs.trainer(tmp_path, kind))
@@ -347,6 +351,7 @@ def test_unpatch_gives_the_trainer_its_own_methods_back(tmp_path):
     assert set(vars(ph.unpatch(ph.patch(ph.patch(trainer))))) == before
 
 
+@pytest.mark.older_trl
 @pytest.mark.skipif(RELEASE >= (1, 15), reason="for TRL 1.14 and older")
 def test_an_older_luspo_reads_the_padding_and_is_left_to_trl(tmp_path):
     ours = compare(tmp_path, loss_type="luspo", num_iterations=2, **STEP)
@@ -354,22 +359,20 @@ def test_an_older_luspo_reads_the_padding_and_is_left_to_trl(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["1.0.0", "1.15.0"])
-def test_an_older_trl(release):
+@pytest.mark.parametrize(("release", "count"), [("1.0.0", 8), ("1.15.0", 8)])
+def test_an_older_trl(release, count):
     """`scripts/test` installs these beside the environment."""
     folder = Path(sys.prefix, f"trl-{release}")
     if not folder.exists():
         pytest.skip(f"needs TRL {release} in {folder}")
-    chosen = (
-        "loss_type and (dapo or bnpo) or regrouped and (KL or vLLM) or on_the_tree or luspo_reads"
-    )
     files = [__file__]
     if release != "1.0.0":  # which has no DistillationTrainer
         files.append(Path(__file__).with_name("test_trl_distillation.py"))
-        chosen += " or stock_one and JSD"
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "older_trl", *files],
         env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False,
     )  # fmt: skip
     assert done.returncode == 0, done.stdout[-3000:]
+    # pytest succeeds even if every test skips.
+    assert f"\n{count} passed" in done.stdout, done.stdout[-3000:]
