@@ -8,7 +8,7 @@ import torch
 from benchmarks import attention, distill, head, step, timing, trainer, update
 from benchmarks.inputs import Shape
 from benchmarks.workloads import WORKLOADS, Workload
-from tests.support import models
+from tests.support import manual, models
 from tests.support.trl_runs import fresh_accelerate  # noqa: F401
 
 pytest.importorskip("transformers")
@@ -41,19 +41,14 @@ def test_every_head_gives_the_optimizer_the_same_gradient(name, monkeypatch):
         assert (grad - seen[-1]).norm() <= 2e-2 * seen[-1].norm()
 
 
-@pytest.mark.parametrize(
-    ("name", "tokens"),
-    {
-        "alike": 16_384,
-        "short": 41_861,
-        "reasoning": 85_922,
-        "context": 100_460,
-        "agent": 202_911,
-    }.items(),
-)
-def test_the_workloads_are_those_that_the_manual_describes(name, tokens):
-    samples = WORKLOADS[name].samples(151_936)
-    assert sum(len(x.prompt) + len(x.completion) for x in samples) == tokens
+def test_the_workloads_are_those_that_the_manual_describes():
+    rows = manual.workloads()
+    assert rows.keys() == WORKLOADS.keys()
+    for name, workload in WORKLOADS.items():
+        tokens = sum(len(x.prompt) + len(x.completion) for x in workload.samples(151_936))
+        assert rows[name]["Tokens given"] == f"{tokens:,}"
+        assert rows[name]["Group"] == str(workload.group_size)
+        assert rows[name]["Median completion"].split(", ")[0] == f"{workload.median_completion:,}"
 
 
 def test_every_way_to_update_gives_the_optimizer_the_same_gradient():

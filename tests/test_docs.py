@@ -44,7 +44,9 @@ def test_a_pages_code_ends_in_a_gradient(page):
     names = {}
     for block in BLOCKS[page]:
         exec(block, names)
-    grads = [x.grad for x in names.values() if isinstance(x, torch.Tensor) and x.is_leaf]
+    leaves = [x for x in names.values() if isinstance(x, torch.Tensor) and x.is_leaf]
+    leaves += [p for x in names.values() if isinstance(x, torch.nn.Module) for p in x.parameters()]
+    grads = [x.grad for x in leaves]
     assert any(grad is not None and grad.isfinite().all() and grad.any() for grad in grads)
 
 

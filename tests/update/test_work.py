@@ -5,7 +5,7 @@ import pytest
 import policyhead as ph
 from benchmarks.workloads import WORKLOADS, Workload
 from policyhead import objectives
-from tests.support import alone, models
+from tests.support import alone, manual, models
 
 DAPO = objectives.dapo()
 
@@ -56,12 +56,10 @@ def test_it_equals_what_the_model_is_fed(model, case, objective, packing):
     assert work.layout == ("rows" if case == "nothing to save" else "tree")
 
 
-@pytest.mark.parametrize(
-    ("name", "counts"), {"alike": (16_376, 16_376), "agent": (32_007, 20_054)}.items()
-)
-def test_it_gives_the_counts_that_the_manual_has_from_a_gpu(name, counts):
-    work = rollouts_of(WORKLOADS[name], 151_936).work(DAPO)
-    assert (work.run, work.backpropagated) == counts
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_it_gives_the_counts_that_the_manual_has_from_a_gpu(name):
+    work, row = rollouts_of(WORKLOADS[name], 151_936).work(DAPO), manual.workloads()[name]
+    assert (f"{work.run:,}", f"{work.backpropagated:,}") == (row["Run"], row["Backpropagated"])
 
 
 def test_no_rollouts_are_no_work():
