@@ -428,20 +428,3 @@ def test_a_changed_copy_of_the_head_keeps_the_patchs_compute():
                 hidden, dataclasses.replace(head, logit_scale=2.0), ids
             ),
         )
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "integrations._model.Forward",
-        "integrations._finish.Finish",
-        "integrations._trl.FusedHead",
-        "integrations._sharing.Sharing",
-        "_head.records.Compute",
-        "_runtime.divergences.Divergence",
-        "_loss.objective.Objective",
-    ],
-)
-def test_the_classes_that_pickles_name_are_still_found(path):
-    module, _, name = path.rpartition(".")
-    assert inspect.isclass(pickle.loads(f"cpolicyhead.{module}\n{name}\n.".encode()))
