@@ -4,6 +4,7 @@ The layouts and values here are released, so add to them and never edit them.
 """
 
 import binascii
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,8 @@ import pytest
 import torch
 
 from policyhead._cli import main
+from policyhead._train import settings as saved
+from policyhead.train import Config
 from tests.support import training
 from tests.support.training import Recorder, Textbook, assert_close_together
 
@@ -31,20 +34,78 @@ def model(tmp_path_factory):
 #         --learning-rate 0.01 --dtype float32 --reference --kl-coef 0.5 --reference-tau 0.3
 #         --epochs 2 --micro-batch-size 5 --weight-decay 0.1 --eval-prompts prompts.csv
 # `continued/` has the metrics and weights that the same commit reached with `--resume --steps 4`.
+#
+# `run-d156ed3/` adds what that commit's runs hold besides: checksums, the prompts' digest and more
+# settings. Its command had the same first two lines, and then:
+#         --learning-rate 0.01 --dtype float32 --eval-prompts prompts.csv --lora-rank 1
+#         --lora-modules v_proj --top-k 6 --reward-weights 2 --advantage-scale none --log-samples 0
+# `continued-d156ed3/` has the metrics and the last checkpoint's weights from `--resume --steps 4`.
 RELEASED = Path(__file__).with_name("format-1")
 
 
-def test_a_run_that_the_release_made_goes_on_as_the_release_would(tmp_path, monkeypatch):
+@pytest.fixture
+def moved(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "moved"))
-    moved = "--model model --prompts prompts.csv --eval-prompts prompts.csv"
-    command = f"train --output-dir run --resume --steps 4 {moved} --reward reward.py:score"
-    assert main(command.split()) == 0
-    rows = zip(training.metrics(Path("run")), training.metrics(Path("continued")), strict=True)
+
+
+def resume(run):
+    inputs = "--model model --prompts prompts.csv --eval-prompts prompts.csv"
+    command = f"train --output-dir {run} --resume --steps 4 {inputs} --reward reward.py:score"
+    return main(command.split())
+
+
+def assert_same_metrics(run, continued):
+    rows = zip(training.metrics(Path(run)), training.metrics(Path(continued)), strict=True)
     for ours, released in rows:
         assert {x: ours[x] for x in released} == pytest.approx(released, rel=1e-3, abs=1e-5)
+
+
+@pytest.fixture
+def change_defaults(monkeypatch):
+    """Gives `Config` other defaults, as a later release might."""
+
+    def change(**defaults):
+        for field in dataclasses.fields(Config):
+            if field.name in defaults:
+                monkeypatch.setattr(field, "default", defaults[field.name])
+                monkeypatch.setattr(Config, field.name, defaults[field.name])
+                monkeypatch.setitem(Config.__init__.__kwdefaults__, field.name, field.default)
+        assert vars(Config(prompts="p.csv", reward="r.py:f")).items() >= defaults.items()
+
+    return change
+
+
+@pytest.mark.parametrize("defaults", [{}, {"top_k": 2, "mask_truncated": True}], ids=str)
+def test_a_run_that_the_release_made_goes_on_as_the_release_would(
+    moved, change_defaults, defaults, capsys
+):
+    """The run is older than those two settings."""
+    change_defaults(**defaults)
+    assert resume("run") == 0
+    assert "top_k" not in capsys.readouterr().err
+    assert_same_metrics("run", "continued")
     start = training.safetensors.load_file(RELEASED / "run/checkpoint-2/weights.safetensors")
     finals = map(training.weights, (Path("run/final"), Path("continued")))
     assert_close_together(*finals, 1e-4, start)
+
+
+def test_a_run_with_checksums_goes_on_as_its_release_would(moved, capsys):
+    assert resume("run-d156ed3") == 0
+    assert "have changed" not in capsys.readouterr().err  # as another digest of the rows would say
+    assert_same_metrics("run-d156ed3", "continued-d156ed3")
+    ours, released, start = (
+        training.safetensors.load_file(f"{folder}/weights.safetensors")
+        for folder in ("run-d156ed3/checkpoint-4", "continued-d156ed3", "run-d156ed3/checkpoint-2")
+    )
+    assert_close_together(ours, released, 1e-4, start)
+
+
+def test_a_released_checksum_still_finds_damage(moved, capsys):
+    file = Path("run-d156ed3/checkpoint-2/weights.safetensors")
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert resume("run-d156ed3") == 1
+    assert "weights.safetensors is damaged" in capsys.readouterr().err
 
 
 def test_a_released_checkpoint_that_lacks_its_reference_is_refused(tmp_path, capsys):
@@ -155,18 +216,56 @@ def test_a_run_is_written_in_the_format_that_it_declares(model, tmp_path):
     }
 
 
+def config_from(*arguments):
+    with mock.patch("policyhead._cli.train.train", side_effect=KeyboardInterrupt) as train:
+        main(["train", *map(str, arguments)])
+    return train.call_args.args[0]
+
+
+@pytest.mark.parametrize("defaults", [{}, {"steps": 7, "objective": "grpo"}], ids=str)
 @pytest.mark.parametrize("first_line", ["", "format = 1"])
-def test_a_format_1_config_keeps_its_meaning(first_line, tmp_path):
+def test_a_format_1_config_keeps_its_meaning(first_line, defaults, change_defaults, tmp_path):
     """What a file leaves out is part of what it says."""
+    change_defaults(**defaults)
     file = tmp_path / "c.toml"
     file.write_text(f'{first_line}\nprompts = "p.csv"\nreward = "r.py:f"\n')
-    with mock.patch("policyhead._cli.train.train", side_effect=KeyboardInterrupt) as train:
-        main(["train", "--config", str(file)])
     expected = FORMAT_1_SETTINGS | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "prompts": "p.csv", "reward": "r.py:f",
         "steps": 100, "batch_size": 16, "group_size": 8, "max_completion_length": 256,
         "reference": False, "kl_coef": 0.0, "learning_rate": 1e-6, "dtype": "auto",
         "output_dir": "policyhead-run", "resume": False, "overwrite": False,
     }  # fmt: skip
-    settings = json.loads(json.dumps(vars(train.call_args.args[0])))
+    settings = json.loads(json.dumps(vars(config_from("--config", file))))
     assert {name: settings[name] for name in expected} == expected
+
+
+def test_a_config_with_no_task_gets_the_built_in_ones_settings(tmp_path):
+    (file := tmp_path / "c.toml").write_text("seed = 3")
+    assert config_from("--config", file) == config_from("--seed", 3)
+
+
+def test_every_saved_setting_has_a_value_for_the_runs_that_lack_it():
+    """If this fails, add the new setting to format 1's defaults, or retire the old one."""
+    written = saved.as_json(Config(prompts="p.csv", reward="r.py:f"))
+    assert saved.migrate({"prompts": "p.csv", "reward": "r.py:f"}).keys() == written.keys()
+
+
+@pytest.mark.parametrize("run", ["run", "run-d156ed3"])
+def test_every_released_setting_is_still_understood(run):
+    released = json.loads((RELEASED / run / "policyhead.json").read_text())["settings"]
+    assert Config(**saved.migrate(released)).max_completion_length == 9
+
+
+def test_a_retired_setting_is_mapped_in_saved_runs_and_in_configs(moved, monkeypatch, capsys):
+    retired = {"rounds": lambda count: {"epochs": count}, "use_magic": lambda _: {}}
+    for file in Path("run/policyhead.json"), Path("run/checkpoint-2/checkpoint.json"):
+        file.write_text(file.read_text().replace('"epochs": 2', '"rounds": 2, "use_magic": true'))
+    Path("c.toml").write_text("rounds = 3\nuse-magic = true")
+    assert resume("run") == 1
+    assert "the run has the setting rounds" in capsys.readouterr().err
+
+    monkeypatch.setattr(saved, "_RETIRED", retired)
+    assert config_from("--config", "c.toml").epochs == 3
+    assert resume("run") == 0
+    assert "epochs" not in capsys.readouterr().err
+    assert_same_metrics("run", "continued")

@@ -14,7 +14,7 @@ from policyhead._train import sums
 from policyhead._train.config import flag, kinds
 from policyhead._train.errors import is_first_process, listed, note, printable
 from policyhead._train.folder import Folder
-from policyhead._train.settings import FIELDS, OBJECT, found_in, read_toml
+from policyhead._train.settings import FIELDS, OBJECT, found_in, migrate, read_toml
 from policyhead.train import Config, Result, TrainError, train
 
 
@@ -96,7 +96,7 @@ def add_to(commands: Any) -> None:
 def _resumed(flags: dict[str, Any]) -> dict[str, Any]:
     out = Folder(flags.get("output_dir", Config.output_dir))
     settings = out.settings()
-    if not (settings or {"prompts", "reward"} & flags.keys()):  # or the built-in task would start
+    if not {"prompts", "reward"} & (settings | flags).keys():  # or the built-in task would start
         raise TrainError(f"{out.path} holds no run to resume; check --output-dir")
     if unknown := settings.keys() - FIELDS.keys():
         raise TrainError(f"the run has the setting {min(unknown)}, so it needs a newer policyhead")
@@ -119,13 +119,14 @@ def _config(options: argparse.Namespace) -> Config:
     """Flags win over the TOML file. With no file, a resumed run keeps the settings that it had."""
     flags = {name: value for name, value in vars(options).items() if name in FIELDS}
     below: dict[str, Any] = {}
+    left_out: dict[str, Any] = {}  # kept apart, since the built-in task's settings win over these
     if "config" in options:
-        below = read_toml(Path(options.config).expanduser())
+        below, left_out = read_toml(Path(options.config).expanduser()), migrate({})
     elif flags.get("resume"):
         below = _resumed(flags)
     if len(flags.get("reward", ())) == 1:
         (flags["reward"],) = flags["reward"]
-    settings = below | flags
+    settings, below = below | flags, left_out | below
     for name in ("chat_template_kwargs", "kl_options", "teacher_options"):
         settings[name] = below.get(name, {}) | dict(flags.get(name, ()))
     settings["objective_options"] = _objective_options(below, flags)
@@ -136,7 +137,7 @@ def _config(options: argparse.Namespace) -> Config:
     for name, other in (("prompts", "reward"), ("reward", "prompts")):
         if name not in settings:
             raise TrainError(f"{flag(other)} needs {flag(name)}; the built-in task takes neither")
-    return Config(**settings)
+    return Config(**left_out | settings)
 
 
 def _score(row: Mapping[str, Any], name: str) -> str:

@@ -1,16 +1,17 @@
 """Settings outside a `Config`: in a TOML file, as paths, and in the JSON that a run saves."""
 
+import copy
 import dataclasses
 import glob
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from policyhead._train import tables, user_code
-from policyhead._train.config import Config, check_limits, checked, default_of, too_deep
+from policyhead._train.config import Config, check_limits, checked, too_deep
 from policyhead._train.errors import TrainError, did_you_mean, reason, require
 
 # Raise it only with a change that older releases would misread, and go on reading the old ones.
@@ -22,9 +23,47 @@ _NOT_SAVED = ("output_dir", "resume", "overwrite")
 _MAX_TOML_BYTES = 100_000
 _MAX_DOTS = 1000  # on a line of TOML: a key a.b.c... takes memory by the square of its parts
 
+# What format 1 means by a setting that it leaves out. These values are released, so they stay when
+# a default of `Config` changes. A new setting joins them with the value that acts as its lack did.
+_FORMAT_1_DEFAULTS: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "steps": 100, "seed": 0, "dataset_config": None,
+    "split": None, "prompt_column": None, "text_prompts": "auto", "system_prompt": None,
+    "chat_template_kwargs": {}, "max_prompt_length": None, "skip_overlong_prompts": False,
+    "reward_weights": [], "reward_timeout": None, "keep_special_tokens": False, "batch_size": 16,
+    "group_size": 8, "max_completion_length": 256, "temperature": 1.0, "top_k": None, "top_p": None,
+    "sample_batch_size": 64, "objective": "dapo", "objective_options": {},
+    "advantage_scale": "group", "reduction": None, "denominator": None, "mask_truncated": False,
+    "old_logp": "policy", "sampler_correction": None, "reference": False, "kl_coef": 0.0,
+    "kl_estimator": "k3", "kl_options": {}, "reference_tau": 0.0, "reference_every": 1,
+    "teacher": None, "teacher_coef": None, "teacher_options": {}, "epochs": 1, "mini_batches": 1,
+    "micro_batch_size": None, "pack_length": None, "activation_checkpointing": False,
+    "learning_rate": 1e-6, "lr_schedule": "constant", "warmup_steps": 0, "warmup_ratio": 0.0,
+    "weight_decay": 0.0, "decay_biases_and_norms": True, "fused_adamw": False, "max_grad_norm": 1.0,
+    "dtype": "auto", "lora_rank": None, "lora_alpha": None, "lora_modules": [],
+    "eval_prompts": None, "eval_dataset_config": None, "eval_split": None, "eval_every": 0,
+    "eval_on_start": False, "log_entropy": False, "log_samples": 16, "log_samples_every": 10,
+    "log_with": [], "checkpoint_every": 50, "keep_checkpoints": 2, "export_every": 0,
+    "push_to_hub": None,
+}  # fmt: skip
+# A setting that is removed or renamed moves here from the table above, with a function from its
+# value to the settings that now say the same.
+_RETIRED: dict[str, Callable[[Any], Mapping[str, Any]]] = {}
+
 
 class NewerFormat(TrainError):
     """A whole file, which must not be passed over as a damaged one is."""
+
+
+def migrate(settings: Mapping[str, Any], *, fill: bool = True) -> dict[str, Any]:
+    """Format 1's settings in today's terms, with `fill` also those that it left out.
+
+    A name that was never a setting is kept, so that the caller can say where it stood.
+    """
+    current = {name: value for name, value in settings.items() if name not in _RETIRED}
+    for name, replace in _RETIRED.items():
+        if name in settings:
+            current.update(replace(settings[name]))
+    return copy.deepcopy(_FORMAT_1_DEFAULTS) | current if fill else current
 
 
 def found_in(folder: Path, name: str, value: Any) -> Any:
@@ -84,20 +123,24 @@ def _parse_toml(path: Path) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """An input is looked for next to the file first, and then in the working directory."""
+    """The settings that the file states; `migrate` has those that it leaves out.
+
+    An input is looked for next to the file first, and then in the working directory.
+    """
     content = _parse_toml(path)
     check_limits(str(path), content)
     _check_format(content.pop("format", 1), path)  # first, as a newer file has unknown keys
-    settings: dict[str, Any] = {}
-    for key, value in content.items():
-        name = key.replace("-", "_")
+    keys: dict[str, str] = {}  # as the file spells each name
+    for key in content:
+        if keys.setdefault(name := key.replace("-", "_"), key) != key:
+            raise TrainError(f"{path}: {name} is given twice")
+    settings = migrate({name: content[key] for name, key in keys.items()}, fill=False)
+    for name, value in settings.items():
         if name not in FIELDS:
             hint = "; settings go under no [heading]" if isinstance(value, dict) else ""
             raise TrainError(
-                f"{path}: unknown key {key}{did_you_mean(name.lower(), FIELDS) or hint}"
+                f"{path}: unknown key {keys[name]}{did_you_mean(name.lower(), FIELDS) or hint}"
             )
-        if name in settings:
-            raise TrainError(f"{path}: {name} is given twice")
         try:
             value = checked(FIELDS[name], value, from_python=False)
         except TrainError as error:
@@ -117,14 +160,9 @@ def as_json(config: Config) -> dict[str, Any]:
 
 
 def changes(before: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each setting that differs. One that is newer was at its default."""
-    found = {}
-    for name, now in as_json(config).items():
-        default = default_of(FIELDS[name])
-        then = before.get(name, list(default) if isinstance(default, tuple) else default)
-        if then != now:
-            found[name] = then, now
-    return found
+    """The old and new value of each setting that differs."""
+    pairs = {name: (before.get(name), now) for name, now in as_json(config).items()}
+    return {name: (then, now) for name, (then, now) in pairs.items() if then != now}
 
 
 def saved_text(config: Config, **more: Any) -> str:
@@ -132,12 +170,13 @@ def saved_text(config: Config, **more: Any) -> str:
 
 
 def read_saved(path: Path) -> dict[str, Any]:
-    """What `saved_text` wrote."""
+    """What `saved_text` wrote, in this release or an earlier one, with its settings migrated."""
     try:
         content = json.loads(path.read_text("utf-8"))
         _check_format(content["format"], path)
         if not isinstance(content["settings"], dict):
             raise TypeError("its settings are not a table")
+        content["settings"] = migrate(content["settings"])
     except TrainError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
