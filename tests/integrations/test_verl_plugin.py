@@ -1,5 +1,7 @@
 """The plug-in against the installed verl: its head, its losses and its way of loading plug-ins."""
 
+import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -26,8 +28,8 @@ MODES = [
     "seq-mean-token-sum",
     "seq-mean-token-sum-norm",
 ]
-TWINS = {"clip": "vanilla", "reinforce": "gpg"} | {
-    name: name for name in ("gspo", "cispo", "dppo_tv", "dppo_kl", "clip_cov", "kl_cov")
+TWINS = {"clip": "vanilla", "reinforce": "gpg", "gmpo": "geo_mean"} | {
+    name: name for name in ("gspo", "sapo", "cispo", "dppo_tv", "dppo_kl", "clip_cov", "kl_cov")
 }
 COUNTS = {"dp_size": 2, "batch_num_tokens": 57, "global_batch_size": 11, "loss_scale_factor": 20}
 
@@ -90,10 +92,39 @@ def test_losses_equal_verls(name, counts):
                 assert metrics[0][key] == pytest.approx(metrics[1][key], abs=1e-6)
 
 
-@pytest.mark.parametrize(("name", "twin"), [("sapo", "sapo"), ("gmpo", "geo_mean")])
-def test_losses_whose_twins_have_a_fixed_mode(name, twin):
-    given = arguments((7, 3, 5, 1)) | {"rollout_is_weights": None}
-    assert_twins(f"policyhead_{name}", twin, given, "seq-mean-token-mean", actor())
+@pytest.mark.parametrize("name", TWINS)
+def test_losses_equal_verls_on_other_inputs(name):
+    given = arguments()
+    changes = [
+        {"rollout_is_weights": None},
+        {"rollout_is_weights": given["rollout_is_weights"] * (torch.arange(7) != 4)},
+        {"advantages": torch.randn_like(given["log_prob"]) * (torch.arange(7) != 1)},
+        {"response_mask": (given["response_mask"] & (torch.arange(7) != 2)).long()},  # a tool's
+    ]
+    for change, mode in itertools.product(changes, MODES):
+        assert_twins(f"policyhead_{name}", TWINS[name], given | change, mode, actor(COUNTS))
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_setting_of_none_is_verls_default(name):
+    from verl.workers.config import PolicyLossConfig
+
+    unset = ["clip_cov_ratio", "clip_cov_lb", "clip_cov_ub", "kl_cov_ratio", "ppo_kl_coef"]
+    loss = PolicyLossConfig(**dict.fromkeys(unset))
+    config = dataclasses.replace(
+        actor(), clip_ratio_low=None, clip_ratio_high=None, policy_loss=loss
+    )
+    given = arguments((2, 2))
+    # Only the first token's covariance is between 1 and 5, so Clip-Cov leaves nothing to chance.
+    given["advantages"] = given["log_prob"].new_tensor([[3.0] + [0.0] * 6, [-0.5] * 7])
+    given["log_prob"].data[:, :2] = torch.tensor([[-0.5, -2.0], [-2.0, -2.0]])
+    given["old_log_prob"] = given["log_prob"].detach() + torch.tensor([[0.1], [-0.1]])
+    assert_twins(f"policyhead_{name}", TWINS[name], given, "token-mean", config)
+
+
+def test_every_loss_mode_has_a_twin_or_a_test_of_its_own():
+    ours = {name for name in algos.POLICY_LOSS_REGISTRY if name.startswith("policyhead_")}
+    assert ours == {f"policyhead_{name}" for name in [*TWINS, "vespo"]}
 
 
 def test_vespo_which_verl_lacks():

@@ -6,7 +6,7 @@ loss modes `policyhead_*`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,40 @@ def _weights(mask: Tensor, mode: str, counts: dict[str, Any]) -> Tensor:
     )
 
 
+class _Call(NamedTuple):
+    """What verl hands to a loss."""
+
+    old_logp: Tensor
+    logp: Tensor
+    advantages: Tensor
+    mask: Tensor
+    mode: str
+    counts: dict[str, Any]
+    correction: Tensor | None
+
+
+def _as_given(call: _Call) -> _Call:
+    return call
+
+
+def _as_verls_sapo(call: _Call) -> _Call:
+    return call._replace(mode="seq-mean-token-mean")
+
+
+def _as_verls_gmpo(call: _Call) -> _Call:
+    """A mean over this micro-batch's rows, each weighed by the geometric mean of its correction."""
+    if call.correction is not None:
+        logs = (call.correction + 1e-10).log()  # verl's own guard against a weight of 0
+        mean = masked_mean(logs, call.mask, axis=-1)
+        call = call._replace(correction=mean.exp()[:, None].expand_as(logs))
+    return call._replace(
+        # verl multiplies each log-ratio by its advantage's sign twice, which erases it at 0.
+        logp=call.logp.where(call.advantages != 0, call.old_logp),
+        mode="seq-mean-token-mean",
+        counts={"global_batch_size": len(call.mask)},
+    )
+
+
 def register(name: str, objective: ph.Objective | Callable[[Any], ph.Objective]) -> None:
     """Make an objective available as `actor.policy_loss.loss_mode=<name>`.
 
@@ -67,7 +101,14 @@ def register(name: str, objective: ph.Objective | Callable[[Any], ph.Objective])
             "objective must be an Objective, or a function from the actor's config to one, got "
             f"{type(objective).__name__}"
         )
+    _register(name, objective, _as_given)
 
+
+def _register(
+    name: str,
+    objective: ph.Objective | Callable[[Any], ph.Objective],
+    adapt: Callable[[_Call], _Call],
+) -> None:
     def loss(
         old_log_prob: Tensor,
         log_prob: Tensor,
@@ -77,17 +118,19 @@ def register(name: str, objective: ph.Objective | Callable[[Any], ph.Objective])
         config: Any,
         rollout_is_weights: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
+        tensors = old_log_prob, log_prob, advantages, response_mask
+        call = adapt(_Call(*tensors, loss_agg_mode, config.global_batch_info, rollout_is_weights))
         batch = ph.Batch(
-            targets=torch.zeros_like(response_mask, dtype=torch.long),  # only their shape is read
-            mask=response_mask,
-            advantages=advantages,
-            weights=_weights(response_mask, loss_agg_mode, config.global_batch_info),
-            old_logp=old_log_prob,
-            policy_weights=rollout_is_weights,
+            targets=torch.zeros_like(call.mask, dtype=torch.long),  # only their shape is read
+            mask=call.mask,
+            advantages=call.advantages,
+            weights=_weights(call.mask, call.mode, call.counts),
+            old_logp=call.old_logp,
+            policy_weights=call.correction,
             group="local",
         )
         chosen = objective if isinstance(objective, ph.Objective) else objective(config)
-        out = ph.policy_loss(log_prob, batch, chosen)
+        out = ph.policy_loss(call.logp, batch, chosen)
         drift = masked_mean(old_log_prob - log_prob.detach(), response_mask)
         metrics = {"ppo_kl": drift, **out.metrics}
         values = torch.stack(list(metrics.values())).tolist()  # a host sync: verl wants floats
@@ -97,9 +140,14 @@ def register(name: str, objective: ph.Objective | Callable[[Any], ph.Objective])
     register_policy_loss(name)(loss)
 
 
+def _or(value: float | None, default: float) -> float:
+    """verl takes a setting of None for its default."""
+    return default if value is None else value
+
+
 def _clips(config: Any) -> dict[str, Any]:
     sides = {"clip_low": config.clip_ratio_low, "clip_high": config.clip_ratio_high}
-    return {side: config.clip_ratio if x is None else x for side, x in sides.items()}
+    return {side: _or(x, config.clip_ratio) for side, x in sides.items()}
 
 
 def _cispo(config: Any) -> ph.Objective:
@@ -120,15 +168,17 @@ _PRESETS: dict[str, Callable[[Any], ph.Objective]] = {
     "dppo_kl": lambda c: objectives.dppo(divergence="kl", **_clips(c), max_ratio=c.clip_ratio_c),
     "clip_cov": lambda c: objectives.clip_cov(
         **_clips(c),
-        fraction=c.policy_loss.clip_cov_ratio,
-        cov_low=c.policy_loss.clip_cov_lb,
-        cov_high=c.policy_loss.clip_cov_ub,
+        fraction=_or(c.policy_loss.clip_cov_ratio, 2e-4),
+        cov_low=_or(c.policy_loss.clip_cov_lb, 1.0),
+        cov_high=_or(c.policy_loss.clip_cov_ub, 5.0),
     ),
     "kl_cov": lambda c: objectives.kl_cov(
-        fraction=c.policy_loss.kl_cov_ratio, coef=c.policy_loss.ppo_kl_coef
+        fraction=_or(c.policy_loss.kl_cov_ratio, 2e-4), coef=_or(c.policy_loss.ppo_kl_coef, 1.0)
     ),
 }
+# verl's own losses of these two kinds ignore `loss_agg_mode`.
+_ADAPTERS = {"sapo": _as_verls_sapo, "gmpo": _as_verls_gmpo}
 
 _verl_head.install()
 for _name, _preset in _PRESETS.items():
-    register(f"policyhead_{_name}", _preset)
+    _register(f"policyhead_{_name}", _preset, _ADAPTERS.get(_name, _as_given))
