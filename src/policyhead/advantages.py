@@ -2,9 +2,9 @@
 
 Rewards, values and masks may be tensors, NumPy arrays or lists. Advantages are computed in float64
 and returned detached, in fp32 (float64 for a float64 tensor or array of rewards), on the device of
-the first argument that is a tensor. A NaN reward means that the sample could not be scored: it is
-left out of every statistic and gets an advantage of 0. Statistics cover the rewards passed in, so
-gather a group that spans ranks first.
+the first argument that is a tensor. A reward of NaN or None means that the sample could not be
+scored: it is left out of every statistic and gets an advantage of 0. Statistics cover the rewards
+passed in, so gather a group that spans ranks first.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -32,13 +32,22 @@ _Groups = int | Tensor | Iterable[Hashable]
 _Numbers = Tensor | Sequence[Any]  # or a NumPy array
 
 
+def _plain(entry: Any) -> Any:
+    """As Python's own lists and numbers, with NaN for None. Rows may be tensors, on any device."""
+    entry = entry.tolist() if hasattr(entry, "tolist") else entry
+    if isinstance(entry, list | tuple):
+        return [x if type(x) is float else _plain(x) for x in entry]
+    return torch.nan if entry is None else entry
+
+
 def _on_host(name: str, numbers: _Numbers) -> Tensor:
     """In float64 and on the host, where sums by group have a fixed order."""
     if isinstance(numbers, Tensor):
         return checks.tensor(name, numbers).detach().cpu().double()
     try:
-        if isinstance(numbers, list | tuple):  # whose rows may be tensors, on any device
-            numbers = [x.tolist() if hasattr(x, "tolist") else x for x in numbers]
+        # NumPy keeps a None in an array of objects.
+        if isinstance(numbers, list | tuple) or str(getattr(numbers, "dtype", "")) == "object":
+            numbers = _plain(numbers)
         return torch.tensor(numbers, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
@@ -188,7 +197,7 @@ def maxrl(rewards: _Numbers, groups: _Groups) -> Tensor:
 def weighted_sum(rewards: _Numbers, weights: Sequence[float] | Tensor | None = None) -> Tensor:
     """One reward per sample from several, `[B, K]` to `[B]`. Weights are 1 by default.
 
-    A NaN entry is skipped, and a sample with only NaN entries gives NaN.
+    An entry of NaN or None is skipped, and a sample with only such entries gives NaN.
     """
     values = _finite(_read(rewards, "[B, K]"))
     if weights is not None:

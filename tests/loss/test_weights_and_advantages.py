@@ -179,7 +179,29 @@ def test_advantages_take_lists_and_arrays_whatever_the_default_device(name):
             torch.testing.assert_close(CALLS[name](form), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("rewards", [None, "10", [1.0, None], [[1.0], [0.0, 1.0]], {1.0, 0.0}])
+@pytest.mark.parametrize("form", [list, tuple, np.array])
+def test_a_reward_of_none_is_as_nan(form):
+    found = advantages.group_relative(form([1.0, None, 0.0, 1.0]), 4, eps=0)
+    assert_values(found, [3**-0.5, 0, -2 * 3**-0.5, 3**-0.5])
+
+    def results(missing):
+        flat, rows = form([1, missing, 0, 3]), form([[1, 0], [missing, 2], [0, missing], [4, 1]])
+        return [
+            advantages.leave_one_out(flat, 4),
+            advantages.maxrl(flat, 4),
+            advantages.weighted_sum(rows),
+            advantages.gdpo(rows, 4),
+            advantages.reinforce_plus_plus(flat, LIVE, groups=4),
+            advantages.reinforce_plus_plus(rows, LIVE),
+            advantages.gae(flat, ROWS, LIVE).advantages,
+            advantages.gae(rows, ROWS, LIVE).returns,
+        ]
+
+    for with_none, with_nan in zip(results(None), results(NAN), strict=True):
+        assert torch.equal(with_none, with_nan.float())
+
+
+@pytest.mark.parametrize("rewards", [None, "10", [1.0, "0"], [[1.0], [0.0, 1.0]], {1.0, 0.0}])
 def test_rewards_that_are_not_numbers_are_named(rewards):
     with pytest.raises(TypeError, match=r"^rewards must be a tensor, or a list of numbers"):
         advantages.group_relative(rewards, 2)
