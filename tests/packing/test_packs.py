@@ -1,6 +1,7 @@
 """Sequences are laid out and cut into passes so that each can be read back, and none is wasted."""
 
 import random
+import sys
 
 import pytest
 import torch
@@ -76,6 +77,38 @@ def test_ranks_get_like_work_however_uneven_the_sequences():
     hands = plan.deal(plan.cut_trees(packs.Trie.of(entries_of(groups(9, 20, lengths))), 3000, 4), 4)
     loads = [sum(one.tokens for one in hand) for hand in hands]
     assert max(loads) < 1.1 * min(loads)
+
+
+def lines_run(fn):
+    count, previous = 0, sys.gettrace()
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        fn()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+@pytest.mark.parametrize("cut", [plan.cut_trees, plan.cut_rows])
+@pytest.mark.parametrize("kind", ["groups", "one prompt", "all equal"])
+@pytest.mark.parametrize("max_tokens", [None, 50, 10**9])
+def test_planning_is_linear_in_the_ranks(cut, kind, max_tokens):
+    def lines(ranks):
+        sequences = {
+            "groups": groups(ranks, 9, [1, 5, 2, 7]),
+            "one prompt": groups(1, 9, [1, 5, 2, 7] * ranks),
+            "all equal": [[3] * 11] * 4 * ranks,
+        }[kind]
+        trie = packs.Trie.of(entries_of(sequences))
+        return lines_run(lambda: plan.deal(plan.cut(cut, trie, max_tokens, ranks), ranks))
+
+    assert lines(1000) < 11 * lines(100)
 
 
 def test_rows_are_of_like_length_and_a_prefix_has_none():

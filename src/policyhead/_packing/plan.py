@@ -1,12 +1,15 @@
 """Cuts a step's sequences into forward passes, and deals the passes out to the ranks.
 
-Everything here is arithmetic on lengths, and near linear in the number of sequences.
+Everything here is arithmetic on lengths, and near linear in the sequences and in the ranks.
 """
 
 import functools
+import heapq
 import itertools
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+import math
+import operator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -62,6 +65,33 @@ def _whole_rounds(passes: int, ranks: int) -> int:
     return -(-passes // ranks) * ranks
 
 
+class _Cuts:
+    """The places where a pass may stop. Cut i lies before entry i."""
+
+    def __init__(self, shared: Sequence[int], work: Sequence[float], ranks: int) -> None:
+        self.shared, self.work, self.ranks = shared, work, ranks
+        # All cuts within a run of equal sequences cost the same, so only its first is tried.
+        self.distinct = [
+            i for i in range(1, len(shared)) if shared[i] != shared[i - 1] or work[i] != work[i - 1]
+        ]
+
+    def cheapest(self, first: int, last: int, before: float, even: float) -> int:
+        """The cut from `first` to `last` that best gives `work[cut] - before` the value `even`."""
+        work = self.work
+
+        def cost(cut: int) -> float:
+            # A slight unevenness is free on one rank. With more, the others wait for the slowest.
+            return self.shared[cut] + self.ranks * (work[cut] - before - even) ** 2 / even
+
+        # Beyond this reach, a cut's unevenness alone costs more than the even cut does in all.
+        middle = bisect_left(work, before + even, first, last)
+        reach = math.sqrt(cost(middle) * even / self.ranks) + 1  # the 1 covers any rounding
+        low = bisect_left(work, before + even - reach, first, middle)
+        high = bisect_right(work, before + even + reach, middle, last + 1)
+        others = self.distinct[bisect_right(self.distinct, low) : bisect_left(self.distinct, high)]
+        return min([low, *others], key=cost)
+
+
 def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
     """The fewest passes that give every rank as many, cut where little is shared, and evenly.
 
@@ -81,6 +111,7 @@ def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
         furthest[start] = bisect_right(tokens, tokens[start] + room) - 1
         needed[start] = 1 + needed[furthest[start]]
 
+    cuts = _Cuts(shared, work, ranks)
     passes, start, in_every_pass = [], 0, _work(min(shared[1:], default=0))
     for later in reversed(range(min(_whole_rounds(needed[0], ranks), count))):
         # The work of a pass from `start` to `end` is `work[end] - before`.
@@ -88,12 +119,9 @@ def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
         if later:
             # An even share of what is left. Each later pass repeats what all entries share.
             even = (work[count] - before + later * in_every_pass) / (later + 1)
-            # A slight unevenness is free on one rank. With more, the others wait for the slowest.
-            _, stop = min(
-                (shared[end] + ranks * (work[end] - before - even) ** 2 / even, end)
-                for end in range(start + 1, min(furthest[start], count - later) + 1)
-                if needed[end] <= later
-            )
+            # The later passes must be able to hold the rest, and each must get an entry.
+            first = bisect_left(needed, -later, start + 1, key=operator.neg)
+            stop = cuts.cheapest(first, min(furthest[start], count - later), before, even)
         size = shared[start] + tokens[stop] - tokens[start]
         pack = functools.partial(
             packs.as_tree, Trie(entries[start:stop], [0, *shared[start + 1 : stop]])
@@ -129,11 +157,19 @@ def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
             batches.append([])
             padding = 0
         batches[-1].append(row)
-    for _ in range(min(_whole_rounds(len(batches), ranks), len(rows)) - len(batches)):
-        largest = max((x for x in batches if len(x) > 1), key=lambda x: len(x) * width(x))
-        half = len(largest) // 2
-        batches.append(largest[half:])
-        del largest[half:]
+
+    def by_size(numbers: Iterable[int]) -> list[tuple[int, int]]:
+        """Heap entries, largest first, for those of these batches that can be halved."""
+        return [(-len(batches[i]) * width(batches[i]), i) for i in numbers if len(batches[i]) > 1]
+
+    heap = sorted(by_size(range(len(batches))))
+    for new in range(len(batches), min(_whole_rounds(len(batches), ranks), len(rows))):
+        _, largest = heapq.heappop(heap)
+        half = len(batches[largest]) // 2
+        batches.append(batches[largest][half:])
+        del batches[largest][half:]
+        for item in by_size([largest, new]):
+            heapq.heappush(heap, item)
     return [
         Pass(len(x) * width(x), len(x) * _work(width(x)), functools.partial(packs.as_rows, x))
         for x in batches
