@@ -119,9 +119,9 @@ def distill_top_k(*, kind: Kind = "reverse_kl", beta: float = 0.5) -> Objective:
     rounding would swamp a smaller remainder. The result is a lower bound on the exact divergence,
     and is 0.999 of it when the ids hold all the mass.
 
-    Pass the ids as `extra_ids`, each once and padded with -1, and the teacher's log-probabilities
-    of them as `extras["teacher_top_logp"]`; `linear_top_k` gives both. The teacher's mass on the
-    ids is reported as `teacher_mass`. A batch with a `support` raises.
+    Pass the ids as `extra_ids`, padded with -1, and the teacher's log-probabilities of them as
+    `extras["teacher_top_logp"]`; `linear_top_k` gives both. An id that repeats counts once. The
+    teacher's mass on the ids is reported as `teacher_mass`. A batch with a `support` raises.
 
     Args:
         kind: as for `distill`.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._loss.objective import SCOPES, Objective, ObjectiveFn, Scope, Terms, Tokens
@@ -77,8 +78,14 @@ def with_penalty(terms: Terms, penalty: Tensor | None, **metrics: Tensor) -> Ter
 
 
 def listed_logp(tokens: Tokens, values: Tensor) -> Tensor:
-    """Another model's log-probabilities of `extra_ids`, with -inf for padding and unknown ones."""
-    absent = values.isnan() | checks.marks_unknown(values)
+    """Another model's log-probabilities of `extra_ids`, with -inf for padding and unknown ones.
+
+    An id that repeats keeps only its first known value, so a sum counts it once. A server lists
+    the token that it drew beside its likeliest, which may hold that token too.
+    """
+    absent = ~(values > -torch.inf) | checks.marks_unknown(values)
     if tokens._extra_ids is not None:
-        absent = absent | (tokens._extra_ids < 0)
+        ids, order = tokens._extra_ids.long().masked_fill(absent, -1).sort(stable=True)
+        dropped = (ids < 0) | (ids == F.pad(ids, (1, 0), value=-1)[:, :-1])
+        absent = absent.scatter(1, order, dropped)
     return values.detach().masked_fill(absent, -torch.inf)

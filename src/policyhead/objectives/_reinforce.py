@@ -209,7 +209,8 @@ def score_centering(*, low: float = 0.5, high: float = 5.0) -> Objective:
     The expectation is estimated from the sampler's K most likely ids at each token; TRL takes 8.
     Pass them as `extra_ids`, and the sampler's log-probabilities of them as
     `extras["sampler_top_logp"]`. Where there are fewer than K, pad the ids with -1; their values
-    are ignored. A token whose `sampler_logp` is NaN has a weight of 1.
+    are ignored. An id that repeats counts once. A token whose `sampler_logp` is NaN has a weight
+    of 1.
 
     Paper: https://arxiv.org/abs/2609.20807
 
