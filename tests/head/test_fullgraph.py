@@ -103,6 +103,14 @@ def test_each_kind_of_objective(name):
     assert_same(compiled(loss)(scores), loss(scores), leaves)
 
 
+def test_a_value_that_is_not_finite_raises_inside_a_graph():
+    ones = torch.ones(2, 3)
+    batch = ph.Batch(targets=ones.long(), mask=None, advantages=ones[:, 0] / 0, weights=ones)
+    objective = objectives.dapo()
+    with pytest.raises(ValueError, match="advantages must be finite"):
+        compiled(lambda logp: ph.policy_loss(logp, batch, objective).loss)(-ones)
+
+
 def test_everything_may_be_made_inside_the_graph_and_under_autocast():
     problem = Problem.random(CPU, V=60, vocab_size=50)
     support, extra_ids = problem.lists()
@@ -175,8 +183,9 @@ def test_the_heads_ops_pass_opcheck(place, from_logits):
 
 def test_the_losss_ops_pass_opcheck():
     ids, values = torch.tensor([0, 0, 2]), torch.randn(3, 2, requires_grad=True)
+    rest = None, torch.ones(3), *[None] * 7  # only the weights
     for op, arguments in [
-        (traced.live_tokens, (3, ids, ids == 0, ids.flip(0), None, None, None)),
+        (traced.live_tokens, (3, torch.float32, ids, ids == 0, ids.flip(0), *rest)),
         (traced.sequence_sum, (values, ids, None)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

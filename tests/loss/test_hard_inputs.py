@@ -171,8 +171,46 @@ def test_advantages_are_per_sequence_when_b_equals_t(route):
 
 @pytest.mark.parametrize("objective", [o.dapo(), o.gspo(), o.gmpo(), o.sapo(), o.cispo()])
 def test_a_live_nan_reaches_the_gradient_where_guards_can_see_it(objective):
-    _, grad = run(objective, [[1, 1]], [1.0], old_logp=[[torch.nan, -1.0]])
+    _, grad = run(objective, [[1, 1]], [1.0], [[torch.nan, -1.0]], old_logp=[[-1.0, -1.0]])
     assert grad[0, 0].isnan()
+
+
+def run_with(route, name, values, **fields):
+    return route(o.dapo(), MASK, **{"advantages": SIGNS, name: values} | fields)
+
+
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf, 1e39])
+@pytest.mark.parametrize(
+    "name", ["weights", "advantages", "policy_weights", "old_logp", "ref_logp", "sampler_logp"]
+)
+def test_a_number_that_is_not_finite_raises_only_where_it_is_live(route, name, junk):
+    usual = {"weights": 0.25, "advantages": SIGNS[:, None], "policy_weights": 1}.get(name, -1)
+    values = (usual * MASK).double().masked_fill(MASK == 0, junk)
+    expected = 0.5, [[-0.25, 0, 0, 0], [0.25, 0.25, 0.25, 0]]
+    check(run_with(route, name, values), *expected)
+    values[1, 2] = junk
+    if name == "sampler_logp" and values[1, 2].isnan():
+        check(run_with(route, name, values), *expected)
+    else:
+        with pytest.raises(ValueError, match=rf"^{name} must be finite in float32.*\(1, 2\)"):
+            run_with(route, name, values)
+
+
+@pytest.mark.parametrize("name", ["advantages", "policy_weights"])
+def test_so_does_one_for_a_whole_sequence(route, name):
+    values, seq_ids = torch.tensor([1, 1e39, 1], dtype=torch.float64), [[0] * 4, [2, 2, 2, 1]]
+    fields = {"advantages": torch.ones(3), name: values, "seq_ids": seq_ids}
+    check(route(o.dapo(), MASK, **fields), -1, -MASK / 4)
+    with pytest.raises(ValueError, match=rf"^{name} must be finite.*1e\+39 at position \(1, 3\)"):
+        route(o.dapo(), torch.ones_like(MASK), **fields)
+    with pytest.raises(ValueError, match=rf"^{name} must be finite.*\(1, 0\)"):
+        run_with(route, name, values[:2])
+
+
+def test_large_advantages_that_are_finite_train(route):
+    check(route(o.dapo(), [[1]], [-9999.0], weights=[[1e-4]]), 0.9999, [[0.9999]])
+    huge = torch.tensor([[1e39]], dtype=torch.float64)
+    assert run(o.dapo(), [[1]], huge, -torch.ones_like(huge))[1] == -huge
 
 
 def test_flattened_per_token_advantages_are_not_read_as_per_sequence():

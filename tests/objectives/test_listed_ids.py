@@ -55,3 +55,29 @@ def test_an_id_that_repeats_counts_once(objective, whose, formula, listing):
     assert_values(*(torch.autograd.grad(loss, logits)[0] for loss in (out.loss, truth)))
     if whose == "teacher":  # score centering leaves out a term that has no gradient
         assert_values(out.loss, truth)
+
+
+@pytest.mark.parametrize("junk", [torch.inf, 1e39, 100])
+@pytest.mark.parametrize(
+    ("objective", "key"),
+    [
+        (ph.objectives.distill_top_k(), "teacher_top_logp"),
+        (ph.objectives.score_centering(), "sampler_top_logp"),
+    ],
+)
+def test_a_probability_that_is_not_finite_raises_unless_it_is_ignored(objective, key, junk):
+    hidden, weight = torch.ones(2, 1), torch.zeros(5, 1, requires_grad=True)
+
+    def gradient(filler, ids, mask):
+        batch = ph.Batch(
+            targets=torch.tensor([1, 1]), mask=torch.tensor(mask), advantages=torch.ones(2),
+            weights=torch.ones(2), sampler_logp=-torch.ones(2), extra_ids=torch.tensor(ids),
+            extras={key: torch.tensor([[-1, -2], [-1, filler]], dtype=torch.float64)},
+        )  # fmt: skip
+        loss = ph.linear_policy_loss(hidden, weight, batch, objective).loss
+        return torch.autograd.grad(loss, weight)[0]
+
+    for ignored in ([[1, 2], [1, -1]], [1, 1]), ([[1, 2], [1, 2]], [1, 0]):
+        assert torch.equal(gradient(junk, *ignored), gradient(-3, *ignored))
+    with pytest.raises(ValueError, match=rf"{key}'\] must hold log-probabilities.*\(1,\)"):
+        gradient(junk, [[1, 2], [1, 2]], [1, 1])

@@ -113,6 +113,10 @@ def test_it_keeps_its_own_copy_and_can_be_extended():
             "rollout 1: its ref_logp has -9984.0 at token 0 .* mark for an unknown",
         ),
         ({"support": [[[7], [8], [2]], [[9], [3]]]}, "rollout 1: .* 2 at token 1 .* support lacks"),
+        (
+            {"extras": {"teacher_top_logp": [[[-1.0]] * 3, [[-1.0], [math.inf]]]}},
+            r"rollout 1: its extras\['teacher_top_logp'\] has inf at token 1",
+        ),
         ({"groups": [0, "a"]}, "rollout 1: its groups must be an integer"),
         ({"extras": {"x": [1, [1, 2, 3]]}}, r"rollout 1: its extras\['x'\] has 3 entries"),
         (
@@ -129,6 +133,9 @@ def test_a_bad_rollout_is_named(change, message):
 def test_masked_positions_may_hold_anything():
     junk = [[-9999, math.nan, -1], [-1, math.inf]]
     assert len(ph.Rollouts(**PAIR, mask=[[0, 0, 1], [True, False]], old_logp=junk)) == 2
+    listed = {"teacher_top_logp": [[[math.inf]] * 3, [[math.nan], [-math.inf]]]}
+    ids = [[[1], [-1], []], [[1], [1]]]
+    assert len(ph.Rollouts(**PAIR, mask=[[0, 1, 1], [1, 1]], extra_ids=ids, extras=listed)) == 2
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,12 @@ class Backend(Protocol):
     spare_bytes: int
 
     def partition(
-        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, logps: Tensor | None = None
+        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, values: Tensor | None = None
     ) -> Partition:
-        """All are contiguous: `flags` and `ids` are `[n]`, and `logps` is `[any, n]`.
+        """All are contiguous: `flags` and `ids` are `[n]`, and `values` is `[any, n]`.
 
-        With `ids`, a flag must be 1, its id in `[0, vocab)`, and none of its `logps` unknown.
+        With `ids`, a flag must be 1, its id in `[0, vocab)`, and each of its `values` finite and
+        not a server's mark for an unknown one.
         """
 
     def odds(

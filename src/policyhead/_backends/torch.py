@@ -126,15 +126,16 @@ class TorchBackend:
         return grad if cap_grad is None else grad.mul_(cap_grad)
 
     def partition(
-        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, logps: Tensor | None = None
+        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, values: Tensor | None = None
     ) -> Partition:
         on, off = flags.nonzero()[:, 0], (flags == 0).nonzero()[:, 0]  # host syncs on a GPU
         chosen, numbers = on[:0], on.new_tensor([len(on), 0])
         if ids is not None:
             chosen = ids[on].long()
             numbers[1] = ((chosen < 0) | (chosen >= vocab) | (flags[on] != 1)).sum()
-            if logps is not None:
-                numbers[1] += checks.marks_unknown(logps[:, on]).sum()
+            if values is not None:
+                live = values[:, on]
+                numbers[1] += (checks.marks_unknown(live) | ~live.isfinite()).sum()
         return Partition(numbers, torch.cat([on, off.flip(0)]), chosen)
 
     def odds(

@@ -131,13 +131,13 @@ class TritonBackend:
         self.spare_bytes = spare_bytes
 
     def partition(
-        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, logps: Tensor | None = None
+        self, flags: Tensor, ids: Tensor | None = None, vocab: int = 0, values: Tensor | None = None
     ) -> Partition:
         n = flags.shape[0]
         sizes = (2, n, 0 if ids is None else n)
         table = flags.new_empty(sum(sizes), dtype=torch.int64)
         launch(indexing.partition_kernel, (1,))(
-            flags, ids, logps, table, n, vocab, 0 if logps is None else logps.shape[0],
+            flags, ids, values, table, n, vocab, 0 if values is None else values.shape[0],
             BLOCK=_STREAM_BLOCK, num_warps=16,
         )  # fmt: skip
         return Partition(*table.split_with_sizes(sizes))

@@ -102,17 +102,17 @@ def rescale_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["n", "vocab", "logp_rows"],
-    do_not_specialize_on_alignment=["flags", "ids", "logps"],
+    do_not_specialize=["n", "vocab", "value_rows"],
+    do_not_specialize_on_alignment=["flags", "ids", "values"],
 )
 def partition_kernel(
     flags: tl.tensor,
     ids: tl.tensor,
-    logps: tl.tensor,
+    values: tl.tensor,
     table: tl.tensor,
     n: tl.tensor,
     vocab: tl.tensor,
-    logp_rows: tl.tensor,
+    value_rows: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Count, list and check a mask's tokens in one program, while the GPU has nothing else to do.
@@ -132,10 +132,11 @@ def partition_kernel(
             chosen = tl.load(ids + positions, on, 0).to(tl.int64)
             tl.store(table + 2 + n + before, chosen, on)
             wrong = (chosen < 0) | (chosen >= vocab) | (flag.to(tl.float64) != 1)
-            if logps is not None:
-                for row in range(logp_rows):
-                    logp = tl.load(logps + row * n + positions, on, 0).to(tl.float32)
-                    wrong |= (logp >= _UNKNOWN_LOW) & (logp <= _UNKNOWN_HIGH)
+            if values is not None:
+                for row in range(value_rows):
+                    value = tl.load(values + row * n + positions, on, 0)
+                    wrong |= (value >= _UNKNOWN_LOW) & (value <= _UNKNOWN_HIGH)
+                    wrong |= (value != value) | (tl.abs(value) == float("inf"))
             faults += tl.sum((on & wrong).to(tl.int32))
         count += tl.sum(on.to(tl.int32))
     tl.store(table, count)

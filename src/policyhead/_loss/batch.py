@@ -21,7 +21,7 @@ class Batch:
 
     A per-token tensor has the shape of `targets`. A per-sequence one is `[S]` or `[S, 1]`, where
     sequences are the rows of a 2-D batch, or else what `seq_ids` says. Only `extras` can get a
-    gradient.
+    gradient. At a live token, a number that is not finite in the loss's dtype makes the loss raise.
 
     Args:
         targets: token ids, already shifted.

@@ -18,11 +18,10 @@ from policyhead._loss.tokens import (
     ChunkedLoss,
     Evaluation,
     TokenBatch,
-    checked_fields,
-    device_checks,
     objective_grad,
     private_graph,
 )
+from policyhead._loss.values import device_checks
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager_unless_fullgraph
 
@@ -129,7 +128,7 @@ def policy_loss(logprobs: LogProbs | Tensor, batch: Batch, objective: Objective)
 
         tokens = traced.token_batch(batch, objective, dtype)
     else:
-        tokens = TokenBatch(batch, objective, device_checks(*checked_fields(batch)).sync(), dtype)
+        tokens = TokenBatch(batch, objective, device_checks(batch, dtype).sync(), dtype)
     outputs = given.map(lambda x: tokens.live.gather(x).to(dtype))
     out = _whole_loss(tokens, logprobs.dropped_share, outputs)
     return out if logprobs.aux_loss is None else replace(out, aux_loss=logprobs.aux_loss)
@@ -174,7 +173,7 @@ def linear_policy_loss(
         args = add_teacher(args, batch.teacher, objective._divergence)
     if torch.compiler.is_compiling() or args.takes_two_calls:
         return policy_loss(logprobs_of(args), batch, objective)
-    problem = prepare(args, device_checks(*checked_fields(batch)))  # the host sync
+    problem = prepare(args, device_checks(batch, checks.accum_dtype(args.dtype)))  # the host sync
     tokens = TokenBatch(batch, objective, problem.live, problem.scales.dtype)
     schedule = plan(problem.budget, len(problem.live), tokens.known_loss())
     if schedule.kind != "single_pass":  # the head runs first, and autograd brings it the gradient

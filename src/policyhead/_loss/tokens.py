@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,29 +13,10 @@ from policyhead._loss import batch as batches
 from policyhead._loss.batch import Batch, Sequences
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective, Tokens, loss_of, terms_of
+from policyhead._loss.values import NUMBER_FIELDS
 from policyhead._runtime import collectives
-from policyhead._runtime.live import DeviceChecks, LiveIndex
+from policyhead._runtime.live import LiveIndex
 from policyhead._runtime.torch_modes import without_autocast
-
-LOGP_FIELDS = ("old_logp", "ref_logp", "sampler_logp")
-
-
-def device_checks(
-    targets: Tensor, mask: Tensor | None, seq_ids: Tensor | None, *logps: Tensor | None
-) -> DeviceChecks:
-    """What a loss must read from the device. `logps` are the batch's `LOGP_FIELDS`."""
-    pending = DeviceChecks.of(targets, mask)
-    if seq_ids is not None:
-        pending.order_by(seq_ids)
-    for name, logp in zip(LOGP_FIELDS, logps, strict=True):
-        if logp is not None:
-            pending.require_known(name, logp)
-    return pending
-
-
-def checked_fields(batch: Batch) -> tuple[Any, ...]:
-    """The arguments of `device_checks`."""
-    return tuple(getattr(batch, name) for name in ("targets", "mask", "seq_ids", *LOGP_FIELDS))
 
 
 def check_entries(name: str, entries: int, sequences: int) -> None:
@@ -153,7 +134,7 @@ class TokenBatch:
             return values.reshape(-1)[self.sequences.ids]
 
         batch, fields = self.batch, {}
-        for name in ("weights", "advantages", "policy_weights", *LOGP_FIELDS):
+        for name in NUMBER_FIELDS:
             if (values := getattr(batch, name)) is not None:
                 fields[name] = gathered(name, values.detach()).to(self.dtype)
         if batch.extra_ids is not None:

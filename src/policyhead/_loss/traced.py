@@ -10,30 +10,29 @@ from policyhead._loss import tokens
 from policyhead._loss.batch import Batch, Sequences
 from policyhead._loss.objective import Objective
 from policyhead._loss.tokens import TokenBatch
+from policyhead._loss.values import CheckedFields, checked_fields
 from policyhead._runtime.live import LiveIndex
 
 _READS_VALUES = (torch.Tag.cudagraph_unsafe,)
+_FIELDS = ", ".join(f"Tensor? {name}" for name in CheckedFields._fields)
 
 
-@torch.library.custom_op("policyhead::live_tokens", mutates_args=(), tags=_READS_VALUES)
-def live_tokens(
-    entries: int | None,
-    targets: Tensor,
-    mask: Tensor | None,
-    seq_ids: Tensor | None,
-    old_logp: Tensor | None,
-    ref_logp: Tensor | None,
-    sampler_logp: Tensor | None,
-) -> Tensor:
+@torch.library.custom_op(
+    "policyhead::live_tokens",
+    mutates_args=(),
+    schema=f"(SymInt? entries, ScalarType dtype, {_FIELDS}) -> Tensor",
+    tags=_READS_VALUES,
+)
+def live_tokens(entries: int | None, dtype: torch.dtype, *fields: Any) -> Tensor:
     """Their flat positions. `entries` is the length of the shortest per-sequence tensor."""
-    live = tokens.device_checks(targets, mask, seq_ids, old_logp, ref_logp, sampler_logp).sync()
+    live = CheckedFields(*fields).device_checks(dtype).sync()
     if entries is not None:
         tokens.check_entries("a per-sequence tensor", entries, live.sequence_count or 0)
     return live.positions.clone()
 
 
 @live_tokens.register_fake
-def _(entries: int | None, targets: Tensor, *rest: Tensor | None) -> Tensor:
+def _(entries: int | None, dtype: torch.dtype, targets: Tensor, *rest: Tensor | None) -> Tensor:
     return targets.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
@@ -78,6 +77,6 @@ def token_batch(batch: Batch, objective: Objective, dtype: torch.dtype) -> Token
     entries: Any = None
     for values in batches.per_sequence(batch).values():
         entries = values.shape[0] if entries is None else torch.sym_min(entries, values.shape[0])
-    fields = [None if x is None else x.detach() for x in tokens.checked_fields(batch)]
-    live = LiveIndex(batch.targets.shape, batch.targets.device, live_tokens(entries, *fields))
+    positions = live_tokens(entries, dtype, *checked_fields(batch))
+    live = LiveIndex(batch.targets.shape, batch.targets.device, positions)
     return TokenBatch(batch, objective, live, dtype, _TracedSequences)

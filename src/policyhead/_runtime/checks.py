@@ -114,6 +114,11 @@ def unknown_logp_rule(name: str) -> str:
     return f"must not be a server's mark for an unknown log-probability ({remedy})"
 
 
+def finite_rule(dtype: torch.dtype) -> str:
+    narrow = "" if dtype == torch.float64 else " in float32, in which the loss is computed"
+    return f"must be finite{narrow}"
+
+
 def float64_if_supported(device: torch.device) -> torch.dtype:
     """The dtype for a few long sums, where its cost does not show."""
     return torch.float32 if device.type == "mps" else torch.float64

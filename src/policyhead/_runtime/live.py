@@ -67,7 +67,8 @@ class DeviceChecks:
         self._rules: list[tuple[Tensor, Tensor, str]] = []
         self._ids: tuple[Tensor, int, str] | None = None
         self._partition: Callable[..., Partition] | None = None
-        self._logps: dict[str, Tensor] = {}
+        self._finite: dict[str, tuple[Tensor, Tensor]] = {}  # as given, and as computed with
+        self._logps: list[str] = []
         self._seq_ids: Tensor | None = None
 
     @cached_property
@@ -88,9 +89,11 @@ class DeviceChecks:
         """Live `ids` must lie in `[0, vocab)`. A backend's `partition` checks that faster."""
         self._ids, self._partition = (ids, vocab, rule), partition
 
-    def require_known(self, name: str, logp: Tensor) -> None:
-        """No live entry may be a server's mark for an unknown log-probability."""
-        self._logps[name] = logp.detach()
+    def require_finite(self, name: str, values: Tensor, dtype: torch.dtype, is_logp: bool) -> None:
+        """Live `values` must be finite in `dtype`, and no logp a server's mark for an unknown."""
+        self._finite[name] = values, values.to(dtype)
+        if is_logp:
+            self._logps.append(name)
 
     def order_by(self, seq_ids: Tensor) -> None:
         """Have `sync` count the sequences, and put each one's tokens together."""
@@ -102,15 +105,16 @@ class DeviceChecks:
         """Wait for the device, since the count sizes the work and a wrong id must raise."""
         shape, device, total = self._given.shape, self._given.device, self._given.numel()
         ids, checked = None, False
+        values = torch.stack([x for _, x in self._finite.values()]) if self._finite else None
         if self._partition is not None and self._ids is not None and total:
-            logps = None
-            if self._logps:
-                logps = torch.stack([*self._logps.values()]).reshape(-1, total)
-            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1], logps)
+            rows = None if values is None else values.reshape(-1, total)
+            found = self._partition(self._given.ravel(), self._ids[0].ravel(), self._ids[1], rows)
             (count, faults), (sequences, unordered) = self._read(found.numbers)
             positions, ids, checked = found.order[:count], found.ids[:count], not faults
-        if not checked:  # there is no fast check, or it found a fault that these rules will name
-            self._add_own_rules()
+        # Without a fast check these rules do its work. After one, they name the fault that it
+        # found, or clear a value that only looks like a server's mark, as an advantage might.
+        if not checked:
+            self._add_own_rules(values)
             (count,), (sequences, unordered) = self._read(self.mask.sum().view(1))
             if count < total or unordered:
                 positions = _nonzero(self.mask.reshape(-1), count)
@@ -122,15 +126,19 @@ class DeviceChecks:
         live.sequence_count = sequences
         return live
 
-    def _add_own_rules(self) -> None:
+    def _add_own_rules(self, values: Tensor | None) -> None:
         others, self._rules = self._rules, []
         if self._given.dtype != torch.bool:
             self.reject(self._given != 1, self._given, f"{self._name} must hold only 0 and 1")
         if self._ids is not None:
             ids, vocab, rule = self._ids
             self.reject(ids.long().clamp(0, vocab - 1) != ids, ids, rule)
-        for name, logp in self._logps.items():
-            rule = f"{name} {checks.unknown_logp_rule(name)}"
+        if values is not None:
+            for name, wrong in zip(self._finite, ~values.isfinite(), strict=True):
+                rule = f"{name} {checks.finite_rule(values.dtype)}"
+                self.reject(wrong, self._finite[name][0], rule)
+        for name in self._logps:
+            logp, rule = self._finite[name][0], f"{name} {checks.unknown_logp_rule(name)}"
             self.reject(checks.marks_unknown(logp), logp, rule)
         self._rules += others
 

@@ -8,7 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policyhead._loss.tokens import LOGP_FIELDS
+from policyhead._loss.values import (
+    LISTED_RULE,
+    LOGP_FIELDS,
+    NUMBER_FIELDS,
+    listed_faults,
+    without_gaps,
+)
 from policyhead._packing.packs import ranges
 from policyhead._runtime import checks, collectives
 
@@ -92,12 +98,10 @@ class Table:
                 "its prompt is empty, so nothing predicts its first token. Start the prompt with "
                 "the model's BOS token",
             )
+        self.check_finite(torch.float64)
         for name, values in self.columns.items():
             if name == "mask":
                 self._forbid_values(name, values, self.live & (values != 1), "must be 0 or 1")
-            elif name not in ID_LISTS:
-                wrong = values.isinf() if name == "sampler_logp" else ~values.isfinite()
-                self._forbid_values(name, values, wrong & self.live, "must be finite")
             if name in LOGP_FIELDS:
                 unknown = checks.marks_unknown(values) & self.live
                 self._forbid_values(name, values, unknown, checks.unknown_logp_rule(name))
@@ -105,6 +109,20 @@ class Table:
             absent = (self.columns["support"] != self.targets[:, None]).all(1) & self.live
             rule = "its support lacks that id, so the sampler could not have drawn it"
             self._forbid_values("completion_ids", self.targets, absent, rule)
+
+    def check_finite(self, dtype: torch.dtype) -> None:
+        """The loss is computed in `dtype`.
+
+        Each pass checks this too, but by then others have added their gradients, and it raises
+        on one rank only.
+        """
+        for name in NUMBER_FIELDS:
+            if (values := self.columns.get(name)) is not None:
+                wrong = ~without_gaps(name, values).to(dtype).isfinite() & self.live
+                self._forbid_values(name, values, wrong, checks.finite_rule(dtype))
+        ids = self.columns.get("extra_ids")
+        for name, values, wrong in listed_faults(self.extras, ids, 1, dtype):
+            self._forbid_values(name, values, wrong & self.live[:, None], LISTED_RULE)
 
     def check_against(self, inputs: int, outputs: int, positions: int | None) -> None:
         """The model embeds `inputs` ids, predicts `outputs`, and may have a table of positions."""
