@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import math
+import pickle
 import warnings
 
 import numpy as np
@@ -128,6 +129,32 @@ def test_it_keeps_its_own_copy_and_can_be_extended():
 def test_a_bad_rollout_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ph.Rollouts(**PAIR | change)
+
+
+def test_the_temperature_stays_with_the_rollouts():
+    assert ph.Rollouts(**PAIR).temperature is None
+    whole = ph.Rollouts(**PAIR, temperature=np.float32(0.5))
+    copies = [dataclasses.replace(whole, advantages=[2, 3]), pickle.loads(pickle.dumps(whole))]
+    for rollouts in whole, whole[1:], whole[[]], *whole, *copies:
+        assert type(rollouts.temperature) is float
+        assert rollouts.temperature == 0.5
+
+
+@pytest.mark.parametrize(
+    ("temperature", "rule"),
+    [
+        (0, "above 0"),
+        (-1.0, "above 0"),
+        (math.nan, "finite"),
+        (math.inf, "finite"),
+        ([0.7, 0.7], "a number"),
+        ("0.7", "a number"),
+        (True, "a number"),
+    ],
+)
+def test_a_bad_temperature_is_refused(temperature, rule):
+    with pytest.raises((TypeError, ValueError), match=f"^temperature must be {rule}"):
+        ph.Rollouts(**PAIR, temperature=temperature)
 
 
 def test_masked_positions_may_hold_anything():

@@ -3,7 +3,7 @@
 import numbers
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -117,9 +117,10 @@ def _column(name: str, entries: list[Tensor], lengths: list[int]) -> Tensor:
 class Rollouts:
     """The rollouts of one optimizer step, as a sampler returns them: unpadded and unshifted.
 
-    Each field has one entry for each rollout, and an entry is a list or a tensor, on any device.
-    Per-token fields run along the completion. The values are copied, and only `extras` can get a
-    gradient. `len`, slices, lists of indices and `dataclasses.replace` work as usual.
+    Each field but `temperature` has one entry for each rollout, and an entry is a list or a tensor,
+    on any device. Per-token fields run along the completion. The values are copied, and only
+    `extras` can get a gradient. `len`, slices, lists of indices and `dataclasses.replace` work as
+    usual.
 
     Args:
         prompt_ids: at least one token each.
@@ -134,6 +135,7 @@ class Rollouts:
         extra_ids: for each token, more ids to score. The objective gets `Tokens.extra_logp`.
         groups: each rollout's prompt id, the same on all ranks; for `"prompt_mean"`.
         extras: more fields for a custom objective, by name: per rollout or per token.
+        temperature: one number above 0, at which all of them were sampled. They are scored at it.
 
     Example:
         >>> rollouts = Rollouts(prompt_ids=[[5, 6], [5, 6]], completion_ids=[[7, 2], [2]])
@@ -153,11 +155,15 @@ class Rollouts:
     extra_ids: PerRollout | None = None
     groups: PerRollout | None = None
     extras: Mapping[str, PerRollout] | None = None
+    temperature: float | None = None
     _table: Table = field(init=False)
 
     def __post_init__(self) -> None:
         if not (self.extras is None or isinstance(self.extras, Mapping)):
             raise TypeError(f"extras must map names to fields, got {type(self.extras).__name__}")
+        if self.temperature is not None:
+            temperature = checks.number("temperature", self.temperature, above=0)
+            object.__setattr__(self, "temperature", temperature)
         given: dict[str, list[Tensor]] = {}
         for name, kind in _KINDS.items():
             if (values := getattr(self, name)) is not None or kind is _TOKEN_IDS:
@@ -219,7 +225,7 @@ class Rollouts:
                 return {key: part(entries) for key, entries in values.items()}
             return None if values is None else [values[i] for i in chosen]
 
-        return Rollouts(**{x.name: part(getattr(self, x.name)) for x in fields(self) if x.init})
+        return replace(self, **{name: part(getattr(self, name)) for name in (*_KINDS, "extras")})
 
     def __iter__(self) -> Iterator["Rollouts"]:
         return (self[number] for number in range(len(self)))
