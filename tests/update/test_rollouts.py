@@ -54,8 +54,12 @@ def test_advantages_are_per_rollout_or_per_token(advantages):
 
 def test_lists_of_ids_may_be_ragged():
     support = [[[7], [8, 3, 4], [2]], torch.tensor([[9, 1], [2, -1]])]
-    found = contents(ph.Rollouts(**PAIR, support=support))[1]["support"]
-    assert found == [[7, -1, -1], [8, 3, 4], [2, -1, -1], [9, 1, -1], [2, -1, -1]]
+    whole = ph.Rollouts(**PAIR, support=support, extra_ids=support)
+    for rollouts in whole, whole[:], pickle.loads(pickle.dumps(whole)):
+        found = contents(rollouts)[1]
+        assert found["support"] == [[7], [8, 3, 4], [2], [9, 1], [2]]
+        assert found["extra_ids"] == [[7, -1, -1], [8, 3, 4], [2, -1, -1], [9, 1, -1], [2, -1, -1]]
+        assert [ids.tolist() for ids in rollouts.support[0]] == support[0]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +122,10 @@ def test_it_keeps_its_own_copy_and_can_be_extended():
             {"extras": {"teacher_top_logp": [[[-1.0]] * 3, [[-1.0], [math.inf]]]}},
             r"rollout 1: its extras\['teacher_top_logp'\] has inf at token 1",
         ),
+        ({"support": [[[7], [8], [2]], [[9], []]]}, "rollout 1: .* 2 at token 1 .* support lacks"),
+        ({"support": [[[7], [8], [2]], [[9]]]}, "rollout 1: its support has 1 entries"),
+        ({"support": [[[7], [8], [2]], [9, 2]]}, "rollout 1: its support must be a list of token"),
+        ({"support": [torch.tensor([7, 8, 2])] * 2}, r"rollout 0: its support .* shape \(3,\)"),
         ({"groups": [0, "a"]}, "rollout 1: its groups must be an integer"),
         ({"extras": {"x": [1, [1, 2, 3]]}}, r"rollout 1: its extras\['x'\] has 3 entries"),
         (
@@ -171,6 +179,11 @@ def test_masked_positions_may_hold_anything():
         ({"completion_ids": [[7], [9, 67]]}, r"rollout 1: token 2, .* id 67, .* \[0, 67\)"),
         ({"prompt_ids": [[5], [-100]]}, "rollout 1: token 0, .* id -100"),
         ({"extra_ids": [[[1]] * 3, [[1], [99]]]}, "rollout 1: its extra_ids has 99 at token 1"),
+        (
+            {"support": [[[7], [8], [2]], [[9], [2, -2]]]},
+            "rollout 1: its support has -2 at token 1",
+        ),
+        ({"support": [[[7], [8], [2]], [[2**32, 9], [2]]]}, "rollout 1: its support .* token 0"),
         ({"prompt_ids": [[5], [5] * 64]}, "rollout 1: it has 66 tokens, .* only 64 positions"),
         ({"advantages": None}, "this objective needs them"),
     ],

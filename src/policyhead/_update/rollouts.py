@@ -15,7 +15,8 @@ from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
 from policyhead._update.planner import Planner, StepPlan, Work
-from policyhead._update.table import ID_LISTS, Table, equally_wide
+from policyhead._update.ragged import RaggedIds
+from policyhead._update.table import ID_LISTS, Table, joined
 
 # One entry for each rollout: a list, a tuple, a tensor or a NumPy array, as its entries may be.
 PerRollout: TypeAlias = Sequence[Any] | Tensor
@@ -43,16 +44,23 @@ def _numbers(value: Any) -> Tensor:
     return _on_host(value).detach().double()
 
 
-def _id_lists(value: Any) -> Tensor:
-    if not isinstance(value, list | tuple):
-        return _ids(value)
-    width = max(map(len, value), default=0)
-    padded = (token for ids in value for token in (*ids, *[-1] * (width - len(ids))))
-    return integers(padded).view(len(value), width)
+def _support(value: Any) -> RaggedIds | Tensor:
+    """A tensor only if it has the wrong shape, for `_read` to report."""
+    if isinstance(value, RaggedIds):
+        return value
+    if isinstance(value, list | tuple):
+        return RaggedIds.of_lists(value)
+    ids = _ids(value)
+    return RaggedIds.of_padded(ids) if ids.dim() == 2 else ids
+
+
+def _extra_ids(value: Any) -> Tensor:
+    """They stay a matrix, since `extra_logp` and `extras` match them column by column."""
+    return RaggedIds.of_lists(value)[:] if isinstance(value, list | tuple) else _ids(value)
 
 
 # How to read a field's entry for one rollout, the axes that it may have, and what it is in words.
-_Kind: TypeAlias = tuple[Callable[[Any], Tensor], range, str]
+_Kind: TypeAlias = tuple[Callable[[Any], Any], range, str]
 _TOKEN_IDS: _Kind = _ids, range(1, 2), "a list of token ids"
 _PER_TOKEN: _Kind = _numbers, range(1, 2), "a list of numbers"
 _EITHER: _Kind = _numbers, range(2), "a number, or a list of numbers"
@@ -66,12 +74,13 @@ _KINDS: dict[str, _Kind] = {
     "ref_logp": _PER_TOKEN,
     "sampler_logp": _PER_TOKEN,
     "policy_weights": _EITHER,
-    **dict.fromkeys(ID_LISTS, (_id_lists, range(2, 3), "a list of token ids for each token")),
+    "support": (_support, range(2, 3), "a list of token ids for each token"),
+    "extra_ids": (_extra_ids, range(2, 3), "a list of token ids for each token"),
     "groups": (_ids, range(1), "an integer"),
 }
 
 
-def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Tensor]:
+def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Any]:
     read, axes, description = kind
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must have one entry for each rollout, got {type(values).__name__}")
@@ -85,24 +94,27 @@ def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Tensor
             entries.append(read(value))
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise TypeError(f"rollout {number}: {rule} ({error})") from None
-        if entries[-1].dim() not in axes:
+        if isinstance(entries[-1], Tensor) and entries[-1].dim() not in axes:
             raise ValueError(f"rollout {number}: {rule}, but has shape {tuple(entries[-1].shape)}")
     if count not in (None, len(entries)):
         raise ValueError(f"{name} has {len(entries)} entries, but there are {count} prompts")
     return entries
 
 
-def _column(name: str, entries: list[Tensor], lengths: list[int]) -> Tensor:
+def _column(name: str, entries: list[Any], lengths: list[int]) -> Any:
     """One row for each completion token."""
-    for number, (entry, length) in enumerate(zip(entries, lengths, strict=True)):
-        if entry.dim() and len(entry) != length:
+    parts = [
+        entry.expand(length) if isinstance(entry, Tensor) and not entry.dim() else entry
+        for entry, length in zip(entries, lengths, strict=True)
+    ]
+    for number, (entry, length) in enumerate(zip(parts, lengths, strict=True)):
+        if len(entry) != length:
             raise ValueError(
                 f"rollout {number}: its {name} has {len(entry)} entries, but its completion has "
                 f"{length} tokens. Per-token fields run along the completion, without the prompt"
             )
-    parts = [x if x.dim() else x.expand(n) for x, n in zip(entries, lengths, strict=True)]
     if name in ID_LISTS:
-        parts = equally_wide(parts)
+        return joined(name, parts)
     filled = [(number, part) for number, part in enumerate(parts) if len(part)] or [(0, parts[0])]
     for number, part in filled:
         if part.shape[1:] != filled[0][1].shape[1:]:
@@ -131,7 +143,8 @@ class Rollouts:
         ref_logp: per token, under the reference policy.
         sampler_logp: per token, as the sampler reported it; NaN where it did not.
         policy_weights: per rollout or per token. They scale the policy term, never a KL.
-        support: for each token, the ids that the sampler could draw under top-k or top-p.
+        support: for each token, the ids that the sampler could draw under top-k or top-p. The
+            lists may have any lengths, and are kept without padding.
         extra_ids: for each token, more ids to score. The objective gets `Tokens.extra_logp`.
         groups: each rollout's prompt id, the same on all ranks; for `"prompt_mean"`.
         extras: more fields for a custom objective, by name: per rollout or per token.

@@ -1,8 +1,9 @@
 """Rollouts as flat tensors on the host: their checks, and their exchange between ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ from policyhead._loss.values import (
 )
 from policyhead._packing.packs import ranges
 from policyhead._runtime import checks, collectives
+from policyhead._runtime.operands import upload
+from policyhead._update.ragged import RaggedIds
 
 ID_LISTS = ("support", "extra_ids")
 
@@ -29,7 +32,7 @@ class Table:
     prompt_lengths: Tensor
     completion_lengths: Tensor
     groups: Tensor | None
-    columns: dict[str, Tensor]
+    columns: dict[str, Any]  # tensors, but for the support, which is a `RaggedIds`
     extras: dict[str, Tensor]
     rank_sizes: Sequence[int] = ()  # how many rollouts each rank gave, if there are several ranks
 
@@ -105,8 +108,9 @@ class Table:
             if name in LOGP_FIELDS:
                 unknown = checks.marks_unknown(values) & self.live
                 self._forbid_values(name, values, unknown, checks.unknown_logp_rule(name))
-        if "support" in self.columns:
-            absent = (self.columns["support"] != self.targets[:, None]).all(1) & self.live
+        if (support := self.columns.get("support")) is not None:
+            rows, absent = support.owners(), self.live.clone()
+            absent[rows[support.ids == self.targets[rows]]] = False
             rule = "its support lacks that id, so the sampler could not have drawn it"
             self._forbid_values("completion_ids", self.targets, absent, rule)
 
@@ -138,29 +142,62 @@ class Table:
         unknown = (self.targets >= outputs) & self.live
         self._forbid_values("completion_ids", self.targets, unknown, rule)
         for name in ID_LISTS:
-            if (ids := self.columns.get(name)) is not None:
-                unknown = ((ids < -1) | (ids >= outputs)) & self.live[:, None]
-                self._forbid_values(name, ids, unknown, rule)
+            if (lists := self.columns.get(name)) is not None:
+                lists = lists if isinstance(lists, RaggedIds) else RaggedIds.of_padded(lists)
+                unknown = (lists.ids < -1) | (lists.ids >= outputs)
+                found = torch.zeros_like(self.targets)  # one of each token's unknown ids, or 0
+                found[lists.owners()[unknown]] = lists.ids[unknown]
+                self._forbid_values(name, found, (found != 0) & self.live, rule)
         # The last token is only a target, so it needs no position.
         if positions is not None and len(self) and (longest := self.lengths.max()) > positions + 1:
             fault = f"it has {int(longest)} tokens, but the model has only {positions} positions"
             self._refuse(int(self.lengths.argmax()), fault)
 
 
-def equally_wide(id_lists: Sequence[Tensor]) -> list[Tensor]:
-    """These `[tokens, ids]` matrices, padded with -1 to the widest."""
-    width = max(part.shape[1] for part in id_lists)
-    return [F.pad(part, (0, width - part.shape[1]), value=-1) for part in id_lists]
+def on_device(
+    columns: Mapping[str, Any], rows: Tensor | slice, device: torch.device
+) -> dict[str, Any]:
+    """Those rows of each column, as a `Batch` takes them. A support is padded to their widest."""
+
+    def part(column: Tensor | RaggedIds) -> Tensor:
+        if isinstance(column, RaggedIds):
+            return column.padded(rows, device, torch.int32)  # the dtype that the head works in
+        is_double = column.dtype == torch.float64
+        dtype = checks.float64_if_supported(device) if is_double else column.dtype
+        return upload(column[rows].to(dtype), device)
+
+    return {name: part(column) for name, column in columns.items()}
+
+
+def joined(name: str, parts: Sequence[Any]) -> Tensor | RaggedIds:
+    """The parts of the column of this name, end to end."""
+    if name == "support":
+        return RaggedIds.joined(parts)
+    if name == "extra_ids":
+        width = max(part.shape[1] for part in parts)
+        parts = [F.pad(part, (0, width - part.shape[1]), value=-1) for part in parts]
+    return torch.cat(list(parts))
+
+
+def _exchanged(
+    mine: Table, group: "collectives.ProcessGroup", near: collectives.Device
+) -> list[Table]:
+    """Every rank's table. Only tensors and Python's containers can travel."""
+    nest = {field.name: getattr(mine, field.name) for field in fields(mine)}
+    if (support := mine.columns.get("support")) is not None:
+        nest["columns"] = mine.columns | {"support": [support.ids, support.counts]}
+    tables = [Table(**theirs) for theirs in collectives.gather_tensors(nest, group, near)]
+    for table in tables:
+        if "support" in table.columns:
+            table.columns["support"] = RaggedIds(*table.columns["support"])
+    return tables
 
 
 def gathered(
     mine: Table, group: "collectives.ProcessGroup | None", near: collectives.Device
 ) -> Table:
     """The rollouts of all ranks in rank order, off any graph that `extras` are on."""
-    tables = [mine]
-    if group is not None and group.size() > 1:
-        nest = {field.name: getattr(mine, field.name) for field in fields(mine)}
-        tables = [Table(**theirs) for theirs in collectives.gather_tensors(nest, group, near)]
+    tables = [mine] if group is None or group.size() == 1 else _exchanged(mine, group, near)
     filled = [table for table in tables if len(table)] or tables[:1]
 
     def optional_fields(table: Table) -> list[str]:
@@ -173,13 +210,12 @@ def gathered(
             f"{[optional_fields(table) for table in tables]}"
         )
 
-    def column(name: str) -> Tensor:
-        parts = [table.live if name == "mask" else table.columns[name] for table in filled]
-        return torch.cat(equally_wide(parts) if name in ID_LISTS else parts)
+    def column(name: str) -> Tensor | RaggedIds:
+        return joined(name, [x.live if name == "mask" else x.columns[name] for x in filled])
 
     def extra(key: str) -> Tensor:
-        joined = torch.cat([table.extras[key] for table in filled])
-        return joined.detach().requires_grad_(joined.requires_grad)
+        whole = torch.cat([table.extras[key] for table in filled])
+        return whole.detach().requires_grad_(whole.requires_grad)
 
     groups = [table.groups for table in filled if table.groups is not None]
     return Table(
