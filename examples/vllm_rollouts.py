@@ -2,28 +2,32 @@
 
 `rollouts_from` takes the result of
 
-    llm = LLM(model, logprobs_mode="processed_logprobs")
-    outputs = llm.generate(prompts, SamplingParams(n=GROUP_SIZE, logprobs=0))
+    llm = LLM(model, logprobs_mode="processed_logprobs", return_sampling_mask=True)
+    settings = SamplingParams(n=GROUP_SIZE, temperature=TEMPERATURE, top_k=TOP_K, logprobs=0)
+    outputs = llm.generate(prompts, settings)
 
-Without that mode, vLLM reports log-probabilities from before its temperature. So that this runs
-anywhere, `generate` below samples with transformers and returns records with vLLM's fields. Run it
-with `python examples/vllm_rollouts.py`.
+Without that mode, vLLM reports log-probabilities from before its temperature. The sampling mask
+lists the ids that top-k and top-p kept. It needs vLLM 0.28 and a `top_k`; if you sample from the
+whole vocabulary, leave both out. So that this runs anywhere, `generate` below samples with
+transformers and returns records with vLLM's fields. Run it with `python examples/vllm_rollouts.py`.
 """
 
 import dataclasses
 from types import SimpleNamespace
 
 import torch
-from own_loop import QUESTIONS, prompt_for, sample, set_up
+from own_loop import QUESTIONS, prompt_for, set_up
 
 import policyhead as ph
 
 GROUP_SIZE, UPDATES = 8, 2
+TEMPERATURE, TOP_K = 0.7, 20
 
 
 def rollouts_from(outputs, rewards):
     """`outputs` has a `RequestOutput` for each prompt, and `rewards` one for each completion."""
     pairs = [(request, completion) for request in outputs for completion in request.outputs]
+    masks = [getattr(completion, "sampling_mask", None) for _, completion in pairs]
     return ph.Rollouts(
         prompt_ids=[request.prompt_token_ids for request, _ in pairs],
         completion_ids=[completion.token_ids for _, completion in pairs],
@@ -31,18 +35,31 @@ def rollouts_from(outputs, rewards):
             [top[token].logprob for token, top in zip(x.token_ids, x.logprobs, strict=True)]
             for _, x in pairs
         ],
+        support=None if masks[0] is None else [mask.token_ids for mask in masks],
+        temperature=TEMPERATURE,
         advantages=ph.advantages.group_relative(rewards, GROUP_SIZE),
     )
 
 
 def generate(model, prompt):
     """Stands in for vLLM."""
-    completions, outputs = sample(model, prompt, GROUP_SIZE), []
-    drawn = ph.Rollouts(prompt_ids=[prompt] * GROUP_SIZE, completion_ids=completions)
-    for ids, scores in zip(completions, ph.score(model, drawn), strict=True):
-        pairs = zip(ids, scores.logp.tolist(), strict=True)
-        logprobs = [{token: SimpleNamespace(logprob=logp)} for token, logp in pairs]
-        outputs.append(SimpleNamespace(token_ids=ids, logprobs=logprobs))
+    prompts, outputs = torch.tensor([prompt] * GROUP_SIZE, device=model.device), []
+    drawn = model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        temperature=TEMPERATURE,
+        top_k=TOP_K,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    tables = torch.stack(drawn.scores, 1).log_softmax(-1).cpu()  # -inf outside the top k
+    end = model.generation_config.eos_token_id
+    for row, table in zip(drawn.sequences[:, len(prompt) :].tolist(), tables, strict=True):
+        ids = row[: row.index(end) + 1] if end in row else row
+        logprobs = [{x: SimpleNamespace(logprob=float(table[t, x]))} for t, x in enumerate(ids)]
+        kept = [logp.isfinite().nonzero()[:, 0].tolist() for logp in table[: len(ids)]]
+        mask = SimpleNamespace(token_ids=kept)
+        outputs.append(SimpleNamespace(token_ids=ids, logprobs=logprobs, sampling_mask=mask))
     return SimpleNamespace(prompt_token_ids=prompt, outputs=outputs)
 
 
@@ -65,7 +82,8 @@ def main():
             optimizer.step()
             optimizer.zero_grad()
         print(
-            f"step {step + 1}: reward {rewards.mean():.2f}, clipped {metrics['clip_fraction']:.0%}"
+            f"step {step + 1}: reward {rewards.mean():.2f}, "
+            f"clipped {metrics['clip_fraction']:.0%}, sampler gap {metrics['sampler_gap']:.5f}"
         )
 
 
