@@ -48,6 +48,12 @@ def test_a_loop_of_your_own(rewards_of, tiny, script):
     assert rewards[-1] > rewards[0] / 2
 
 
+def test_vllms_rollouts_are_scored_as_they_were_drawn(rewards_of, tiny):
+    gaps = rewards_of("vllm_rollouts.py", *tiny, "--steps", "2", name="gap")
+    assert len(gaps) == 2
+    assert max(gaps) < 1e-4
+
+
 def test_distillation(rewards_of, tiny):
     divergences = rewards_of("distillation.py", *tiny, name="KL")
     assert len(divergences) == 6

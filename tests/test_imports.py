@@ -21,16 +21,16 @@ LAYERS = [
     {"_head"},
     {"_loss", "_packing"},
     {"advantages", "objectives", "testing"},
-    {"integrations"},
+    {"_hf"},
     {"_update"},
-    {"_trainers"},
-    {"compat", "_train"},
+    {"integrations"},
+    {"_released", "compat", "_train"},
     {"train"},
     {"_cli"},
     {"__main__"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-LEAVES = {part for part in DEPTH if DEPTH[part] >= DEPTH["integrations"]}
+LEAVES = {part for part in DEPTH if DEPTH[part] >= DEPTH["_hf"]}
 
 
 def imported_by(part):
@@ -69,7 +69,11 @@ def test_a_part_imports_only_what_lies_beneath_it(part):
 
 def test_the_package_takes_only_patch_unpatch_and_the_update_from_the_leaves():
     names = [name.split(".") for name in imported_by("__init__")]
-    assert {name[-1] for name in names if name[1] in LEAVES - {"_update"}} == {"patch", "unpatch"}
+    assert {name[-1] for name in names if name[1] in LEAVES - {"_update"}} == {
+        "patch",
+        "unpatch",
+        "_released",
+    }
 
 
 @pytest.mark.parametrize("part", ["objectives", "advantages"])

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import sys
 
 import pytest
 import torch
@@ -18,8 +19,8 @@ pytest.importorskip("triton")
 
 from transformers.models.llama import modeling_llama
 
+from policyhead._hf import fusion
 from policyhead._kernels.rotary import Rotary
-from policyhead.integrations import _fusion
 
 TRITON = ph.Compute(backend="triton")
 
@@ -72,6 +73,35 @@ def test_checkpointing_runs_the_same_layers_again(reentrant):
     model = models.build("qwen3").train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert not left_unfused(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, slow(True)])
+def test_sharing_within_a_call_is_fused_beside_a_plain_call_in_one_backward(reentrant):
+    model, data = models.build("qwen3").train(), models.Rollouts()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    whole = {"attention_mask": None}  # with nothing to share, which is fused all the same
+
+    def loss(way):
+        return data.loss(model, way) + data.loss(model, "logits") + data.loss(model, way, **whole)
+
+    expected = models.gradients(model, loss("logits"))
+    ph.patch(model, compute=TRITON, packing=ph.Packing())
+    models.assert_same(models.gradients(model, loss("logprobs")), expected)
+    with spelt_out() as counts:
+        data.loss(model, "logprobs"), data.loss(model, "logprobs", **whole)
+    assert not counts
+    assert type(model.model.norm) is type(copy.deepcopy(model).model.norm)
+
+
+def test_a_decorated_attention_is_fused_and_its_family_is_not():
+    model, rotaries = architectures.build("gemma3_text", num_hidden_layers=1, layer_types=None), []
+    attention, file = model.model.layers[0].self_attn, sys.modules[type(model).__module__]
+    own = type(attention).forward
+    decorated = functools.wraps(own)(lambda *args, **options: own(*args, **options))
+    attention.__class__ = type("Decorated", (type(attention),), {"forward": decorated})
+    attention.register_forward_pre_hook(lambda *_: rotaries.append(file.apply_rotary_pos_emb))
+    assert not left_unfused(model)
+    assert set(rotaries) == {file.apply_rotary_pos_emb}
 
 
 def test_padded_rows_are_fused_too():
@@ -139,8 +169,8 @@ def test_a_model_that_takes_kernels_from_the_hub_keeps_its_rotary():
 
 
 def test_selective_checkpointing_never_sees_a_probe():
-    _fusion._norm_rule.cache_clear()
-    _fusion._rotary_dtype.cache_clear()
+    fusion._norm_rule.cache_clear()
+    fusion._rotary_dtype.cache_clear()
     model, saved = models.build("qwen3").train(), [torch.ops.aten.mul.Tensor]
     contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, saved)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})

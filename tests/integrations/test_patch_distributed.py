@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
-from tests.support import models, trl_runs
+from tests.support import alone, models, trl_runs
 from tests.support.helpers import assert_values
 from tests.support.marks import cases
 from tests.support.models import WAYS, Rollouts, assert_same
@@ -110,6 +110,19 @@ def test_fsdp2_with_a_head_whose_output_is_rounded():
     policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
     fully_shard(model.lm_head, mesh=mesh, mp_policy=policy)
     check(ph.patch(fully_shard(model, mesh=mesh)), truth("phi"))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@on_both_ranks
+def test_fsdp2_with_a_root_whose_output_is_rounded(lora):
+    """As Accelerate sets it up. The model's own logits are still rounded."""
+    policy, data = MixedPrecisionPolicy(output_dtype=torch.bfloat16), mine()[0]
+    model = fully_shard(build("phi", lora), mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    check(ph.patch(model), truth("phi", lora))
+    with torch.no_grad():
+        expected = data.from_logits(build("phi", lora)(**data.inputs).logits)[0]
+        assert_values(model(**data.inputs, policyhead=data.logprobs).logp, expected)
+        assert model(**data.inputs).logits.dtype == torch.bfloat16
 
 
 @on_both_ranks
@@ -295,6 +308,36 @@ def test_verls_fsdp2(family, model_type, shares):
     check(model, truth(family), by(["verl"] * 2))
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
+@on_both_ranks
+def test_verls_sharing_with_offloaded_activations(checkpoints):
+    """verl counts its layers up in a forward and down in the backward, which a trial lacks."""
+    pytest.importorskip("verl")
+    from verl.utils import activation_offload, fsdp_utils
+
+    importlib.import_module("policyhead.integrations.verl")
+    plain, model = (models.build("llama", "cpu", num_hidden_layers=3).train() for _ in "ab")
+    data = Rollouts("cpu")
+    expected = models.gradients(plain, data.loss(plain, "logits"))
+    model.config.policyhead_share_prefixes = True
+    mesh = init_device_mesh("cpu", (2,))
+    for unit in [*models.with_verls_forward(model).model.layers, model]:
+        fully_shard(unit, mesh=mesh)
+    handler = activation_offload.SynchronizedGroupOffloadHandler
+    with (
+        mock.patch.object(activation_offload, "get_torch_device", return_value=torch.cpu),
+        mock.patch.object(activation_offload, "FSDP2", fsdp_utils.FSDPModule),
+        mock.patch.object(handler, "offload", lambda x: (x.device, x.contiguous())),  # unpinned
+    ):
+        activation_offload.enable_activation_offloading(model, "fsdp2", checkpoints)
+        for _ in range(2):
+            model.zero_grad()
+            with alone.watching(model) as passes:
+                data.loss(model, "verl").backward()
+            assert passes[-1] == (25, True)
+            assert_same([whole(p.grad) for p in trained(model)], expected)
+
+
 @cases(
     ("ways", "family", "lora", "options"),
     {
@@ -364,7 +407,8 @@ TRL_RUNS = {
         "extra": {"rollout_func": trl_runs.scripted}, "num_generations": 4, "beta": 0.0,
         "loss_type": "grpo", "num_iterations": 2, "gradient_checkpointing": True,
     },
-    "DPO": {"kind": "DPO", "gradient_checkpointing": True},
+    # Its gradient is small. At the usual rate, one last bit of a bias would be 2e-4 of its move.
+    "DPO": {"kind": "DPO", "gradient_checkpointing": True, "learning_rate": 1.0},
     "distillation": {"kind": "Distillation"},
 }  # fmt: skip
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import policyhead as ph
-from policyhead.integrations import _sharing
+from policyhead._hf import sharing
 from tests.support import alone, models, trl_runs
 from tests.support.models import assert_same, gradients
 from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
@@ -75,7 +75,7 @@ def test_a_call_runs_each_prefix_once_even_in_the_callers_own_backward(name):
     [
         ("llama", call([[5, 6, 7]] * 2, attention_mask=[[1, 0, 1]] * 2), "masks have gaps"),
         ("llama", call([[5, 6, 7]] * 2, position_ids=[[3, 4, 5]] * 2), "do not count from 0"),
-        ("gpt2", padded("left"), "do not count from 0"),
+        ("gpt2", padded("left"), "moves the model's learnt positions"),
         ("gpt2", call([[5, 6, 7]] * 2, token_type_ids=[[0, 0, 1]] * 2), "have token_type_ids"),
         ("bloom", padded("right"), "takes no position_ids"),
     ],
@@ -126,7 +126,7 @@ def test_a_backward_that_raises_does_not_leave_the_model_on_the_tree():
 @pytest.mark.parametrize("is_released", [True, False])
 def test_a_backward_that_raises_leaves_no_leak_for_a_whole_update(is_released, monkeypatch):
     if not is_released:  # as if autograd's thread still held that backward
-        monkeypatch.setattr(_sharing, "weakref", mock.Mock())
+        monkeypatch.setattr(sharing, "weakref", mock.Mock())
     model = ph.patch(models.build(num_hidden_layers=2), packing=ph.Packing())
     expected = alone.update(model, alone.FIXTURE)[1]
     for _ in range(2):  # the second has no trial before it

@@ -31,10 +31,10 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def trainer(folder, kind="GRPO", family="llama", lora=False, extra=None, **options):
+def trainer(folder, kind="GRPO", family="llama", lora=False, extra=None, model=None, **options):
     """Two steps of SGD, whose update is in proportion to the gradient.
 
-    `options` go to the config, and `extra` to the trainer.
+    `options` go to the config, and `extra` to the trainer. A `model` takes the place of `family`.
     """
     import datasets
     import transformers
@@ -42,7 +42,7 @@ def trainer(folder, kind="GRPO", family="llama", lora=False, extra=None, **optio
 
     # TRL loads its reference from the policy's folder, which only the first rank writes.
     folder = folder / str(next(_RUNS))
-    models.build(family, "cpu").save_pretrained(folder / "model")
+    (model or models.build(family, "cpu")).save_pretrained(folder / "model")
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")

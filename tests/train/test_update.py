@@ -135,24 +135,26 @@ def test_the_update_is_the_textbooks(case, model, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "surrogate"),
     [
-        ({}, clipped),
+        ({}, None),
+        ({"epochs": 2}, None),
         ({"sampler_correction": 3}, lambda ratio, a: math.e * clipped(ratio, a)),
         ({"sampler_correction": 2}, lambda ratio, a: 2 * clipped(ratio, a)),
         ({"old_logp": "sampler"}, lambda ratio, a: clipped(math.e * ratio, a)),
     ],
 )
-def test_a_sampler_that_is_off_by_one_nat(
-    settings, surrogate, model, tmp_path, monkeypatch, capsys
-):
+def test_a_sampler_that_is_off_by_one_nat(settings, surrogate, model, tmp_path, monkeypatch):
     cut = rollout.Sampler._cut
     monkeypatch.setattr(
         rollout.Sampler,
         "_cut",
         lambda self, p, ids, logp, support: cut(self, p, ids, [x - 1 for x in logp], support),
     )
+    if surrogate is None:  # nothing corrects for it
+        with pytest.raises(ValueError, match=r"another policy .* KL of 0.5 nats"):
+            run(model, tmp_path, reward=Recorder(), **settings)
+        return
     run(model, tmp_path, reward=(recorder := Recorder()), **settings)
     check(tmp_path, Textbook(training.load(model), surrogate=surrogate), recorder)
-    assert capsys.readouterr().err.count("differ from the update's by 1.00 nats") == 1
 
 
 def test_truncated_completions_count_in_their_groups_but_not_in_the_loss(model, tmp_path):

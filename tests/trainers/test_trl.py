@@ -204,9 +204,9 @@ def test_a_changed_contract_stays_with_trl(tmp_path, monkeypatch):
 
 def test_what_shows_only_in_a_call_goes_back_to_trl_with_one_warning(tmp_path):
     trainer, data = trl_runs.trainer(tmp_path, beta=0.0), Rollouts()
-    trainer.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.relu())
     expected = trl_runs.scores(trainer, trainer.model, data)[0]
     ph.patch(trainer)
+    trainer.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.relu())
     with pytest.warns(UserWarning, match="a hook on the head") as caught:
         results = [trl_runs.scores(trainer, trainer.model, data)[0] for _ in range(2)]
     assert len(caught) == 1

@@ -12,9 +12,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import policyhead as ph
-from policyhead._trainers.trl_loss import TrlLoss
-from tests.support import alone, trl_runs
-from tests.support.marks import older_trl
+from policyhead.integrations._trl.loss import TrlLoss
+from tests.support import alone, architectures, trl_runs
+from tests.support.interrupts import interrupted, picture
+from tests.support.marks import older_trl, slow
 from tests.support.models import assert_same
 from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
 
@@ -292,6 +293,94 @@ def newer_input(trainer):
     trainer._generate_and_score_completions = lambda x: generate(x) | {"audio": torch.ones(16)}
 
 
+def with_a_gap(trainer):
+    generate = trainer._generate_and_score_completions
+
+    def generate_with_a_gap(rows):
+        inputs = generate(rows)
+        inputs["completion_mask"][::2, 1] = 0
+        return inputs
+
+    trainer._generate_and_score_completions = generate_with_a_gap
+
+
+def test_a_zero_inside_a_completions_mask_keeps_trls_positions(tmp_path):
+    ours = compare(tmp_path, change=with_a_gap, **STEP)
+    assert ["its masks have gaps" in note for note in ours.notes] == [True]
+
+
+def own_mask(trainer):
+    """It keeps all rows of a short micro-batch, such as the made-up ones, and else half."""
+
+    class Custom(type(trainer)):
+        def get_off_policy_mask(self, advantages, mask, **_):
+            lengths = mask.sum(1, keepdim=True).float()
+            return ((lengths >= lengths.median()) | (advantages.abs().max() < 0.1)).float()
+
+    trainer.__class__ = Custom
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("rwkv", {}),
+        ("xglm", {"dropout": 0.0, "attention_dropout": 0.0}),
+        # TRL does not know the names of these two soft caps, so they are set out of reach.
+        ("recurrent_gemma", {"logits_soft_cap": 1e6}),
+        slow("xlstm", {"output_logit_soft_cap": 1e6}),
+    ],
+)
+def test_a_model_that_reads_its_left_padding_gets_it_as_in_trl(tmp_path, family, options):
+    ours = compare(tmp_path, model=architectures.build(family, **options), **STEP)
+    assert "left padding changes the model's results" in ours.notes[0]
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "SFT", "DPO", slow("KTO"), slow("Distillation")])
+def test_activated_lora_with_checkpointing(tmp_path, kind):
+    peft = pytest.importorskip("peft")
+    trigger = 55 if kind == "GRPO" else 21  # a token that these runs' rows have
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=2, alora_invocation_tokens=[trigger], init_lora_weights=False
+    )
+    extra = {"peft_config": config} | (STEP["extra"] if kind == "GRPO" else {})
+    options = {"kind": kind, "extra": extra, "gradient_checkpointing": True}
+    assert compare(tmp_path, **options).notes
+
+
+def test_a_hook_that_is_put_on_the_head_later_is_ignored_as_trl_ignores_it(tmp_path):
+    theirs, ours = (trl_runs.trainer(tmp_path, **STEP) for _ in range(2))
+    for trainer in theirs, ph.patch(ours):
+        trainer.model.lm_head.register_forward_hook(lambda module, args, logits: logits.relu())
+    with pytest.warns(UserWarning, match="a hook on the head"):
+        assert_same(trl_runs.update(ours), trl_runs.update(theirs), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_ctrl_c_at_any_moment_leaves_the_trainer_as_it_was(tmp_path):
+    trainer = ph.patch(trl_runs.trainer(tmp_path, **STEP | {"gradient_accumulation_steps": 1}))
+    batches, own = [], trainer._prepare_inputs
+    trainer._prepare_inputs = lambda rows: (
+        batches[0] if batches else batches.append(own(rows)) or batches[0]
+    )
+    trainer.train()
+
+    def work():
+        trainer.training_step(trainer.model, None, None)
+
+    def state():
+        accelerator = trainer.accelerator
+        return picture(trainer.model), set(vars(trainer)), set(vars(accelerator)), id(accelerator)
+
+    moments, _ = interrupted(work)
+    truth, before = alone.taken(trainer.model), state()
+    for moment in range(0, moments, moments // 150):
+        if interrupted(work, moment)[1] is None:
+            trainer.model.zero_grad()
+        assert state() == before
+        work()
+        assert all(map(torch.equal, alone.taken(trainer.model), truth)), moment
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -301,6 +390,10 @@ def newer_input(trainer):
         ({"change": penalised}, "_compute_loss is not TRL's own"),
         ({"change": newer_loss}, "depends on the others in its micro-batch"),
         ({"change": newer_input}, "its batches have audio"),
+        (
+            {"change": own_mask, "off_policy_mask_threshold": 0.1},
+            "get_off_policy_mask is not TRL's",
+        ),
     ],
 )
 def test_what_cannot_be_regrouped_is_shared_within_micro_batches(tmp_path, options, reason):

@@ -1,5 +1,6 @@
 """`forward_backward(teacher=...)` gives what each rollout gives alone, through both models."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -112,3 +113,12 @@ def test_a_wrong_teacher_raises_before_any_gradient(student, teacher):
         with pytest.raises((TypeError, ValueError), match=message):
             ph.forward_backward(student, ph.Rollouts(**DATA), objective, teacher=other)
     assert all(p.grad is None for p in student.parameters())
+
+
+def test_a_teacher_runs_in_eval_mode_whatever_mode_it_is_left_in():
+    student = models.build(attention_dropout=0.3).eval()
+    teacher = copy.deepcopy(student).train()
+    rollouts = ph.Rollouts(**DATA | {"advantages": None})
+    out = ph.forward_backward(student, rollouts, objectives.distill(), teacher=teacher)
+    assert (float(out.loss), out.work.layout) == (0, "tree")
+    assert all(module.training for module in teacher.modules())

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import warnings
 from unittest import mock
 
@@ -153,21 +154,9 @@ def test_uneven_ranks(wrapper, family, lora, options):
         assert any(grad.any() for grad in setup.taken()) == expected
 
 
-def by_fsdp1(model):
-    policy = ModuleWrapPolicy([type(model.model.layers[0])])
-    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
-
-
-@on_both_ranks
-def test_fsdp1():
-    """Its shards are flat, so the truth is one step of SGD."""
-    truth, model = alone.update(build(), DATA)[1], build()
-    before = [p.detach().clone() for p in model.parameters()]
-    wrapped = by_fsdp1(model)
-    step(wrapped, share(DATA, SPLITS[0])[0])
-    torch.optim.SGD(wrapped.parameters(), lr=1.0).step()
-    with FullyShardedDataParallel.summon_full_params(wrapped):
-        assert_same([a - b for a, b in zip(before, wrapped.parameters(), strict=True)], truth)
+def by_fsdp1(model, **options):
+    options |= {"auto_wrap_policy": ModuleWrapPolicy([type(model.model.layers[0])])}
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
 
 
 def as_usual(model):
@@ -266,10 +255,14 @@ def test_a_mistake_on_one_rank():
         ({"old_logp": [[-1.0]] if rank else None}, {}, "must have the same fields"),
         ({}, {"packing": ph.Packing(max_tokens=8 + rank)}, "packing must be the same on all ranks"),
         ({}, {"temperature": 1 + rank}, "temperature must be the same on all ranks"),
+        ({}, {"temperature": rank}, "temperature must be above 0"),
+        ({"temperature": 1 + rank}, {}, "temperature must be the same on all ranks"),
+        ({}, {"packing": [ph.Packing(), 8][rank]}, "packing must be a policyhead.Packing"),
+        ({}, {"backward": [None, True][rank]}, "backward must be a function"),
         ({}, {"group": None}, "group is required"),
         ({}, {"group": "local"}, "cannot be 'local'"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((TypeError, ValueError), match=message):
             step(setup.wrapped, ph.Rollouts(**one | change), **options)
     assert all(p.grad is None for p in setup.wrapped.parameters())
 
@@ -291,8 +284,11 @@ def test_ddp_under_accelerate():
         step(wrapped, rollouts, backward=accelerator.backward)
         assert_same(alone.taken(wrapped), alone.update(build(), DATA)[1])
         accelerator.gradient_accumulation_steps = 2
-        with pytest.raises(ValueError, match="gradient_accumulation_steps is 2"):
-            step(wrapped, rollouts, backward=accelerator.backward)
+        for backward in accelerator.backward, lambda loss: accelerator.backward(loss):
+            with pytest.raises(ValueError, match="gradient_accumulation_steps is 2"):
+                step(wrapped, rollouts, backward=backward)
+        step(wrapped, rollouts, backward=lambda loss: (loss / 4).backward())  # as a scaler may
+        assert_same([4 * x for x in alone.taken(wrapped)], alone.update(build(), DATA)[1])
 
 
 @on_both_ranks
@@ -302,6 +298,143 @@ def test_zero3_under_accelerate():
         engine = zero3(build(), steps=1)
         step(engine, share(DATA, SPLITS[0])[0], backward=accelerator.backward)
         assert engine.global_steps == 1  # Accelerate's backward steps an engine, and here only once
+
+
+@pytest.mark.parametrize("stage", [1, slow(3)])
+@on_both_ranks
+def test_a_function_around_accelerates_backward_steps_an_engine_once(stage):
+    from accelerate.utils import DeepSpeedEngineWrapper, DistributedType
+
+    truth, engine = alone.update(build(), DATA)[1], zero3(build(), steps=1, stage=stage)
+    from deepspeed.utils import safe_get_full_grad
+
+    found, own = [], engine.step
+    engine.step = lambda: (found.extend(map(safe_get_full_grad, trained(engine))), own())
+    with accelerator_on_cpus() as accelerator:
+        accelerator.state.distributed_type = DistributedType.DEEPSPEED
+        accelerator.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(engine)
+        step(engine, share(DATA, SPLITS[0])[0], backward=lambda loss: accelerator.backward(loss))
+    assert engine.global_steps == 1
+    assert_same(found, truth)
+
+
+def past_ddp(model):
+    vars(model)["keeps_alive"] = [DistributedDataParallel(model)]
+    return model
+
+
+def only_its_layers_sharded(model):
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+@cases(
+    "wrap",
+    {
+        "no wrapper": copy.copy,
+        "past DDP": past_ddp,
+        "FSDP2 on the layers alone": only_its_layers_sharded,
+    },
+)
+@on_both_ranks
+def test_gradients_that_no_wrapper_reduces_are_averaged(wrap):
+    truth, model = alone.update(build(), DATA)[1], wrap(build())
+    for times in 1, 2:
+        step(model, share(DATA, SPLITS[0])[0])
+        assert_same([whole(p.grad) / times for p in trained(model)], truth)
+
+
+class Fsdp1(Ddp):
+    def __init__(self, model, **options):
+        self.wrapped = by_fsdp1(model, **options)
+
+    def taken(self):
+        """Its shards are flat, so they are read off a step of SGD, which is then taken back."""
+
+        def weights():
+            with FullyShardedDataParallel.summon_full_params(self.wrapped):
+                return [p.detach().clone() for p in self.wrapped.parameters()]
+
+        before, shards = weights(), [p.detach().clone() for p in self.wrapped.parameters()]
+        torch.optim.SGD(self.wrapped.parameters(), lr=1.0).step()
+        grads = [a - b for a, b in zip(before, weights(), strict=True)]
+        for parameter, shard in zip(self.wrapped.parameters(), shards, strict=True):
+            parameter.detach().copy_(shard)
+        self.wrapped.zero_grad()
+        return grads
+
+
+@contextlib.contextmanager
+def out_of_memory(model, number, in_backward):
+    """On both ranks, between the two layers of that pass with a graph."""
+    passes = itertools.count(1)
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    def watch(module, args):
+        is_forward = torch.is_grad_enabled() and torch._C._current_autograd_node() is None
+        if module is last and is_forward and next(passes) == number:
+            args[0].register_hook(fail) if in_backward else fail()
+
+    last = model.model.layers[1]
+    with (
+        torch.nn.modules.module.register_module_forward_pre_hook(watch),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        yield
+
+
+@cases(
+    ("wrapper", "options"),
+    {
+        "DDP": (Ddp, {}),
+        "FSDP2": (Fsdp2, {}),
+        "FSDP2, all in the root": slow(Fsdp2, {"grouping": "in the root"}),
+        "FSDP1": (Fsdp1, {}),
+        "FSDP1, original parameters": slow(Fsdp1, {"use_orig_params": True}),
+    },
+)
+@on_both_ranks
+def test_a_retry_after_running_out_of_memory(wrapper, options):
+    """The wrappers hold gradients back that `zero_grad` cannot reach."""
+    truth, setup = alone.update(build(), DATA)[1], wrapper(model := build(), **options)
+    rollouts = share(DATA, SPLITS[0])[0]
+    with alone.watching(model) as seen:
+        step(setup.wrapped, rollouts)
+    setup.taken()
+    last = sum(has_graph for _, has_graph in seen)
+    for number, in_backward in itertools.product([2, last], [False, True]):
+        with out_of_memory(model, number, in_backward):
+            step(setup.wrapped, rollouts)
+        assert all(p.grad is None for p in setup.wrapped.parameters())
+        step(setup.wrapped, rollouts)
+        assert_same(setup.taken(), truth)
+    step(setup.wrapped, rollouts)
+    with out_of_memory(model, 2, True):
+        step(setup.wrapped, rollouts)
+    with pytest.raises((RuntimeError, ValueError), match="Clear them with zero_grad"):
+        step(setup.wrapped, rollouts)
+    setup.wrapped.zero_grad()
+    step(setup.wrapped, rollouts)
+    assert_same(setup.taken(), truth)
+
+
+@pytest.mark.parametrize("stage", [slow(2), 3])
+@on_both_ranks
+def test_an_engine_that_holds_a_part_of_a_gradient_refuses_to_go_on(stage):
+    truth, setup = alone.update(build(), DATA)[1], Zero(model := build(), stage)
+    rollouts = share(DATA, SPLITS[0])[0]
+    with out_of_memory(model, 1, in_backward=False):  # which leaves it none
+        step(setup.wrapped, rollouts)
+    step(setup.wrapped, rollouts)
+    assert_same(setup.taken(), truth)
+    with out_of_memory(model, 2, in_backward=False):
+        step(setup.wrapped, rollouts)
+    for refuses in setup.wrapped.step, lambda: step(setup.wrapped, rollouts):
+        with pytest.raises(RuntimeError, match="Build the engine again"):
+            refuses()
 
 
 def zero3_for_inference(model):

@@ -2,11 +2,19 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffload,
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
@@ -36,7 +44,7 @@ def check(model, prepare=lambda model: model, **options):
     """No further from fp32 than each rollout alone is, under the same autocast."""
 
     def flat(grads):
-        return torch.cat([whole(x).flatten() for x in grads])
+        return torch.cat([whole(x.cuda()).flatten() for x in grads])
 
     exact = flat(alone.update(model, DATA)[1])
     with torch.autocast("cuda", torch.bfloat16):
@@ -148,3 +156,67 @@ def test_fsdp2_over_nccl(nccl, dtype):
             lambda module, args, x: x.to(dtype) if torch.is_autocast_enabled("cuda") else x
         )
     check(model, prepare, group=nccl)
+
+
+def offloaded_by_fsdp2(model):
+    for unit in [*model.cpu().model.layers, model]:
+        fully_shard(unit, offload_policy=CPUOffloadPolicy())
+    return model
+
+
+def offloaded_by_fsdp1(model):
+    """As verl keeps its reference."""
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    return FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, cpu_offload=CPUOffload(True), device_id=0
+    )
+
+
+def test_fsdp2_with_its_weights_on_the_host(nccl):
+    check(build(), offloaded_by_fsdp2, group=nccl)
+
+
+@pytest.mark.parametrize("offloaded", [offloaded_by_fsdp1, offloaded_by_fsdp2])
+@torch.no_grad()
+def test_a_reference_whose_weights_are_on_the_host(nccl, offloaded):
+    model, data = models.build(num_hidden_layers=2).eval(), models.Rollouts()
+    padded, logps = data.from_logits(model(**data.inputs).logits)[0], alone.logps(model, DATA)
+    wrapped = ph.patch(offloaded(model), packing=ph.Packing())
+    found = torch.cat([x.logp for x in ph.score(wrapped, ph.Rollouts(**DATA), group=nccl)])
+    assert found.is_cuda
+    torch.testing.assert_close(found.cpu().double(), torch.cat(logps), atol=1e-3, rtol=0)
+    with alone.watching(model) as passes:
+        shared = wrapped(**data.inputs, policyhead=data.logprobs).logp
+    assert passes[-1] == (25, False)
+    torch.testing.assert_close(shared.double(), padded, atol=1e-4, rtol=0)
+
+
+def test_a_head_on_another_device_than_the_first_layer():
+    """With one GPU, the other device of a `device_map` is the host."""
+    accelerate = pytest.importorskip("accelerate")
+    model = models.build(num_hidden_layers=2)
+    truth = [x.cpu() for x in alone.update(model, DATA)[1]]
+    for part, device in (model.model, "cuda:0"), (model.lm_head, "cpu"):
+        accelerate.hooks.add_hook_to_module(
+            part.to(device), accelerate.hooks.AlignDevicesHook(device)
+        )
+    ph.forward_backward(model, ph.Rollouts(**DATA), ph.objectives.dapo(), packing=PACKING)
+    models.assert_same([x.cpu() for x in alone.taken(model)], truth, 1e-4)
+
+
+def test_a_retry_after_really_running_out_of_memory():
+    model, rollouts = build(), ph.Rollouts(**DATA)
+    truth, passes = alone.update(model, DATA)[1], itertools.count(1)
+
+    def backward(loss):
+        if next(passes) == 3:
+            model.model.norm.weight.register_hook(lambda _: loss.new_empty(1 << 40))
+        loss.backward()
+
+    with pytest.raises(torch.OutOfMemoryError):
+        ph.forward_backward(
+            model, rollouts, ph.objectives.dapo(), packing=PACKING, backward=backward
+        )
+    model.model.norm.weight._backward_hooks.clear()
+    ph.forward_backward(model, rollouts, ph.objectives.dapo(), packing=ph.Packing(max_tokens=400))
+    models.assert_same(alone.taken(model), truth, 1e-3)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import policyhead as ph
-from policyhead.integrations import _recurrent
+from policyhead._hf import recurrent
 from tests.support import alone, architectures, models
 from tests.support.alone import FIXTURE
 from tests.support.architectures import DATA, check
@@ -93,7 +93,7 @@ def test_a_hybrid_takes_the_tree_with_tree_recurrence(name):
 
 
 def test_a_hybrid_takes_rows_without_it(monkeypatch):
-    monkeypatch.setattr(_recurrent, "is_available", lambda: False)
+    monkeypatch.setattr(recurrent, "is_available", lambda: False)
     layout, (warning,) = layout_and_warnings(architectures.build("qwen3_5_text"), tolerance=1e-4)
     assert layout == "rows"
     assert "tree-recurrence" in warning
@@ -109,8 +109,8 @@ def test_rows_still_merge_prefixes_and_leave_out_ties():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_leak_too_small_for_any_tolerance_is_found(dtype, monkeypatch):
-    monkeypatch.setattr(_recurrent, "is_available", lambda: True)
-    monkeypatch.setattr(_recurrent, "_ON_TREES", {})
+    monkeypatch.setattr(recurrent, "is_available", lambda: True)
+    monkeypatch.setattr(recurrent, "_ON_TREES", {})
     hybrid = architectures.build("lfm2", initializer_range=0.07).to(dtype)
     assert "carries one token into another" in reason_for_rows(hybrid)
 
@@ -384,3 +384,32 @@ def test_a_compiled_model_keeps_attention_in_its_graph_and_compiles_once_for_all
         counts.append(len(graphs))
     assert counts[1] == counts[-1]
     assert any("policyhead.tree_attention" in graph for graph in graphs)
+
+
+def test_a_pad_id_inside_a_rollout_of_a_model_that_counts_them():
+    model = architectures.build("xlm", pad_index=12)
+    assert layout_and_warnings(model, tolerance=1e-4)[0] == "alone"
+
+
+@recent
+@pytest.mark.parametrize(
+    ("name", "budget"),
+    [("qwen4_exp_text", {"indexer_budget": 8}), ("deepseek_v32", {"index_topk": 8})],
+)
+def test_rollouts_past_a_sparse_indexers_budget(name, budget):
+    data = alone.random_rollouts(1, count=6, longest=30)
+    layout_and_warnings(architectures.build(name, **budget), data, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activated_lora_with_checkpointing(reentrant):
+    model = models.with_lora(two_layers("llama"), alora_invocation_tokens=[7, 8]).train()
+    truth = alone.update(model, DATA)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with pytest.warns(UserWarning, match="searches each row"):
+        ph.score(model, ph.Rollouts(**DATA))
+    with pytest.raises(ValueError, match="with_kl needs"):
+        ph.forward_backward(
+            model, ph.Rollouts(**DATA), ph.objectives.with_kl(ph.objectives.dapo(), 1)
+        )
+    check(model, truth, tolerance=1e-5)

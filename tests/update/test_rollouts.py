@@ -1,10 +1,10 @@
 """`Rollouts` takes what samplers return, and names the rollout that is wrong."""
 
 import array
+import contextlib
 import dataclasses
 import math
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -185,6 +185,10 @@ def test_masked_positions_may_hold_anything():
         ),
         ({"support": [[[7], [8], [2]], [[2**32, 9], [2]]]}, "rollout 1: its support .* token 0"),
         ({"prompt_ids": [[5], [5] * 64]}, "rollout 1: it has 66 tokens, .* only 64 positions"),
+        ({"advantages": [1e39, 1]}, "rollout 0: its advantages has 1e.39 .* finite in float32"),
+        ({"advantages": [1, 1e39]}, "rollout 1: its advantages has 1e.39 .* finite in float32"),
+        ({"policy_weights": [1, [1, -1e39]]}, "rollout 1: its policy_weights .* token 1"),
+        ({"sampler_logp": [[math.nan] * 3, [-1, -1e39]]}, "rollout 1: its sampler_logp .* token 1"),
         ({"advantages": None}, "this objective needs them"),
     ],
 )
@@ -208,12 +212,13 @@ def corrected():
 
 
 @pytest.mark.parametrize(
-    ("objective", "gap", "change", "count"),
+    ("objective", "gap", "change", "is_refused"),
     [
         (ph.objectives.dapo(), 0.5, {}, 1),
         (ph.objectives.clip_cov(fraction=0.5, cov_low=-9), 0.5, {}, 1),
         (own_objective("old_logp"), 0.5, {}, 1),
-        (ph.objectives.dapo(), 0.02, {}, 0),
+        (ph.objectives.dapo(), 0.36, {}, 1),
+        (ph.objectives.dapo(), 0.06, {}, 0),
         (ph.objectives.dapo(), 0.5, {"old_logp": [[-1] * 3, [-1] * 2]}, 0),
         (ph.objectives.cross_entropy(), 0.5, {}, 0),
         (own_objective("sampler_logp"), 0.5, {}, 0),
@@ -221,29 +226,37 @@ def corrected():
         (corrected(), 0.5, {"advantages": [0, 0]}, 0),
     ],
 )
-def test_a_stale_sampler_that_nothing_corrects_warns_once(objective, gap, change, count):
+def test_a_stale_sampler_that_nothing_corrects_is_refused(objective, gap, change, is_refused):
     pytest.importorskip("transformers")
     model = models.build("llama")
     sampler_logp = [x.logp - gap for x in ph.score(model, ph.Rollouts(**PAIR))]
     rollouts = ph.Rollouts(**PAIR | change, sampler_logp=sampler_logp)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
+    refusal = pytest.raises(ValueError, match=r"as old_logp too, or use .*with_sampler_correction")
+    for _ in range(2):
+        with refusal if is_refused else contextlib.nullcontext():
             ph.forward_backward(model, rollouts, objective)
-    stale = [x.filename for x in caught if "sampler_logp is 0.5 nats" in str(x.message)]
-    assert stale == [__file__] * count
-    assert len(caught) == count
+    assert all((p.grad is None) == is_refused for p in model.parameters())
 
 
-def test_an_objective_that_uses_a_stale_sampler_is_asked_about_it_in_one_step_only():
-    model, calls = models.build(), []
+@pytest.mark.parametrize("ties", ["score", "skip"])
+def test_one_unlikely_draw_or_a_skipped_tie_is_no_stale_sampler(ties):
+    model, data = models.build(), alone.random_rollouts(0, count=400)
+    scores = ph.score(model, ph.Rollouts(**data))
+    sampler_logp = [x.logp + 0.075 * torch.randn_like(x.logp) for x in scores]  # as bf16 leaves
+    next(x for x, mask in zip(sampler_logp, data["mask"], strict=True) if mask[:1] == [1])[0] -= 4
+    rollouts = ph.Rollouts(**data, sampler_logp=sampler_logp)
+    out = ph.forward_backward(model, rollouts, ph.objectives.dapo(), packing=ph.Packing(ties=ties))
+    assert 0.05 < out.metrics["sampler_gap"] < 0.07
 
-    def fn(tokens):
-        calls.append(1)
-        return -tokens.advantages * tokens.logp * tokens.sampler_logp
 
-    objective = ph.Objective(fn, reduction="sum", scope="token")
-    sampler_logp = [x.logp - 0.5 for x in ph.score(model, ph.Rollouts(**PAIR))]
-    for expected in 3, 4:
-        ph.forward_backward(model, ph.Rollouts(**PAIR, sampler_logp=sampler_logp), objective)
-        assert len(calls) == expected
+def test_rollouts_are_scored_at_their_own_temperature():
+    model, data = models.build(), alone.FIXTURE
+    rollouts, (logps, truth) = ph.Rollouts(**data, temperature=0.7), alone.update(model, data, 0.7)
+    for options in {}, {"temperature": 0.7}:
+        torch.testing.assert_close(
+            ph.score(model, rollouts, **options)[0].logp.cpu(), logps[0].float()
+        )
+        ph.forward_backward(model, rollouts, ph.objectives.dapo(), **options)
+        models.assert_same(alone.taken(model), truth, 1e-5)
+    with pytest.raises(ValueError, match=r"temperature is 1.0, but .* sampled at 0.7"):
+        ph.forward_backward(model, rollouts, ph.objectives.dapo(), temperature=1.0)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import pickle
 
 import pytest
@@ -351,6 +352,21 @@ def test_a_batch_with_nothing_to_save_is_left_to_the_models_own_attention(model)
     data = {"prompt_ids": [[6, 7], [8, 9]], "completion_ids": [[3, 2]] * 2, "advantages": [1, -1]}
     work = check(model, alone.update(model, data), data, 1e-5).work
     assert (work.layout, work.run) == ("rows", 6)
+
+
+def test_the_plan_is_logged(model, monkeypatch):
+    lines = []
+    monkeypatch.setattr(
+        logging.getLogger("policyhead.update"),
+        "debug",
+        lambda form, plan: lines.append(form % plan),
+    )
+    step(model, TIED, packing=ph.Packing(max_tokens=10))
+    assert lines[0].splitlines() == [
+        "23 of 44 tokens run. The model takes a tree. Ties scored without a graph: 2.",
+        "  score: 5 in trees",
+        "  train: 10 + 8 in rows",
+    ]
 
 
 def test_backward_gets_each_passes_loss_outside_autocast(model):

@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import platform
 import traceback
-import warnings
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ import torch
 import policyhead as ph
 from policyhead._backends import interface as backend
 from policyhead._cli import compare, demo
+from policyhead._hf.profile import Profile
 from policyhead._train.errors import UserError, one_line, reason
-from policyhead.integrations import _layout
 
 _NEIGHBOURS = ("transformers", "accelerate", "trl", "verl")
 _LAYOUTS = {
@@ -133,11 +132,7 @@ def _show_layout(name: str, device: torch.device, dtype: torch.dtype) -> None:
     model = demo.load(name, "AutoModelForCausalLM", dtype=dtype).to(device)
     _show("model", f"{one_line(name)}, a {type(model).__name__}")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "policyhead: this")  # which the lines below say
-            layout, training = (
-                _layout.layout_of(model.train(mode), model, None) for mode in (False, True)
-            )
+        layout, training = (Profile.of(model).layout(model.train(x), None) for x in (False, True))
     except ValueError as error:
         raise UserError(f"an update cannot run on {name}: {error}") from None
     _show("layout", f"{layout.kind}: {_LAYOUTS[layout.kind]}")

@@ -7,6 +7,7 @@ of the row's length.
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,22 @@ from policyhead._runtime.torch_modes import autocast_dtype, first_order, working
 
 _TILE = 256  # queries
 _KERNELS_WIDEST = 512
+
+
+class _Reads(threading.local):
+    count = 0
+
+
+_reads = _Reads()
+
+
+def count_read() -> None:
+    _reads.count += 1
+
+
+def reads() -> int:
+    """How many times a layer has read a tree in this thread, compiled or not."""
+    return _reads.count
 
 
 def _tiles(
@@ -118,6 +135,7 @@ _define = functools.partial(torch.library.custom_op, mutates_args=())
 )
 def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
     *rules, backend = rest
+    count_read()
     with working_on(query.device):
         return _implementation(backend, key, value)[0](
             query, key, value, sinks, AttentionRules(*rules)

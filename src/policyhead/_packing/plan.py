@@ -22,6 +22,12 @@ from policyhead._runtime import checks
 _TOKENS_IN_ONLY_PASS, _TOKENS_IN_EACH_PASS = 16_384, 12_288
 # A token this deep spends about as long on attention as on the rest of a 1.7B model.
 _ATTENTION_DEPTH = 30_000
+# Where padded rows add at most this share of tokens, the model's own attention repays them: on an
+# H200, cuDNN's forward takes two thirds of the time of the tree's.
+PADDING_REPAID = 0.01
+
+Kind = Literal["tree", "rows", "alone"]
+KINDS: tuple[Kind, ...] = ("tree", "rows", "alone")  # each is safer than the one before
 
 
 @dataclass(frozen=True, kw_only=True)

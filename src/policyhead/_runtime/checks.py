@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Collection
 
 import torch
@@ -12,6 +13,14 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 def is_dtensor(value: object) -> bool:
     return type(value).__name__ == "DTensor"  # by name: importing it costs a second
+
+
+def level_of_caller() -> int:
+    """The `stacklevel` at which a warning names the line that called into this package."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("policyhead."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:

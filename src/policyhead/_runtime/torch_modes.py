@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import operator
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -35,6 +37,54 @@ def eager_unless_fullgraph(function: Callable[P, R]) -> Callable[P, R]:
             if not is_required():
                 return torch.compiler.disable(function)(*args, **kwargs)
         return function(*args, **kwargs)
+
+    return call
+
+
+class _Paused(threading.local):
+    compiler: Any = None  # what Python called for each new frame before `around_a_model` began
+
+
+_paused = _Paused()
+
+
+def _pausing(function: Callable[..., R], compiler_is_on: bool, *args: Any, **kwargs: Any) -> R:
+    outer, set_compiler = _paused.compiler, torch._C._dynamo.eval_frame.set_eval_frame
+    compiler = set_compiler(None) if compiler_is_on else None
+    try:
+        _paused.compiler = compiler
+        return function(*args, **kwargs)
+    finally:
+        _paused.compiler = outer
+        if compiler_is_on:
+            set_compiler(compiler)
+
+
+def around_a_model(function: Callable[P, R]) -> Callable[P, R]:
+    """As `eager`, for a function that calls a model. `compiled_as_before` lets the compiler in."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> R:
+        if torch.compiler.is_compiling():
+            pausing: Any = torch.compiler.disable(_pausing, recursive=False)
+            return pausing(function, True, *args, **kwargs)
+        return _pausing(function, False, *args, **kwargs)
+
+    return call
+
+
+def compiled_as_before(function: Callable[P, R]) -> Callable[P, R]:
+    """Inside `around_a_model`: `function`, under whichever compiler was on outside."""
+    if (compiler := _paused.compiler) is None:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> R:
+        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+        before = set_compiler(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(before)
 
     return call
 
@@ -86,3 +136,47 @@ def forked_random_state(device: torch.device) -> contextlib.AbstractContextManag
     """Whatever is drawn inside, on the host or on this device, is drawn again afterwards."""
     devices = [] if device.type in ("cpu", "meta") else [device]
     return torch.random.fork_rng(devices, device_type=device.type if devices else "cpu")
+
+
+class ThreadModes:
+    """The settings that torch's contexts change for this thread, as they are now."""
+
+    def __init__(self) -> None:
+        self._grad, self._cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+        accelerator = torch.accelerator.current_accelerator()
+        self._autocast = {
+            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in {"cpu", accelerator.type if accelerator else "cpu"}
+        }
+        self._nesting, self._function_modes = _autocast_nesting(), _function_modes()
+        self._saved_tensors_hooks = _saved_tensors_hooks()
+
+    def restore(self) -> None:
+        while _function_modes() > self._function_modes:
+            torch._C._pop_torch_function_stack()
+        while _saved_tensors_hooks() not in (None, self._saved_tensors_hooks):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        torch._C._set_grad_enabled(self._grad)
+        torch.set_autocast_cache_enabled(self._cache)
+        for kind, (enabled, dtype) in self._autocast.items():
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        # Autocast drops its copies of the weights only when this count returns to 0.
+        while (excess := _autocast_nesting() - self._nesting) != 0:
+            (torch.autocast_decrement_nesting if excess > 0 else torch.autocast_increment_nesting)()
+        torch.clear_autocast_cache()
+
+
+def _autocast_nesting() -> int:
+    """torch tells it only on changing it. Both calls are made in one step of the interpreter."""
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    return list(map(operator.methodcaller("__call__"), steps))[1]
+
+
+def _function_modes() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def _saved_tensors_hooks() -> object:
+    """The innermost pair, such as those of a checkpointed layer's forward, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)

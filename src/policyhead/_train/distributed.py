@@ -14,10 +14,10 @@ from accelerate.utils import gather_object, patch_environment
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from policyhead._hf.parallel import reshard
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
 from policyhead._train.folder import REPLICATED
-from policyhead.integrations._accumulation import reshard
 
 T = TypeVar("T")
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import random
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -31,9 +30,6 @@ def run(inputs: Inputs) -> list[Row]:
     config, out = inputs.config, inputs.out
     ranks = Distributed(config)
     with contextlib.ExitStack() as stack:
-        # The learner has a warning of its own for this, with advice in the trainer's terms.
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "policyhead: sampler_logp is")
         ranks.on_first(lambda: stack.enter_context(out.locked()))
         ranks.on_first(inputs.check_folder_again)
         this = _Run(inputs, ranks)

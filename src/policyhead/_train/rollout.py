@@ -11,10 +11,9 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from policyhead._runtime import checks
+from policyhead._runtime import checks, undo
 from policyhead._train.config import MAX_TOP_K, Config
 from policyhead._train.distributed import Distributed
-from policyhead.integrations._layers import replaced
 
 
 @dataclass(frozen=True)
@@ -99,6 +98,7 @@ class Sampler:
         ids = completion.ids if completion.truncated else completion.ids[:-1]
         return self.tokenizer.decode(ids, skip_special_tokens=not self.config.keep_special_tokens)
 
+    @undo.restoring
     @torch.no_grad()
     def _generate(self, prompts: Sequence[list[int]], seeds: list[str]) -> list[Completion]:
         device, pad = self.ranks.device, min(self.ends, default=0)
@@ -116,7 +116,8 @@ class Sampler:
         )
         # A router's loss cannot be computed over a cache.
         routes = getattr(self.base.config.get_text_config(), "output_router_logits", False)
-        with replaced(self.base, generation_config=plain), self.ranks.accelerator.autocast():
+        undo.replace(self.base, generation_config=plain)
+        with self.ranks.accelerator.autocast():
             drawn = self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,

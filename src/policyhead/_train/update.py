@@ -13,9 +13,9 @@ import policyhead as ph
 from policyhead._train import model as models
 from policyhead._train.config import Config
 from policyhead._train.distributed import Distributed
-from policyhead._train.errors import TrainError, note, reason
+from policyhead._train.errors import TrainError, reason
 from policyhead._train.rollout import Completion
-from policyhead._update.step import STALE_GAP
+from policyhead._update.stale import StaleRollouts
 
 _MICRO_BATCH_SIZE = 8
 
@@ -45,7 +45,6 @@ class Learner:
         self.model.eval()  # dropout would make two passes over the same tokens disagree
         self.reference = models.Reference(self.model, ranks) if config.reference else None
         self._learning_rate = models.schedule(config)
-        self._noted_gap = False
 
     def check_model(self) -> None:
         """One short pass, so that a model that cannot be trained is refused before the run."""
@@ -75,12 +74,21 @@ class Learner:
         for number in range(updates):
             learning_rate = self._learning_rate(step * updates + number)
             rollouts = batches[number % len(batches)]
-            out, norm = self._update(rollouts, packing, learning_rate)
+            if number == 0 and config.old_logp != "sampler":
+                # The policy is still the one that sampled, so the update can check that it did.
+                rollouts = dataclasses.replace(rollouts, old_logp=None)
+            try:
+                out, norm = self._update(rollouts, packing, learning_rate)
+            except StaleRollouts as error:
+                raise TrainError(
+                    f"the samples come from another policy than the one that is trained, at a KL "
+                    f"of {error.kl:.2g} nats a token. If the model ignores padding, "
+                    f"--sample-batch-size {config.group_size} avoids it; if it is rounding, try "
+                    "--dtype float32, or correct for it with --sampler-correction 2"
+                ) from error
             metrics += out.metrics
             losses.append(out.loss)
             norms.append(norm)
-            if number == 0:  # the only one whose policy is still the one that sampled
-                self._compare_with_sampler(rollouts, out)
         if self.reference and config.reference_tau and (step + 1) % config.reference_every == 0:
             self.reference.follow(config.reference_tau)
         return {
@@ -157,23 +165,3 @@ class Learner:
             packing=packing,
         )
         return [x.logp for x in scores]
-
-    def _compare_with_sampler(self, rollouts: ph.Rollouts, out: ph.StepOutput) -> None:
-        """Warns once if the model is another policy in `generate` than it is in the update."""
-        if self._noted_gap:
-            return
-        total = tokens = 0.0
-        fields = zip(out.logprobs, rollouts.sampler_logp or (), rollouts.mask or (), strict=True)
-        for scores, sampled, mask in fields:
-            if scores is not None:
-                total += float(((scores.logp.cpu() - sampled).abs() * mask).sum())
-                tokens += float(mask.sum())
-        total, tokens = map(sum, zip(*self.ranks.gather((total, tokens)), strict=True))
-        if total > STALE_GAP * tokens:
-            self._noted_gap = True
-            note(
-                f"warning: the sampler's log-probabilities differ from the update's by "
-                f"{total / tokens:.2f} nats a token, so the samples come from another policy than "
-                "the one that is trained. If the model ignores padding, --sample-batch-size "
-                f"{self.config.group_size} avoids it; if it is rounding, try --dtype float32"
-            )

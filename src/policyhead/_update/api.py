@@ -1,5 +1,6 @@
 """`forward_backward` and `score`."""
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -10,10 +11,10 @@ from policyhead._loss.objective import Objective, check_teacher
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.torch_modes import eager
-from policyhead._update.passes import Passes
+from policyhead._update.accumulation import ByWrappers
+from policyhead._update.request import checked_request
 from policyhead._update.rollouts import Rollouts
-from policyhead._update.step import Step, StepOutput
-from policyhead.integrations._accumulation import Accumulation
+from policyhead._update.step import StepOutput, run_scoring, run_step
 
 
 @eager
@@ -22,7 +23,7 @@ def forward_backward(
     rollouts: Rollouts,
     objective: Objective,
     *,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     entropy: bool = False,
     max_length: int | None = None,
     group: collectives.Group = None,
@@ -37,51 +38,55 @@ def forward_backward(
     nothing is padded, and a rollout whose gradient is provably 0 gets no backward. Whatever is
     defined per micro-batch, such as an objective of batch scope, takes the whole step as one.
 
+    A step is all or nothing. After an exception, gradients that were None are None again, and any
+    others must be cleared before the next call or optimizer step, which refuse them.
+
     Args:
         model: a Hugging Face causal model, bare or inside PEFT, DDP, FSDP, DeepSpeed or
             `torch.compile`. It need not be patched, and is left as it was.
         rollouts: this rank's rollouts for the step. Another rank may run them.
         objective: from `policyhead.objectives`, or your own.
-        temperature: the one that the rollouts were sampled at.
+        temperature: the one that the rollouts were sampled at. None takes theirs, or else 1.
         entropy: report the entropy even if the objective does not need it.
         max_length: for the `"fixed_length"` reduction, as in Dr. GRPO.
-        group: the data-parallel ranks, whose gradients the wrapper averages. They must pass equal
+        group: the data-parallel ranks, over which the gradient is averaged. They must pass equal
             settings. Required in a job of several ranks; `"local"` opts out.
         backward: called on each pass's loss in place of its own `backward`, such as
-            `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`. Backpropagate
-            other checkpointed graphs outside this call, since their layers would be replayed fused.
+            `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`.
         packing: the size of a pass, sharing, and what becomes of ties.
         compute: backend and memory settings.
         teacher: for `objectives.distill` and `objectives.with_teacher`: a second model with the
-            same vocabulary, bare or wrapped, in eval mode. It runs the same trees, with no graph.
+            same vocabulary, bare or wrapped. It runs the same trees, in eval mode, with no graph.
 
     Raises:
-        ValueError: for a bad rollout, which it names, before any gradient is touched.
-
-    Warns:
-        UserWarning: once for each model, if the rollouts have no `old_logp`, and a `sampler_logp`
-            that is far from the model's and that the objective ignores.
+        ValueError: for a bad rollout, which it names, before any gradient is touched. Also for
+            rollouts with no `old_logp`, and a `sampler_logp` that is far from the model's and that
+            the objective ignores.
     """
-    checks.instance("objective", objective, Objective)
-    checks.flag("entropy", entropy)
-    check_teacher(objective, teacher)
-    if not torch.is_grad_enabled():
-        raise RuntimeError(
-            "forward_backward cannot run under no_grad or inference_mode. For log-probabilities "
-            "alone, call score"
-        )
-    passes = Passes(
-        model, rollouts, temperature=temperature, entropy=entropy or objective.needs_entropy,
-        group=group, packing=packing, compute=compute, teacher=teacher,
-        divergence=objective._divergence,
+    accumulations = []
+
+    def check(ranks: "collectives.ProcessGroup | None") -> dict[str, object]:
+        checks.instance("objective", objective, Objective)
+        check_teacher(objective, teacher)
+        if not torch.is_grad_enabled():
+            raise RuntimeError(
+                "forward_backward cannot run under no_grad or inference_mode. For "
+                "log-probabilities alone, call score"
+            )
+        accumulations.append(ByWrappers(model, backward, ranks))
+        declared = objective.reduction, objective.scope, objective.zero_at_ties
+        return {
+            "objective": (*declared, objective.needs_entropy),
+            "divergence": objective._divergence,
+            "max_length": max_length,
+        }
+
+    request = checked_request(
+        model, rollouts, temperature=temperature, entropy=entropy, group=group, packing=packing,
+        compute=compute, teacher=teacher, check_more=check,
     )  # fmt: skip
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ValueError(
-            "no parameter of the model requires a gradient; to only run it, call score"
-        )
-    accumulation = Accumulation(model, backward, passes.group)
-    # The ranks' gradients must add up, but their wrapper takes the mean.
-    return Step(passes, objective, max_length, scale=passes.ranks).run(accumulation)
+    request = dataclasses.replace(request, entropy=entropy or objective.needs_entropy)
+    return run_step(request, objective, max_length, accumulations[0])
 
 
 @eager
@@ -89,7 +94,7 @@ def score(
     model: nn.Module,
     rollouts: Rollouts,
     *,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     entropy: bool = False,
     group: collectives.Group = None,
     packing: Packing | None = None,
@@ -100,7 +105,8 @@ def score(
     Results run along each completion, are 0 where masked, and come in the order of `rollouts`.
     Ties are scored too. The arguments are those of `forward_backward`.
     """
-    return Passes(
+    request = checked_request(
         model, rollouts, temperature=temperature, entropy=entropy, group=group, packing=packing,
         compute=compute,
-    ).score()  # fmt: skip
+    )  # fmt: skip
+    return run_scoring(request)

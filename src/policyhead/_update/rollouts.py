@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from policyhead._hf.layout import Layout
 from policyhead._loss.batch import extra_name
 from policyhead._loss.objective import Objective, check_advantages
 from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
-from policyhead._update.planner import Planner, StepPlan, Work
+from policyhead._update.plan import Work, plan_step
 from policyhead._update.ragged import RaggedIds
 from policyhead._update.table import ID_LISTS, Table, joined
 
@@ -216,7 +217,7 @@ class Rollouts:
         checks.instance("packing", packing, Packing)
         if len(self):
             check_advantages(objective, self.advantages)
-        return StepPlan(Planner(self._table, packing, [()] * len(self)), objective).work()
+        return plan_step(self._table, packing, objective, Layout(), ranks=1).work()
 
     def __len__(self) -> int:
         return len(self.prompt_ids)

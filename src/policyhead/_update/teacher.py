@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from policyhead._head.records import Head, Teacher
-from policyhead._packing import packs
+from policyhead._hf import parallel
+from policyhead._hf.layout import Layout
+from policyhead._hf.runner import Runner
 from policyhead._packing.packs import Pack
-from policyhead.integrations import _accumulation
-from policyhead.integrations._layout import Layout
-from policyhead.integrations._packed import Runner
+from policyhead._packing.rows import take_rows
+from policyhead._runtime import undo
 
 
 class TeacherModel:
-    def __init__(self, runner: Runner, layout: Layout, student: Layout) -> None:
+    def __init__(self, runner: Runner, student: Layout) -> None:
+        layout = runner.layout
         for name, each in (("model", student), ("teacher", layout)):
             if each.transform is None:
                 raise ValueError(
@@ -30,7 +32,7 @@ class TeacherModel:
             )
         self.runner, self.device = runner, student.device
         # Sharded weights are whole only during the head's own call, and the student's comes later.
-        self._must_copy = _accumulation.is_sharded(runner.wrapper)
+        self._must_copy = parallel.is_sharded(runner.wrapper)
         self._head: Head | None = None
 
     def _local_copy(self, head: Head) -> Head:
@@ -55,12 +57,10 @@ class TeacherModel:
 
         def take(states: Tensor, head: Any) -> Tensor:
             self._head = self._head or self._local_copy(head)
-            return packs.take_rows(states, places, self.runner.compute.backend)
+            return take_rows(states, places, self.runner.compute.backend)
 
-        try:
-            with self.runner.set_up_for(pack):
-                hidden = self.runner.run(pack, take)[0]
-        finally:
-            _accumulation.reshard(self.runner.wrapper)
+        with undo.block():
+            undo.on_exit(lambda: parallel.reshard(self.runner.wrapper))
+            hidden = self.runner.run(pack, take)[0]
         assert self._head is not None
         return Teacher(hidden.to(self.device), self._head)

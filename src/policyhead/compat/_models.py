@@ -11,8 +11,8 @@ from policyhead._head.api import linear_logprobs, token_logprobs
 from policyhead._head.records import Head, LogProbs
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import eager
-from policyhead._trainers.patch import patch
 from policyhead.compat._arguments import renaming
+from policyhead.integrations._patch import patch
 
 _warned: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 

@@ -1,1 +1,1 @@
-"""The head inside other people's models and trainers. Users need only `policyhead.patch`."""
+"""Other people's trainers. Users need only `policyhead.patch`, and the verl plug-in."""

@@ -5,6 +5,7 @@ the weight of a head that is its own FSDP2 unit is either still sharded, or gath
 keeps only this rank's share of its gradient. So the weight is ignored, and the model is asked.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +17,14 @@ from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 from policyhead._head.api import linear_logprobs
 from policyhead._head.problem import as_head
 from policyhead._head.records import Head, LogProbs, lean_compute
+from policyhead._hf.head import head_of
+from policyhead._hf.intercept import Fn, HeadInterceptor
+from policyhead._hf.overrides import Overrides, own_class
+from policyhead._hf.profile import Profile
+from policyhead._hf.sharing import Sharing
+from policyhead._hf.transform import LogitTransform, UnsupportedModel, measure
+from policyhead._runtime import undo
 from policyhead._runtime.torch_modes import eager
-from policyhead.integrations import _layers, _probe
-from policyhead.integrations._finish import LogitTransform, UnsupportedModel
-from policyhead.integrations._head_call import Fn, HeadInterceptor
-from policyhead.integrations._sharing import Sharing
 
 _verls_head = FusedLinearForPPO.forward
 _verls_patch = monkey_patch.patch_forward_with_backends
@@ -32,24 +36,27 @@ class _Backend(str):
     """The backend's name, which is all that verl passes from a model to its fused head."""
 
     model: Any
-    own_forward: Callable[..., Any]
-    transform: LogitTransform | None = None
 
-    def _measure(self, head: nn.Module, layer: nn.Linear) -> LogitTransform:
-        if type(self.model).forward is not dense_common.forward_with_torch_backend:
-            # verl wrote this forward for the model's family, which has no scale and no soft cap.
-            return LogitTransform.none(layer)
-        return _probe.measure(self.model, head, layer, self.own_forward)
-
+    @undo.restoring
     def run(self, fn: Fn, hidden: Tensor) -> LogProbs:
-        head = _layers.head_of(self.model)
-        layers = _layers.linear_layers(head)
-        call = HeadInterceptor(fn, self.transform or self._measure(head, layers[0]), None)
-        with call.installed(layers):
-            stand_in = head(hidden)
-        result = call.collect(stand_in, None if self.transform else LogitTransform.none(layers[0]))
-        self.transform = call.transform
+        layers, measured = Profile.of(self.model).head(_measure)
+        holder = Overrides()
+        call = HeadInterceptor(holder, layers, fn, measured.transform, None)
+        holder.apply()
+        # The head alone is called, so nothing should become of its output.
+        expected = None if measured.is_confirmed else LogitTransform.none(layers[0])
+        result = call.collect(head_of(self.model)(hidden), expected)
+        measured.is_confirmed = True
         return result
+
+
+def _measure(model: Any, head: nn.Module, layer: nn.Linear) -> LogitTransform:
+    kind = own_class(model)
+    if kind.forward is not dense_common.forward_with_torch_backend:
+        # verl wrote this forward for the model's family, which has no scale and no soft cap.
+        return LogitTransform.none(layer)
+    own_forward = next(_own_forwards[base] for base in kind.__mro__ if base in _own_forwards)
+    return measure(model, head, layer, own_forward)
 
 
 def _share_prefixes(model: Any) -> None:
@@ -60,19 +67,20 @@ def _share_prefixes(model: Any) -> None:
             raise ValueError("policyhead_share_prefixes needs ulysses_sequence_parallel_size=1")
 
     model.base_model.register_forward_pre_hook(refuse_ulysses)
-    model.base_model.forward = Sharing().forward_for(model, None)
+    shared = Sharing().forward_for(model, None, None)
+    model.base_model.forward = functools.partial(shared, model.base_model.forward)
 
 
 def _patch(
     model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
 ) -> None:
-    own_forward = _own_forwards.setdefault(type(model), type(model).forward)
+    _own_forwards.setdefault(type(model), type(model).forward)
     _verls_patch(model, use_fused_kernels, fused_kernels_backend)
     if getattr(model.config, "policyhead_share_prefixes", False):
         _share_prefixes(model)
     if use_fused_kernels and fused_kernels_backend == "torch":
         backend = model._verl_fused_kernels_backend = _Backend("torch")
-        backend.model, backend.own_forward = model, own_forward
+        backend.model = model
 
 
 @eager

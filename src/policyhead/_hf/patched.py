@@ -1,18 +1,23 @@
 """A patched Hugging Face model's `forward`, and how it is put on and taken off."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from policyhead._head.records import Compute
-from policyhead._runtime.torch_modes import eager
-from policyhead.integrations import _layers, _outputs, _probe
-from policyhead.integrations._finish import LogitTransform, UnsupportedModel
-from policyhead.integrations._head_call import Fn, HeadInterceptor
+from policyhead._hf import foreign, outputs, parallel
+from policyhead._hf.head import refusal
+from policyhead._hf.intercept import Fn, HeadInterceptor
+from policyhead._hf.overrides import Overrides, own_class
+from policyhead._hf.profile import Profile
+from policyhead._hf.sharing import Sharing
+from policyhead._hf.transform import UnsupportedModel
+from policyhead._hf.wrappers import decorators
+from policyhead._runtime import undo
+from policyhead._runtime.torch_modes import around_a_model, compiled_as_before
 
 # The model's attribute that lists its `PatchedForward`s. There are several only if another library
 # hid one inside its own forward and the model was patched again.
@@ -22,9 +27,6 @@ _FORWARDS = "_policyhead_forwards"
 class PatchedForward:
     """Looks like a bound method, but is an object, so that a model still copies and pickles."""
 
-    # A `Sharing`, for the calls that are answered here. The default serves older pickles.
-    sharing: Any = None
-
     def __init__(self, model: Any, index: int) -> None:
         self.model, self.policyhead_index = model, index
         self.previous = vars(model).get("forward")
@@ -32,14 +34,17 @@ class PatchedForward:
         self.active = True
         self.compute: Compute | None = None
         self.fused: Callable[[PatchedForward, tuple[Any, ...], dict[str, Any]], Any] | None = None
-        self._measured: tuple[object, LogitTransform] | None = None
-        self._confirmed = False
+        self.sharing: Sharing | None = None  # for the calls that are answered here
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Stored pickles may lack `sharing`, and hold measurements that are now a `Profile`'s."""
+        vars(self).update({"sharing": None} | {x: state[x] for x in state if x[0] != "_"})
 
     @property
     def inner(self) -> Callable[..., Any]:
         if self.without_autocast is not None and not hasattr(self.model, "_original_forward"):
             return self.without_autocast  # Accelerate has been asked to take its wrapper off
-        return self.previous or functools.partial(type(self.model).forward, self.model)
+        return self.previous or functools.partial(own_class(self.model).forward, self.model)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -63,8 +68,6 @@ class PatchedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         fn = kwargs.pop("policyhead", None) if self.active else None
-        if self.sharing is not None:
-            self.sharing.recover()
         if fn is not None:
             return self._answer(fn, args, kwargs)
         if self.fused is not None and kwargs.get("fused_lm_head"):
@@ -80,24 +83,15 @@ class PatchedForward:
                 "give the targets to the function instead"
             )
         try:
-            result, outputs = self.run(fn, args, kwargs)
+            result, output = self.run(fn, args, kwargs)
         except UnsupportedModel as reason:
             raise refusal(self.model, reason) from reason.__cause__
-        if isinstance(aux_loss := getattr(outputs, "aux_loss", None), Tensor):
-            result = _outputs.with_aux_loss(result, aux_loss)
-        return _outputs.as_deepspeed_output(result)
+        if isinstance(aux_loss := getattr(output, "aux_loss", None), Tensor):
+            result = outputs.with_aux_loss(result, aux_loss)
+        return outputs.as_deepspeed_output(result)
 
-    @eager
-    def examine(self) -> tuple[list[nn.Linear], LogitTransform]:
-        """On every call, since PEFT, resizing and wrappers change the head after patching."""
-        head = _layers.head_of(self.model)
-        layers = _layers.linear_layers(head)
-        state = id(head), layers[0].out_features, [*head._forward_hooks], numbers(self.model)
-        if self._measured is None or self._measured[0] != state:
-            self._measured = state, _probe.measure(self.model, head, layers[0])
-            self._confirmed = False  # hooks and replaced forwards show only in a real call
-        return layers, self._measured[1]
-
+    @around_a_model
+    @undo.restoring
     def run(
         self, fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any], read: Tensor | None = None
     ) -> tuple[Any, Any]:
@@ -105,40 +99,23 @@ class PatchedForward:
 
         `read` flags the hidden states that `fn` reads, if that is known.
         """
-        layers, transform = self.examine()
+        layers, measured = Profile.of(self.model).head()
         kwargs = kwargs | {"return_dict": True}
         if kwargs.get("use_cache") is None:
             kwargs["use_cache"] = False  # nobody could get at the cache
-        call = HeadInterceptor(fn, transform, self.compute)
-        shared = self.sharing and self.sharing.installed(self.model, self.compute, read)
-        with call.installed(layers), shared or contextlib.nullcontext():
-            outputs = self.inner(*args, **kwargs)
-        result = call.collect(outputs.logits, None if self._confirmed else transform)
-        self._confirmed = True
-        return result, outputs
-
-
-Forward = PatchedForward  # its name in the pickles of format 1
-
-
-def numbers(model: Any) -> list[tuple[str, float]]:
-    """Wherever a model keeps its scale and its soft cap, they are among these."""
-    holders = model, model.config, getattr(model.config, "text_config", model.config)
-    return [item for x in holders for item in vars(x).items() if type(item[1]) in (int, float)]
-
-
-def refusal(model: Any, reason: UnsupportedModel) -> ValueError:
-    return ValueError(
-        f"policyhead cannot serve this {type(model).__name__}: {reason}. token_logprobs takes the "
-        "logits of any model"
-    )
-
-
-def decorators(forward: object) -> Iterator[Any]:
-    """`forward`, and then whatever it declares that it wraps."""
-    while forward is not None:
-        yield forward
-        forward = getattr(forward, "__wrapped__", None)
+        holder = Overrides()
+        head = HeadInterceptor(holder, layers, fn, measured.transform, self.compute)
+        if self.sharing is not None:
+            self.sharing.add_to(holder, self.model, self.compute, read)
+        with undo.block():
+            holder.apply()
+            output = compiled_as_before(self.inner)(*args, **kwargs)
+        # What a foreign forward does to the logits may change at any time.
+        is_known = measured.is_confirmed and not foreign.has_foreign_forward(self.model)
+        result = head.collect(output.logits, None if is_known else measured.transform)
+        measured.is_confirmed = True
+        parallel.spare_output()
+        return result, output
 
 
 def installed(model: Any) -> PatchedForward | None:
@@ -152,7 +129,7 @@ def patch(model: Any, compute: Compute | None) -> PatchedForward:
     forwards: list[PatchedForward] = vars(model).get(_FORWARDS, [])
     known = installed(model)
     forward = known or PatchedForward(model, len(forwards))
-    forward.examine()
+    Profile.of(model).head()
     if known is None:
         forward.compute = forwards[-1].compute if forwards else None
         vars(model).update({"forward": forward, _FORWARDS: [*forwards, forward]})

@@ -1,4 +1,4 @@
-"""Finds out a model's `LogitTransform`: its scale, soft cap and real vocabulary.
+"""What a model does to its head's output: scale, soft cap and real vocabulary.
 
 Configs name these in many ways, and one name divides in one model and multiplies in the next. So we
 measure: the model's own `forward` runs with a head that returns known logits. No weight is read,
@@ -6,14 +6,51 @@ and the model may be sharded, offloaded or still on the meta device.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from policyhead.integrations._finish import LogitTransform, UnsupportedModel, probe_logits
+from policyhead._hf.overrides import own_class
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
+
+
+class UnsupportedModel(ValueError):
+    """The model's logits are not ones that a `Head` can describe."""
+
+
+def probe_logits(width: int, device: torch.device | str) -> Tensor:
+    """`[1, 1, width]` logits from -32 to 32, all exact in bf16."""
+    steps = torch.arange(width, device=device) * 37 % 129 - 64
+    return steps.view(1, 1, width).float() / 2
+
+
+class LogitTransform(NamedTuple):
+    logit_scale: float
+    softcap: float | None
+    vocab_size: int
+
+    @classmethod
+    def none(cls, layer: nn.Linear) -> "LogitTransform":
+        return cls(1.0, None, layer.out_features)
+
+    def confirm(self, logits: Tensor) -> None:
+        """`check` on a real call, in which a model may round to bf16 at every step."""
+        self.check(logits, 0 if self[:2] == (1, None) else 2e-2)
+
+    def check(self, logits: Tensor, tolerance: float) -> None:
+        """Raise unless these are what this transform makes of `probe_logits`."""
+        expected = probe_logits(self.vocab_size, "cpu").double() * self.logit_scale
+        if self.softcap is not None:
+            expected = self.softcap * torch.tanh(expected / self.softcap)
+        actual = logits.detach().cpu().double()
+        same = actual.shape == expected.shape and torch.allclose(actual, expected, tolerance, 0)
+        if not (same and self.logit_scale > 0):
+            raise UnsupportedModel(
+                "its logits are not its head's output under a scale and a soft cap: its forward "
+                "changes them in another way"
+            )
 
 
 class _Output:
@@ -45,7 +82,7 @@ class _Probe:
         # FSDP1 moves the head's parameters to a module above it.
         if module is self.head or (not holds_head and any(part._parameters for part in inside)):
             return _Stub(self, module)
-        twin = object.__new__(type(module))
+        twin = object.__new__(own_class(module))
         nn.Module.__init__(twin)  # no hooks
         bound = ("forward", "_compiled_call_impl")  # to the real module
         own = {name: x for name, x in vars(module).items() if name not in bound}
@@ -95,7 +132,7 @@ def measure(
     ids = torch.zeros(logits.shape[:2], dtype=torch.long, device="cpu")
     try:
         with torch.no_grad():
-            twin, forward = probe.twin(model), replaced or type(model).forward
+            twin, forward = probe.twin(model), replaced or own_class(model).forward
             final = forward(twin, input_ids=ids, use_cache=False, return_dict=True).logits
     except UnsupportedModel:
         raise

@@ -1,24 +1,29 @@
 """Makes the convolutions and scans of hybrid models follow a prefix tree, by `tree-recurrence`.
 
 These layers read their row in order, so one branch's state would run on into the next. In
-transformers they call a few module-level functions and hand them the model's keywords. For the
-length of a pass we wrap those, and calls that carry no tree go straight through. The package's own
-`install` does much the same, but at 0.1.1 it refuses these layers as transformers 5.27 writes them.
-`_trial.py` finds any layer that the wrappers have missed.
+transformers they call a few module-level functions and hand them the model's keywords. The
+package's own `install` wraps those, but at 0.1.1 it refuses the layers of transformers 5.27.
+
+These are the only globals of another library that we replace. No instance can reach them, since
+other module-level functions call them in turn. A call that carries no tree goes straight through,
+so other models and threads do not notice, and the last runner to leave puts them back. `trial.py`
+finds any layer that the wrappers have missed.
 """
 
-import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
+from policyhead._hf.wrappers import modeling_files
+from policyhead._packing.attention import count_read
 from policyhead._packing.packs import Tree
 from policyhead._runtime.torch_modes import eager
-from policyhead.integrations._layers import modeling_files, modules, replaced
 
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
 Function = Callable[..., Any]
@@ -86,22 +91,49 @@ _ON_TREES: dict[str, Function] = {
 }
 
 
+@eager
+def _on_tree(name: str, own: Function, tree: Tree, *args: Any, **options: Any) -> Any:
+    count_read()
+    return _ON_TREES[name](own, tree, *args, **options)
+
+
 @functools.cache  # or torch.compile would meet a new function in every pass
 def _wrapped(name: str, own: Function) -> Function:
     def call(*args: Any, policyhead_tree: Tree | None = None, **options: Any) -> Any:
         if policyhead_tree is None:
             return own(*args, **options)
-        return eager(_ON_TREES[name])(own, policyhead_tree, *args, **options)
+        return _on_tree(name, own, policyhead_tree, *args, **options)
 
+    vars(call)[_OWN] = own
     return call
 
 
-@contextlib.contextmanager
-def following_trees(model: Any) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for file in modeling_files(modules(model)):
-            ours = {
-                name: _wrapped(name, vars(file)[name]) for name in vars(file).keys() & _ON_TREES
-            }
-            stack.enter_context(replaced(file, **ours))
-        yield
+_OWN = "policyhead_own"
+_holders: dict[ModuleType, set["FollowingTrees"]] = {}
+_lock = threading.RLock()
+
+
+class FollowingTrees:
+    """One runner's hold on the functions that these layers call."""
+
+    def __init__(self, modules: list[Any]) -> None:
+        self._files = [x for x in modeling_files(modules) if vars(x).keys() & _ON_TREES]
+
+    def install(self) -> None:
+        with _lock:
+            for file in self._files:
+                _holders.setdefault(file, set()).add(self)
+                _rewrap(file)
+
+    def remove(self) -> None:
+        with _lock:
+            for file in self._files:
+                _holders.setdefault(file, set()).discard(self)
+                _rewrap(file)
+
+
+def _rewrap(file: ModuleType) -> None:
+    names = vars(file)
+    for name in names.keys() & _ON_TREES:
+        own = getattr(names[name], _OWN, names[name])
+        names[name] = _wrapped(name, own) if _holders[file] else own

@@ -3,22 +3,25 @@
 from typing import Any, Literal, TypeVar
 
 from policyhead._head.records import Compute, checked_compute
+from policyhead._hf import patched
+from policyhead._hf.head import refusal
+from policyhead._hf.profile import Profile
+from policyhead._hf.sharing import Sharing
+from policyhead._hf.transform import UnsupportedModel
+from policyhead._hf.wrappers import unwrapped
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
-from policyhead._trainers import trl_distillation, trl_step
-from policyhead.integrations import _layers, _layout, _model, _trl
-from policyhead.integrations._finish import UnsupportedModel
-from policyhead.integrations._sharing import Sharing
+from policyhead.integrations._trl import distillation, head, step, trainers
 
 T = TypeVar("T")
 
 _BY_CALL = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "DistillationTrainer")
 _HEAD_ONLY = ("AsyncGRPOTrainer",)  # which makes trees of its own
-_TRAINERS = _trl.BY_STEP + _BY_CALL + _HEAD_ONLY
+_TRAINERS = trainers.BY_STEP + _BY_CALL + _HEAD_ONLY
 
 
 def _model_in(value: object) -> Any:
-    model = _layers.unwrapped(value)
+    model = unwrapped(value)
     if model is None:
         raise TypeError(
             f"expected a Hugging Face causal model, or TRL's {', '.join(_TRAINERS)}; got "
@@ -45,22 +48,22 @@ def _patch_model(
 ) -> None:
     if packing:
         _check_within_calls(packing)
-    forward = _model.patch(model, compute)
+    forward = patched.patch(model, compute)
     if packing is not None:
         forward.sharing = Sharing(packing.share) if packing else None
-    if _trl.has_fused_head(model):  # it belongs to a TRL trainer, which makes only fused calls
+    if head.has_fused_head(model):  # it belongs to a TRL trainer, which makes only fused calls
         try:
-            forward.fused = _trl.read_contract(model)
+            forward.fused = head.read_contract(model)
         except UnsupportedModel as reason:
-            _trl.warn([str(reason)], stacklevel=3)
+            trainers.warn([str(reason)])
 
 
 def _patch_trainer(
     trainer: Any, compute: Compute | None, packing: Packing | Literal[False] | None
 ) -> None:
-    trl_step.remove(trainer)
-    by_step = _trl.is_trainer(trainer, *_trl.BY_STEP)
-    if _trl.is_trainer(trainer, *_HEAD_ONLY):
+    step.remove(trainer)
+    by_step = trainers.is_trainer(trainer, *trainers.BY_STEP)
+    if trainers.is_trainer(trainer, *_HEAD_ONLY):
         if packing:
             raise ValueError("AsyncGRPOTrainer packs its rollouts itself; leave out packing")
         packing = False
@@ -70,31 +73,31 @@ def _patch_trainer(
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if packing and any(getattr(parallelism, x, False) for x in ("cp_enabled", "sp_enabled")):
         note = "gets the head alone: each rank holds only a slice of every sequence"
-        _layout.warn_once(_layers.unwrapped(trainer.model), note, stacklevel=3)
+        Profile.of(unwrapped(trainer.model)).warn_once(note)
         packing = False
-    if _trl.is_trainer(trainer, "DistillationTrainer"):  # it never calls its models' heads
-        trl_distillation.install(trainer, compute, packing or None)
+    if trainers.is_trainer(trainer, "DistillationTrainer"):  # it never calls its models' heads
+        distillation.install(trainer, compute, packing or None)
         return
     reasons = []
     for wrapped in _models(trainer):
         try:
-            if (model := _layers.unwrapped(wrapped)) is None:
+            if (model := unwrapped(wrapped)) is None:
                 raise UnsupportedModel(f"a {type(wrapped).__name__} is not a Hugging Face model")
-            if packing and by_step and _trl.predates_fused_head():
+            if packing and by_step and trainers.predates_fused_head():
                 if getattr(trainer, "loss_type", None) == "luspo":
                     raise UnsupportedModel("before TRL 1.15, its luspo loss reads the padding")
                 continue  # all goes through the trainer's own methods
-            fused = _trl.read_contract(model)
-            forward = _model.patch(model, compute)
+            fused = head.read_contract(model)
+            forward = patched.patch(model, compute)
             forward.fused = fused
             compute = forward.compute  # None has kept an earlier patch's, which then serves all
-            forward.sharing = _trl.sharing_for(trainer, packing) if packing else None
+            forward.sharing = trainers.sharing_for(trainer, packing) if packing else None
         except UnsupportedModel as reason:
             reasons.append(str(reason))
     if reasons:
-        _trl.warn(reasons, stacklevel=3)
+        trainers.warn(reasons)
     elif packing and by_step:
-        trl_step.install(trainer, packing, compute)
+        step.install(trainer, packing, compute)
 
 
 def patch(
@@ -130,25 +133,25 @@ def patch(
     checked_compute(compute)
     if not (packing is None or packing is False):
         checks.instance("packing", packing, Packing)
-    if _trl.is_trainer(trainer_or_model, *_TRAINERS):
+    if trainers.is_trainer(trainer_or_model, *_TRAINERS):
         _patch_trainer(trainer_or_model, compute, packing)
         return trainer_or_model
     model = _model_in(trainer_or_model)
     try:
         _patch_model(model, compute, packing)
     except UnsupportedModel as reason:
-        raise _model.refusal(model, reason) from reason.__cause__
+        raise refusal(model, reason) from reason.__cause__
     return trainer_or_model
 
 
 def unpatch(trainer_or_model: T) -> T:
     """Undo `patch`, if it was applied, and return the argument."""
-    if _trl.is_trainer(trainer_or_model, "DistillationTrainer"):
-        trl_distillation.remove(trainer_or_model)
-    elif _trl.is_trainer(trainer_or_model, *_TRAINERS):
-        trl_step.remove(trainer_or_model)
-        for model in filter(None, map(_layers.unwrapped, _models(trainer_or_model))):
-            _model.unpatch(model)
+    if trainers.is_trainer(trainer_or_model, "DistillationTrainer"):
+        distillation.remove(trainer_or_model)
+    elif trainers.is_trainer(trainer_or_model, *_TRAINERS):
+        step.remove(trainer_or_model)
+        for model in filter(None, map(unwrapped, _models(trainer_or_model))):
+            patched.unpatch(model)
     else:
-        _model.unpatch(_model_in(trainer_or_model))
+        patched.unpatch(_model_in(trainer_or_model))
     return trainer_or_model

@@ -13,7 +13,6 @@ import functools
 import inspect
 import numbers
 import types
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,10 +22,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from policyhead._loss.objective import Objective, Tokens
 from policyhead._packing.packs import integers
-from policyhead._runtime import checks
+from policyhead._runtime import checks, undo
 from policyhead._runtime.operands import upload
 from policyhead._update.rollouts import Rollouts
-from policyhead.integrations._layers import replaced
 
 Inputs = dict[str, Any]  # one of TRL's micro-batches
 SCORER = "_get_per_token_logps_and_entropies"
@@ -67,7 +65,8 @@ def scorer_result(trainer: Any, logp: Tensor, entropy: Tensor | None) -> tuple[A
 def loss_given(trainer: Any, inputs: Inputs, logp: Tensor, entropy: Tensor) -> Tensor:
     """TRL's loss, with its logs and all that it exchanges between ranks, but no model."""
     result = scorer_result(trainer, logp, entropy)
-    with replaced(trainer, **{SCORER: lambda *_, **__: result}):
+    with undo.block():
+        undo.replace(trainer, **{SCORER: lambda *_, **__: result})
         return type(trainer)._compute_loss(trainer, None, inputs)
 
 
@@ -83,7 +82,8 @@ def _gradients(trainer: Any, inputs: Inputs, scores: Tensor) -> Tensor:
     state = {name: vars(trainer)[name] for name in _STATE if name in vars(trainer)}
     if "_entropy_window_stats" in state:
         state["_entropy_window_stats"] = None  # it lies on the GPU
-    with replaced(trainer, accelerator=alone, _metrics=unread, **state), torch.enable_grad():
+    with undo.block(), torch.enable_grad():
+        undo.replace(trainer, accelerator=alone, _metrics=unread, **state)
         leaves = [x.detach().contiguous().requires_grad_() for x in scores.unbind(-1)]
         loss = loss_given(trainer, inputs, *leaves)
         return torch.stack(torch.autograd.grad(loss, leaves, materialize_grads=True), -1)
@@ -91,6 +91,14 @@ def _gradients(trainer: Any, inputs: Inputs, scores: Tensor) -> Tensor:
 
 def live_tokens(inputs: Inputs) -> Tensor:
     return (inputs["completion_mask"] * inputs.get("tool_mask", 1)) != 0
+
+
+def has_gaps(inputs: Inputs) -> bool:
+    """Whether a row's masks hide a token between two others, whose positions TRL would keep."""
+    mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1) != 0
+    starts = mask & ~torch.nn.functional.pad(mask, (1, -1))
+    follows_prompt = mask[:, inputs["prompt_mask"].shape[1] - 1]
+    return bool((starts.sum(1) > 1).any() or not follows_prompt.all())
 
 
 def with_zero_logps(inputs: Inputs, rows: Tensor) -> Inputs:
@@ -144,7 +152,7 @@ def rollouts_of(
         for name, rows in (*prompts, *_unpadded(own, kept_masks[-1])):
             fields[name] += rows
     extras = {name: fields.pop(name) for name in extra_names}
-    return Rollouts(**fields, extras=extras), kept_masks
+    return Rollouts(**fields, extras=extras, temperature=None), kept_masks
 
 
 class _Findings(NamedTuple):
@@ -172,16 +180,14 @@ def _settings(trainer: Any) -> list[object]:
     return [loss, plain, trainer.state.global_step if drifts else None]
 
 
-# For each trainer and kind of batch, the last findings and the settings that they were made under.
-_KNOWN: "weakref.WeakKeyDictionary[Any, dict[object, tuple[object, _Findings]]]" = (
-    weakref.WeakKeyDictionary()
-)
+# For each kind of batch, the last findings and the settings that they were made under.
+Known = dict[object, tuple[object, _Findings]]
 
 
 class TrlLoss:
     """The objective's function. Raises Irregular if the step's loss cannot be regrouped."""
 
-    def __init__(self, trainer: Any, sample: Inputs) -> None:
+    def __init__(self, trainer: Any, sample: Inputs, known: Known) -> None:
         expected = _TOKENS | _PER_TOKEN | _PER_ROLLOUT_OR_TOKEN | {_PER_GENERATION}
         if unknown := sorted(sample.keys() - expected):
             raise Irregular(f"its batches have {', '.join(unknown)}")
@@ -192,7 +198,7 @@ class TrlLoss:
         if "sequence" in getattr(trainer, "vllm_importance_sampling_mode", ""):
             self._per_rollout |= self._axes.keys() & {"importance_sampling_ratio"}
         self._places = {name: place for place, name in enumerate(_column_names(sample))}
-        known, settings = _KNOWN.setdefault(trainer, {}), _settings(trainer)
+        settings = _settings(trainer)
         kind = *self._axes.items(), "tool_mask" in sample
         if kind not in known or known[kind][0] != settings:
             known[kind] = settings, self._measure(has_tools="tool_mask" in sample)

@@ -2,49 +2,29 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from policyhead._head.api import linear_logprobs
 from policyhead._head.records import Head, LogProbs, lean_compute
-from policyhead._packing.plan import Packing
+from policyhead._hf import overrides, patched
+from policyhead._hf.patched import PatchedForward
+from policyhead._hf.transform import UnsupportedModel
+from policyhead._hf.wrappers import decorators
+from policyhead._runtime import undo
 from policyhead._runtime.live import IGNORE_INDEX
-from policyhead._runtime.torch_modes import without_autocast
-from policyhead.integrations import _model
-from policyhead.integrations._finish import UnsupportedModel
-from policyhead.integrations._sharing import Sharing
-from policyhead.integrations._trl_statistics import STATISTICS, statistics
+from policyhead._runtime.torch_modes import around_a_model, compiled_as_before, without_autocast
+from policyhead.integrations._trl.statistics import STATISTICS, statistics
+from policyhead.integrations._trl.trainers import warn
 
 # TRL's side of the contract, from 1.15 to 1.20. It is private, so anything new is left to TRL.
 _OPTIONS = {"temperature", "cast_lm_head_to_fp32", "outputs"}
 _FIRST_KEYWORDS = {"fused_lm_head", "labels", "shift_labels", "num_items_in_batch"}
 _KEYWORDS = _FIRST_KEYWORDS | {"support_ids", "score_ids", "router_aux_loss_coef"}
 _FIELDS = {"loss", "log_probs", "entropy", "label_mask", "aux_loss"}
-BY_STEP = ("GRPOTrainer", "RLOOTrainer")
-_SAVED = "policyhead/tokens_saved"
-
-
-def is_trainer(value: object, *names: str) -> bool:
-    """By the classes' names, since TRL moves them between modules."""
-    bases = type(value).__mro__
-    return any(x.__module__.startswith("trl.") and x.__name__ in names for x in bases)
-
-
-def log_saving(trainer: Any, padded: int, run: int) -> None:
-    """The share of the tokens that stock TRL would have run, and that were not run."""
-    trainer._metrics["train"][_SAVED].append(1 - run / padded)
-
-
-def sharing_for(trainer: Any, packing: Packing) -> Sharing:
-    # These trainers come here only after a warning that their steps cannot be regrouped.
-    warns = not is_trainer(trainer, *BY_STEP)
-    return Sharing(packing.share, functools.partial(log_saving, trainer), warns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +38,19 @@ class FusedHead:
     statistics: frozenset[str] = frozenset()
 
     def __call__(
-        self, forward: _model.PatchedForward, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, forward: PatchedForward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         try:
             return self._answer(forward, args, kwargs)
         except UnsupportedModel as reason:
             forward.fused = None
-            warn([str(reason)], stacklevel=2)
+            warn([str(reason)])
         return forward.inner(*args, **kwargs)
 
+    @around_a_model
+    @undo.restoring
     def _answer(
-        self, forward: _model.PatchedForward, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, forward: PatchedForward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         inputs = {name: x for name, x in kwargs.items() if name not in _KEYWORDS}
         inputs["use_cache"] = False
@@ -104,9 +86,11 @@ class FusedHead:
                     self.statistics, hidden, head, ids, self.temperature, scores
                 )
 
-        with contextlib.ExitStack() as stack:
-            found = stack.enter_context(_router_logits(forward.model)) if routers else []
-            (scores, fields), _ = forward.run(score, args, inputs, targets != IGNORE_INDEX)
+        with undo.block():
+            found = _router_logits(forward.model) if routers else []
+            (scores, fields), _ = compiled_as_before(forward.run)(
+                score, args, inputs, targets != IGNORE_INDEX
+            )
         mask = targets.to(scores.logp.device) != IGNORE_INDEX
         count = kwargs.get("num_items_in_batch")
         loss = -scores.logp.sum() / (mask.sum().clamp(min=1) if count is None else count)
@@ -128,26 +112,21 @@ class FusedHead:
         )
 
 
-@contextlib.contextmanager
-def _router_logits(model: Any) -> Iterator[list[Tensor]]:
-    """Asks the backbone for them, and keeps them from the rest of the model's forward."""
+def _router_logits(model: Any) -> list[Tensor]:
+    """Until the block ends, ask the backbone for them, and keep them from the model's forward."""
     found: list[Tensor] = []
 
-    def ask(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
-        return args, keywords | {"output_router_logits": True}
-
-    def take(module: Any, args: Any, outputs: Any) -> Any:
+    def take(own: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        outputs = own(*args, **keywords | {"output_router_logits": True})
         if not hasattr(outputs, "router_logits"):
             raise UnsupportedModel("its backbone's output leaves out the router's logits")
         found.extend(outputs.router_logits or ())
         return type(outputs)(**{name: x for name, x in outputs.items() if name != "router_logits"})
 
-    backbone = model.base_model
-    with (
-        backbone.register_forward_pre_hook(ask, with_kwargs=True),
-        backbone.register_forward_hook(take),
-    ):
-        yield found
+    holder = overrides.Overrides()
+    holder.set(model.base_model, overrides.redirect("forward"), take)
+    holder.apply()
+    return found
 
 
 def _router_loss(
@@ -163,18 +142,12 @@ def _router_loss(
 
 
 def _trls_forward(model: Any) -> Any:
-    ours = _model.installed(model)
-    for forward in _model.decorators(vars(model).get("forward") if ours is None else ours.inner):
+    ours = patched.installed(model)
+    for forward in decorators(vars(model).get("forward") if ours is None else ours.inner):
         function = getattr(forward, "__func__", forward)
         if inspect.isfunction(function) and function.__code__.co_name == "_fused_forward":
             return function
     return None
-
-
-def predates_fused_head() -> bool:
-    """TRL 1.0 to 1.14, whose GRPO and RLOO trainers take the model's logits."""
-    release = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2]))
-    return (1, 0) <= release < (1, 15)
 
 
 def has_fused_head(model: Any) -> bool:
@@ -183,7 +156,7 @@ def has_fused_head(model: Any) -> bool:
 
 def temperature_of(trainer: Any, model: Any) -> float:
     """A fused head keeps the one that it was built with, whatever becomes of the trainer's."""
-    forward = _model.installed(model)
+    forward = patched.installed(model)
     return getattr(forward and forward.fused, "temperature", trainer.temperature)
 
 
@@ -219,8 +192,3 @@ def read_contract(model: Any) -> FusedHead:
         output=module["FusedCausalLMOutput"],
         statistics=asked,
     )
-
-
-def warn(reasons: list[str], stacklevel: int) -> None:
-    message = f"policyhead leaves a model to TRL's own head: {'; '.join(dict.fromkeys(reasons))}"
-    warnings.warn(message, stacklevel=stacklevel + 1)

@@ -1,4 +1,4 @@
-"""For the length of a pass, runs a model's RMS norms and rotary embedding as one kernel each.
+"""In our calls, runs a model's RMS norms and rotary embedding as one kernel each.
 
 transformers spells them as eight to fourteen elementwise operations, in fp32 under TRL's defaults,
 and on a GPU those take as long as the model's matmuls. A layer is replaced only if transformers
@@ -8,7 +8,7 @@ wrote it and it gives our result on a small probe. Any other, such as Liger's, r
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from policyhead._backends import interface as backends
+from policyhead._hf import overrides
+from policyhead._hf.overrides import Overrides, own_class
 from policyhead._runtime.torch_modes import without_autocast
-from policyhead.integrations import _layers
 
 _CPU = torch.device("cpu")
 _PLAIN_TENSORS = (Tensor, nn.Parameter)  # a DTensor, for one, must keep to its own operators
 _ROTARY = "apply_rotary_pos_emb"
+_FUSED = overrides.method("forward")  # inside torch.compile, the compiler does the fusing
 Function = Callable[..., Any]
 
 
@@ -78,17 +80,16 @@ def _norm_rule(
     return None
 
 
-def _norm(layer: Any, *args: Any, **options: Any) -> Tensor:
-    own, weight = type(layer).forward, layer.weight
-    # Inside torch.compile, the compiler does the fusing.
-    if torch.compiler.is_compiling() or options or len(args) != 1:
-        return own(layer, *args, **options)
+def _norm(layer: Any, own: Function, *args: Any, **options: Any) -> Tensor:
+    kind, weight = own_class(layer), layer.weight
+    if options or len(args) != 1:
+        return own(*args, **options)
     (states,), rule = args, None
     is_plain = type(states) is Tensor and type(weight) in _PLAIN_TENSORS
     if is_plain and weight.shape == states.shape[-1:]:
-        rule = _norm_rule(type(layer), own, states.dtype, weight.dtype)
+        rule = _norm_rule(kind, kind.forward, states.dtype, weight.dtype)
     if rule is None:
-        return own(layer, states)
+        return own(states)
     offset, result = rule
     # torch's kernel wants one dtype, and sums in fp32 whichever it is.
     weight = weight.float() + offset if offset else weight
@@ -102,7 +103,7 @@ def _norm(layer: Any, *args: Any, **options: Any) -> Tensor:
 
 def _is_simple_norm(layer: nn.Module) -> bool:
     """One that holds only a weight and an epsilon, and whose forward nobody has replaced."""
-    kind, own = type(layer), vars(layer)
+    kind, own = own_class(layer), vars(layer)
     return (
         kind.__name__.endswith("RMSNorm")
         and _is_transformers(kind.forward)
@@ -151,12 +152,11 @@ def _suits_rotary_kernel(backend: str, *operands: Any) -> bool:
     )
 
 
-@functools.cache  # or torch.compile would meet a new function in every pass
 def _rotary(own: Function, backend: str) -> Function:
     from policyhead._kernels.rotary import Rotary
 
     def call(*args: Any, **options: Any) -> Any:
-        if not (torch.compiler.is_compiling() or options) and _suits_rotary_kernel(backend, *args):
+        if not options and _suits_rotary_kernel(backend, *args):
             query, _, cos, _ = args
             if result := _rotary_dtype(own, query.dtype, cos.dtype, query.shape[3], cos.shape[2]):
                 return Rotary.apply(*args, result)
@@ -165,15 +165,42 @@ def _rotary(own: Function, backend: str) -> Function:
     return call
 
 
-@contextlib.contextmanager
-def fusing_layers(model: nn.Module, backend: str) -> Iterator[None]:
-    """It must last through the backward, in which checkpointing runs the layers again."""
-    layers = _layers.modules(model)
-    with contextlib.ExitStack() as stack:
-        for layer in filter(_is_simple_norm, layers):
-            stack.enter_context(_layers.replaced(layer, forward=types.MethodType(_norm, layer)))
-        # A rotary from the package `kernels` hides inside transformers' function.
-        for file in [] if getattr(model, "_use_kernels", False) else _layers.modeling_files(layers):
-            if _is_transformers(own := vars(file).get(_ROTARY)):
-                stack.enter_context(_layers.replaced(file, **{_ROTARY: _rotary(own, backend)}))
-        yield
+def _with_rotary(function: Any, backend: str) -> Function | None:
+    """A copy of a forward in which the rotary's name means ours, or None if it calls none.
+
+    The module that defines the forward keeps its own, so no other model of the family changes.
+    """
+    if not isinstance(function, types.FunctionType):
+        return None
+    names, cells = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is not None:  # a decorator
+        if (changed := _with_rotary(inner, backend)) is None:
+            return None
+        cells = tuple(
+            types.CellType(changed) if x.cell_contents is inner else x for x in cells or ()
+        )
+    elif _ROTARY in function.__code__.co_names and _is_transformers(names.get(_ROTARY)):
+        names = names | {_ROTARY: _rotary(names[_ROTARY], backend)}
+    else:
+        return None
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _instead(forward: Function, layer: Any, own: Function, /, *args: Any, **options: Any) -> Any:
+    return forward(layer, *args, **options)
+
+
+def fuse(holder: Overrides, modules: list[Any], backend: str) -> None:
+    """Add the fused forwards of those of these modules that have one."""
+    kinds = set(map(own_class, modules))
+    # A rotary from the package `kernels` hides inside transformers' function.
+    if any(vars(module).get("_use_kernels") for module in modules):
+        kinds.clear()
+    rotating = {kind: _with_rotary(kind.forward, backend) for kind in kinds}
+    for module in modules:
+        if (forward := rotating.get(own_class(module))) is not None:
+            holder.set(module, _FUSED, functools.partial(_instead, forward, module))
+        elif _is_simple_norm(module):
+            holder.set(module, _FUSED, functools.partial(_norm, module))

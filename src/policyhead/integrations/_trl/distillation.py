@@ -5,7 +5,6 @@ its module. One trainer gets a copy of that method in which the name means our f
 own code still chooses the rows, the teachers and the normaliser, and no other trainer changes.
 """
 
-import contextlib
 import functools
 import inspect
 import types
@@ -18,12 +17,14 @@ from torch import Tensor
 
 from policyhead import objectives
 from policyhead._head.records import Compute, Head, Teacher
+from policyhead._hf.overrides import Overrides
+from policyhead._hf.sharing import Sharing
+from policyhead._hf.wrappers import unwrapped
 from policyhead._loss.batch import Batch
 from policyhead._loss.losses import linear_policy_loss
 from policyhead._packing.plan import Packing
-from policyhead._runtime import checks
-from policyhead.integrations import _layers, _trl
-from policyhead.integrations._sharing import Sharing
+from policyhead._runtime import checks, undo
+from policyhead.integrations._trl import trainers
 
 _TRL_LOSS_NAME = "_chunked_divergence_loss"
 
@@ -109,11 +110,13 @@ class _ComputeLoss:
     sharing: dict[Any, Sharing]  # by model, since one may have several roles
     compute: Compute | None
 
+    @undo.restoring
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for model, sharing in self.sharing.items():
-                stack.enter_context(sharing.installed(model, self.compute))
-            return self.method(*args, **kwargs)
+        holder = Overrides()
+        for model, sharing in self.sharing.items():
+            sharing.add_to(holder, model, self.compute)
+        holder.apply()
+        return self.method(*args, **kwargs)
 
 
 def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> None:
@@ -121,7 +124,7 @@ def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> N
         compute = compute or earlier.compute
     method = getattr(type(trainer), "_compute_loss", None)
     if reason := _why_not(trainer, method):
-        _trl.warn([reason], stacklevel=4)
+        trainers.warn([reason])
         return
     assert method is not None
     names = method.__globals__ | {
@@ -134,8 +137,8 @@ def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> N
     if packing is not None:
         several = getattr(trainer, "teacher_models", None) or {}
         teachers = [*several.values(), getattr(trainer, "teacher_model", None)]
-        sharing = {_layers.unwrapped(teacher): Sharing(packing.share) for teacher in teachers}
-        sharing[_layers.unwrapped(trainer.model)] = _trl.sharing_for(trainer, packing)
+        sharing = {unwrapped(teacher): Sharing(packing.share) for teacher in teachers}
+        sharing[unwrapped(trainer.model)] = trainers.sharing_for(trainer, packing)
         sharing.pop(None, None)
     trainer._compute_loss = _ComputeLoss(types.MethodType(ours, trainer), sharing, compute)
 

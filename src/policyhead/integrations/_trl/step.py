@@ -6,12 +6,13 @@ step's gradient. Then TRL's loss runs on each of its own micro-batches once more
 log-probabilities that were found and no model, so the loss and every log are those of stock TRL.
 """
 
-import contextlib
 import dataclasses
+import dis
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from policyhead._head.records import Compute, LogProbs
+from policyhead._hf import parallel
+from policyhead._hf.overrides import Overrides
+from policyhead._hf.profile import Profile
+from policyhead._hf.wrappers import decorators, is_set, unwrapped
 from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
-from policyhead._runtime import collectives
+from policyhead._runtime import collectives, undo
 from policyhead._runtime.operands import upload
-from policyhead._trainers import trl_loss
-from policyhead._trainers.trl_loss import SCORER, Inputs, Irregular, TrlLoss
-from policyhead._update.passes import Passes
+from policyhead._update.accumulation import Accumulation, Backward
+from policyhead._update.request import Request, checked_request
 from policyhead._update.rollouts import Rollouts
-from policyhead._update.step import Step, StepOutput
-from policyhead.integrations import _layers, _layout, _model, _trl
-from policyhead.integrations._accumulation import Accumulation, is_sharded
-from policyhead.integrations._layers import replaced
+from policyhead._update.step import StepOutput, run_scoring, run_step
+from policyhead.integrations._trl import head, trainers
+from policyhead.integrations._trl import loss as trl_loss
+from policyhead.integrations._trl.loss import SCORER, Inputs, Irregular, TrlLoss
 
 _SEAMS = ("training_step", SCORER)
 _SCORER_ARGUMENTS = (
@@ -41,16 +45,16 @@ _SCORER_ARGUMENTS = (
     "batch_size",
     "compute_entropy",
 )
+_NO_GRAD = torch.no_grad()(lambda: None).__code__.co_filename  # of that decorator's wrapper
 _OWN = "_policyhead_steps"  # the trainer's attribute
 
 
 def _is_trls(method: Any) -> bool:
     """By where its code lies, and that of its decorators, since `functools.wraps` copies names."""
-    if isinstance(steps := getattr(method, "__self__", None), Steps):
+    if isinstance(steps := getattr(method, "__self__", None), Regrouping):
         method = steps.own[SCORER]
-    layers = [
-        getattr(getattr(x, "__code__", None), "co_filename", "") for x in _model.decorators(method)
-    ]
+    files = [getattr(getattr(x, "__code__", None), "co_filename", "") for x in decorators(method)]
+    layers = [file for file in files if file != _NO_GRAD]
     package = inspect.getfile(sys.modules["trl"])
     return bool(layers) and all(_is_in_stable_part(file, package) for file in layers)
 
@@ -61,6 +65,29 @@ def _is_in_stable_part(file: str, package: str) -> bool:
     return path.is_relative_to(root) and "experimental" not in path.relative_to(root).parts
 
 
+@functools.cache
+def _read_from_self(function: Any) -> frozenset[str]:
+    """The names that a method looks up on its own object."""
+    pairs = itertools.pairwise(dis.get_instructions(inspect.unwrap(function)))
+    return frozenset(
+        second.argval
+        for first, second in pairs
+        if second.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        and (first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval)
+        == "self"
+    )
+
+
+def _methods_of_the_loss(trainer: Any) -> list[str]:
+    """The names of `_compute_loss` and of the methods that it calls, and they in turn."""
+    names = ["compute_loss", "_compute_loss", SCORER]
+    for name in names:
+        if inspect.isfunction(method := getattr(type(trainer), name, None)):
+            called = sorted(_read_from_self(method).difference(names))
+            names += (x for x in called if inspect.isroutine(getattr(type(trainer), x, None)))
+    return names
+
+
 def _is_data_parallel(trainer: Any) -> bool:
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     return getattr(parallelism, "non_data_parallel_size", 1) == 1 and trainer.args.n_gpu <= 1
@@ -68,7 +95,7 @@ def _is_data_parallel(trainer: Any) -> bool:
 
 def _why_not_regrouped(trainer: Any) -> str | None:
     """What is known before training starts. `TrlLoss` finds the rest in each step."""
-    methods = {x: getattr(trainer, x, None) for x in ("compute_loss", "_compute_loss", SCORER)}
+    methods = {x: getattr(trainer, x, None) for x in _methods_of_the_loss(trainer)}
     # Whoever wraps our `training_step` is outside it, and does no harm.
     methods["training_step"] = vars(trainer)[_OWN].own["training_step"]
     for name, method in methods.items():
@@ -78,7 +105,7 @@ def _why_not_regrouped(trainer: Any) -> str | None:
         return "top_entropy_quantile is defined per micro-batch"
     if getattr(trainer, "aux_loss_enabled", False):
         return "the router loss is defined per micro-batch"
-    if trainer.args.use_liger_kernel and not _trl.has_fused_head(_layers.unwrapped(trainer.model)):
+    if trainer.args.use_liger_kernel and not head.has_fused_head(unwrapped(trainer.model)):
         return "this TRL computes its loss with Liger"
     if not _is_data_parallel(trainer):
         return "its parallelism is not one process for each share of the data"
@@ -90,31 +117,24 @@ def _why_not_regrouped(trainer: Any) -> str | None:
 class _ByAccelerate(Accumulation):
     """Reduces gradients just when the stock trainer would, so that no rank needs more memory."""
 
-    def __init__(self, accelerator: Any, model: Any, backward: Callable[[Tensor], None]) -> None:
-        self._accelerator, self._wrapper, self._backward = accelerator, model, backward
+    def __init__(self, accelerator: Any, model: Any, backward: Backward) -> None:
+        super().__init__(model, backward)
+        self._accelerator = accelerator
 
-    def step(self, passes: int) -> Any:
-        return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def one_pass(self, last: bool) -> Iterator[None]:
+    def prepare(self, last: bool) -> None:
         accelerator = self._accelerator
         always = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
-        defers = not (last or always or accelerator.distributed_type == "DEEPSPEED")
-        # Under DeepSpeed, a backward with this flag set also steps the optimizer.
-        with _syncing(accelerator, last), contextlib.ExitStack() as stack:
-            if defers:
-                stack.enter_context(accelerator.no_sync(self._wrapper))
-            yield
+        _set_syncing(accelerator, last)  # under DeepSpeed, that backward also steps the optimizer
+        if not (last or always or accelerator.distributed_type == "DEEPSPEED"):
+            undo.enter(accelerator.no_sync(self.wrapper))
 
 
-@contextlib.contextmanager
-def _syncing(accelerator: Any, flag: bool) -> Iterator[None]:
-    before, accelerator.sync_gradients = accelerator.sync_gradients, flag
-    try:
-        yield
-    finally:
-        accelerator.sync_gradients = before
+def _set_syncing(accelerator: Any, flag: bool) -> None:
+    """Until the block ends."""
+    undo.on_exit(
+        functools.partial(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
+    )
+    accelerator.sync_gradients = flag
 
 
 def _agreed(
@@ -145,61 +165,66 @@ def _padded(found: Sequence[LogProbs | None], kept: Tensor, like: Tensor) -> Ten
     return scores.masked_scatter(upload(kept, like.device), torch.cat(parts).to(scores))
 
 
-class Steps:
+class Regrouping:
     """One trainer's replacements for two of its methods."""
 
     def __init__(self, trainer: Any, packing: Packing, compute: Compute | None) -> None:
         self.trainer, self.packing, self.compute = trainer, packing, compute
         self._before = {name: vars(trainer)[name] for name in _SEAMS if name in vars(trainer)}
         self.own = {name: getattr(trainer, name) for name in _SEAMS}
-        self._sharing = _trl.sharing_for(trainer, packing)
+        self._sharing = trainers.sharing_for(trainer, packing)
+        self._known: trl_loss.Known = {}
         self._pending: list[Inputs] = []
         self._run: object = None  # the state of the `train` call that they belong to
 
-    def regroups(self, stacklevel: int = 1) -> bool:
+    def regroups(self) -> bool:
         """Asked in every step, since a method may be replaced at any time."""
         if (reason := _why_not_regrouped(self.trainer)) is not None:
-            self._warn(reason, stacklevel + 1)
+            self._warn(reason)
         return reason is None
 
-    def _warn(self, reason: str, stacklevel: int = 1) -> None:
+    def _warn(self, reason: str) -> None:
         note = f"keeps TRL's micro-batches, and shares prefixes within each where it can: {reason}"
-        _layout.warn_once(_layers.unwrapped(self.trainer.model), note, stacklevel)
+        Profile.of(unwrapped(self.trainer.model)).warn_once(note)
 
     def _group(self, together: bool = True) -> collectives.Group:
         is_distributed = self.trainer.accelerator.num_processes > 1
         return dist.group.WORLD if together and is_distributed else "local"
 
-    def _why_positions_differ(self, model: Any, batches: Sequence[Inputs]) -> str | None:
-        """TRL gives no positions, so a row's start at its left padding. The tree's start at 0."""
-        positions = _layout.Positions.of(_layers.unwrapped(model))
-        is_prompt_tuned = any(adapter.is_prompt_learning for adapter in _layout.adapters_of(model))
+    def _why_results_differ(
+        self, wrapper: Any, batches: Sequence[Inputs], group: collectives.Group
+    ) -> str | None:
+        """Why TRL's padded rows may not get what their rollouts get alone. All ranks must ask."""
+        model = unwrapped(wrapper)
+        layout = Profile.of(model).layout(wrapper, collectives.resolve(group, ""))
+        if layout.forms_logits and head.has_fused_head(model):
+            return f"TRL's head does not form the model's logits, and {layout.forms_logits}"
         for inputs in batches:
-            if positions.table is not None and not inputs["prompt_mask"].all():
-                return "its left padding moves the model's learnt positions"
-            if is_prompt_tuned and not inputs["prompt_mask"].all():
-                return "its left padding lies between the adapter's tokens and the prompt"
-            if positions.regime(_padded_tokens(inputs) // len(inputs["prompt_ids"])):
-                return "its rows are long enough to change the model's rotary frequencies"
+            if trl_loss.has_gaps(inputs):
+                return "its masks have gaps"
+            width = _padded_tokens(inputs) // len(inputs["prompt_ids"])
+            if reason := layout.why_padding_matters(width, not inputs["prompt_mask"].all()):
+                return reason
         return None
 
-    def _passes(
+    def _request(
         self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool, group: collectives.Group
-    ) -> Passes:
+    ) -> Request:
         trainer = self.trainer
         # No pass is larger than TRL's largest, so that the memory does not rise.
         packing = dataclasses.replace(self.packing, max_tokens=self.packing.max_tokens or tokens)
         if packing.ties == "skip" and getattr(trainer, "use_adaptive_entropy", False):
             packing = dataclasses.replace(packing, ties="score")
             note = "scores its ties all the same: adaptive entropy reads every token's entropy"
-            _layout.warn_once(_layers.unwrapped(trainer.model), note)
+            Profile.of(unwrapped(trainer.model)).warn_once(note)
         # A trainer that wants a router loss is not regrouped, so here there is never one.
-        return Passes(
-            model, rollouts, temperature=_trl.temperature_of(trainer, _layers.unwrapped(model)),
+        return checked_request(
+            model, rollouts, temperature=head.temperature_of(trainer, unwrapped(model)),
             entropy=entropy, group=group, packing=packing, compute=self.compute, router_loss=False,
             fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         )  # fmt: skip
 
+    @undo.restoring
     def score(self, model: Any, *args: Any, **options: Any) -> Any:
         """The trainer's scorer. Without a graph, these are old, reference or evaluation scores."""
         own = functools.partial(self.own[SCORER], model, *args, **options)
@@ -218,31 +243,30 @@ class Steps:
         if (support := options.get("sampling_mask")) is not None:
             host["sampling_mask"] = support.cpu()
         understood = (*_SCORER_ARGUMENTS, "sampling_mask")
-        others = [
-            x for x, value in options.items() if x not in understood and _layers.is_set(value)
-        ]
-        reason = next(iter(others), None) or self._why_positions_differ(model, [host])
+        others = [x for x, value in options.items() if x not in understood and is_set(value)]
         rows = min(options.get("batch_size") or len(ids), len(ids))
         # Only if stock TRL's call would need all ranks too, since one rank alone may be asking.
-        group = self._group(together=is_sharded(model))
+        group = self._group(together=parallel.is_sharded(model))
+        reason = self._why_results_differ(model, [host], group) or next(iter(others), None)
         reason, tokens = _agreed(reason, rows * ids.shape[1], group, ids.device)
         if reason is not None:
             return self._sharing_within_calls(model, own)
         rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
         with_entropy = bool(options.get("compute_entropy"))
         with self.trainer.accelerator.autocast():
-            found = self._passes(model, rollouts, tokens, with_entropy, group).score()
+            found = run_scoring(self._request(model, rollouts, tokens, with_entropy, group))
         logp, entropy = _padded(found, kept, ids)
         return trl_loss.scorer_result(self.trainer, logp, entropy if with_entropy else None)
 
     def _sharing_within_calls(self, wrapped: Any, call: Callable[[], Any]) -> Any:
         """A fused head shares by itself. Before TRL 1.15, the scorer calls the model for logits."""
-        model = _layers.unwrapped(wrapped)
-        if _trl.has_fused_head(model):
-            return call()
-        with self._sharing.installed(model, self.compute):
-            return call()
+        if not head.has_fused_head(model := unwrapped(wrapped)):
+            holder = Overrides()
+            self._sharing.add_to(holder, model, self.compute)
+            holder.apply()
+        return call()
 
+    @undo.restoring
     def training_step(self, model: Any, *args: Any, **options: Any) -> Tensor:
         """TRL's own runs, with two of its calls answered here.
 
@@ -264,50 +288,53 @@ class Steps:
                 # What the trainer has done to the loss, such as divide it by the micro-batches.
                 (scale,) = torch.autograd.grad(loss, stand_in)
                 batches, self._pending = self._pending, []
-                accumulation = _ByAccelerate(
-                    accelerator, model, lambda x: own_backward(x * scale, **keywords)
-                )
-                losses[0] = scale * self._update(model, batches, accumulation)
+                own = functools.partial(own_backward, **keywords)
+                total = self._update(model, batches, lambda x: own(x * scale.to(x.device)))
+                losses[0] = scale * total.to(scale.device)
 
         if self._run is not trainer.state:  # the last run may have ended in mid-step
             self._pending, self._run = [], trainer.state
-        with replaced(trainer, _compute_loss=collect), replaced(accelerator, backward=backward):
-            self.own["training_step"](model, *args, **options)
+        undo.replace(trainer, _compute_loss=collect)
+        undo.replace(accelerator, backward=backward)
+        self.own["training_step"](model, *args, **options)
         return losses[0]
 
-    def _update(self, model: Any, batches: list[Inputs], accumulation: Accumulation) -> Tensor:
+    def _update(self, model: Any, batches: list[Inputs], backward: Backward) -> Tensor:
         """Makes the gradient of the sum of these micro-batches' losses, and returns that sum."""
-        trainer, reason = self.trainer, None
+        trainer, on_host = self.trainer, [_on_host(inputs) for inputs in batches]
+        reason = self._why_results_differ(model, on_host, self._group())
         try:
             # The loss depends on which keys a batch has, so one batch of each kind is checked.
             kinds = {tuple(inputs): inputs for inputs in batches}
-            loss, *_ = (TrlLoss(trainer, inputs) for inputs in kinds.values())
-            on_host = [_on_host(inputs) for inputs in batches]
-            reason = self._why_positions_differ(model, on_host)
+            loss, *_ = (TrlLoss(trainer, inputs, self._known) for inputs in kinds.values())
         except Irregular as irregular:
             reason = str(irregular)
         longest, device = max(map(_padded_tokens, batches)), batches[0]["prompt_ids"].device
         reason, tokens = _agreed(reason, longest, self._group(), device)
         if reason is not None:
             self._warn(reason)
-            return self._by_micro_batch(model, batches, accumulation)
+            return self._by_micro_batch(
+                batches, _ByAccelerate(trainer.accelerator, model, backward)
+            )
 
         rollouts, kept = trl_loss.rollouts_of(on_host)
-        passes = self._passes(model, rollouts, tokens, entropy=True, group=self._group())
-        # TRL's loss is this rank's own, and is meant to be averaged over the ranks.
-        step = Step(passes, loss.objective(), None, scale=1)
+        request = self._request(model, rollouts, tokens, entropy=True, group=self._group())
+        # Our loss is made to be summed over the ranks. TRL's is made to be averaged.
+        accumulation = _ByAccelerate(
+            trainer.accelerator, model, lambda x: backward(x / request.ranks)
+        )
         with trainer.accelerator.autocast():
-            out = step.run(accumulation)
-        given = sum(collectives.gather(sum(map(_padded_tokens, batches)), passes.group, device))
-        _trl.log_saving(trainer, given, out.work.run)
+            out = run_step(request, loss.objective(), None, accumulation)
+        given = sum(collectives.gather(sum(map(_padded_tokens, batches)), request.group, device))
+        trainers.log_saving(trainer, given, out.work.run)
         return self._logged(batches, kept, out)
 
-    def _by_micro_batch(
-        self, model: Any, batches: list[Inputs], accumulation: Accumulation
-    ) -> Tensor:
-        losses = []
+    def _by_micro_batch(self, batches: list[Inputs], accumulation: Accumulation) -> Tensor:
+        model, losses = accumulation.wrapper, []
+        accumulation.begin(len(batches))
         for number, inputs in enumerate(batches, 1):
-            with accumulation.one_pass(last=number == len(batches)):
+            with undo.block():
+                accumulation.prepare(last=number == len(batches))
                 with self.trainer.compute_loss_context_manager():
                     loss = type(self.trainer)._compute_loss(self.trainer, model, inputs)
                 accumulation.backward(loss)
@@ -329,15 +356,16 @@ class Steps:
                 scores[1, rows] = out.metrics.get("entropy", scores.new_zeros(())).to(scores)
             replays.append((inputs, scores))
         for number, (inputs, scores) in enumerate(replays, 1):
-            with _syncing(trainer.accelerator, number == len(batches)):
+            with undo.block():
+                _set_syncing(trainer.accelerator, number == len(batches))
                 losses.append(trl_loss.loss_given(trainer, inputs, *scores))
         return torch.stack(losses).sum()
 
 
 def install(trainer: Any, packing: Packing, compute: Compute | None) -> None:
-    steps = Steps(trainer, packing, compute)
+    steps = Regrouping(trainer, packing, compute)
     vars(trainer).update({_OWN: steps, SCORER: steps.score, "training_step": steps.training_step})
-    steps.regroups(stacklevel=5)  # so that any warning comes now, and not in the first step
+    steps.regroups()  # so that any warning comes now, and not in the first step
 
 
 def remove(trainer: Any) -> None:

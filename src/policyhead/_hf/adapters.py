@@ -1,4 +1,4 @@
-"""Describes a head under PEFT's LoRA or trainable tokens as a frozen weight and a low-rank term."""
+"""PEFT's adapters: which a model has, and a head under one as a weight and a low-rank term."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Adapter
-from policyhead._runtime import checks
-from policyhead.integrations._finish import UnsupportedModel
+from policyhead._hf import wrappers
+from policyhead._hf.overrides import own_class
+from policyhead._hf.transform import UnsupportedModel
+from policyhead._runtime import checks, undo
 
 _LORA = "peft.tuners.lora.layer.Linear.forward"
 _TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer.forward"
@@ -18,9 +20,46 @@ _SPLIT_MESSAGE = (
 )
 
 
+def configs_of(modules: list[Any]) -> list[Any]:
+    """PEFT keeps them on its own model, and on the one that it has changed."""
+    holders = [x for x in modules if "peft_config" in x.__dict__ or "_peft_config" in x.__dict__]
+    return [config for holder in holders for config in holder.peft_config.values()]
+
+
+def is_activated(config: Any) -> bool:
+    """Whether it is Activated LoRA, which acts only after certain tokens of a row."""
+    return bool(getattr(config, "alora_invocation_tokens", None))
+
+
+def is_chosen_by_row(model: Any) -> bool:
+    """Whether PEFT has told the layers something of each row of the call that it is making."""
+    hooks = (x for part in wrappers.modules(model) for x in part._forward_pre_hooks.values())
+    return any(
+        getattr(x, "keywords", {}).keys() & {"alora_offsets", "adapter_names"} for x in hooks
+    )
+
+
+def drop_hooks_on_exit(modules: list[Any]) -> None:
+    """Activated LoRA hooks the layers in each forward, and counts on a backward to unhook them.
+
+    After a forward with no backward, or one that raised, the next would fail or get its offsets.
+    """
+    tables = [vars(x)[name] for x in modules for name in ("_forward_pre_hooks", "_backward_hooks")]
+    before = [set(table) for table in tables]
+
+    def drop() -> None:
+        for table, keys in zip(tables, before, strict=True):
+            for key in table.keys() - keys:
+                del table[key]
+        for module in modules:
+            vars(module).pop("_peft_gradient_checkpointing_forward_hooks", None)
+
+    undo.on_exit(drop)
+
+
 def _forward_of(layer: nn.Module) -> str:
     """By name, since PEFT may not be installed. FSDP2 changes a layer's class, but not this."""
-    forward = type(layer).forward
+    forward = own_class(layer).forward
     return f"{forward.__module__}.{forward.__qualname__}"
 
 
@@ -40,7 +79,7 @@ def check(layer: Any) -> None:
         parts += layer.lora_B.values()
     for part in parts:
         hooked = part._forward_pre_hooks or part._forward_hooks or "forward" in vars(part)
-        if hooked or type(part).forward is not nn.Linear.forward:
+        if hooked or own_class(part).forward is not nn.Linear.forward:
             raise UnsupportedModel(_SPLIT_MESSAGE)
 
 

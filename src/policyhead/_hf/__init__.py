@@ -1,0 +1,1 @@
+"""All that knows transformers, PEFT and the wrappers that spread a model over devices."""

@@ -1,0 +1,197 @@
+"""What DDP, FSDP, DeepSpeed and device maps keep about a model, and how to reset it."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from policyhead._hf.wrappers import find, token_embedding, trained_parameters, unwrapped
+from policyhead._runtime import checks, collectives
+
+
+def engine_of(wrapper: Any) -> Any:
+    return next(iter(find(wrapper, "deepspeed.runtime.engine", "DeepSpeedEngine")), None)
+
+
+def replicas(wrapper: Any) -> list[Any]:
+    return find(wrapper, "torch.nn.parallel", "DistributedDataParallel")
+
+
+def fsdp1_units(wrapper: Any) -> list[Any]:
+    return find(wrapper, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def fsdp2_units(wrapper: Any) -> list[Any]:
+    return find(wrapper, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_sharded(wrapper: Any) -> bool:
+    """Whether the ranks must make their passes together."""
+    engine = engine_of(wrapper)
+    by_zero = engine is not None and engine.zero_optimization_stage() >= 2
+    return bool(by_zero or fsdp1_units(wrapper) or fsdp2_units(wrapper))
+
+
+def device_of(wrapper: Any) -> torch.device:
+    """Where the model's first layer computes. Offloaded weights lie somewhere else."""
+    for unit in fsdp2_units(wrapper):
+        return unit._get_fsdp_state()._device
+    for unit in fsdp1_units(wrapper):
+        return unit.compute_device
+    if (engine := engine_of(wrapper)) is not None:
+        return engine.device
+    embedding = token_embedding(model := unwrapped(wrapper))
+    for holder in embedding, model:
+        device = getattr(vars(holder).get("_hf_hook"), "execution_device", None)
+        if device is not None:
+            return torch.device(device)
+    return next(embedding.parameters(), model).device
+
+
+def check_group(wrapper: Any, group: "collectives.ProcessGroup | None") -> None:
+    """Its ranks get different rollouts, and make equally many passes."""
+    if collectives.world_size() == 1:
+        return
+    if group is None:
+        if is_sharded(wrapper):
+            raise ValueError(
+                "the ranks of a sharded model must make the same passes, so group cannot be "
+                "'local'; pass the ranks that it is sharded over"
+            )
+        return
+    members, by_fsdp = set(dist.get_process_group_ranks(group)), bool(fsdp2_units(wrapper))
+    weights: Any = filter(checks.is_dtensor, wrapper.parameters())
+    for mesh in {weight.device_mesh for weight in weights}:
+        axis = "tp" if "tp" in (mesh.mesh_dim_names or ()) else None if by_fsdp else mesh.ndim - 1
+        if (
+            axis is not None
+            and len(members & {*dist.get_process_group_ranks(mesh.get_group(axis))}) > 1
+        ):
+            raise ValueError(
+                "group holds ranks that are tensor-parallel, which must run the same rollouts; "
+                "pass the data-parallel group, or 'local' if there is none"
+            )
+
+
+def unreduced_parameters(wrapper: Any) -> list[Any]:
+    """The trained ones whose gradients no wrapper averages over the ranks."""
+    if engine_of(wrapper) is not None:
+        return []
+    parameters = trained_parameters(wrapper)
+    if any(hasattr(x, "ds_id") for x in parameters):
+        raise ValueError("this model's weights are sharded by ZeRO-3, so pass its engine")
+    served = {
+        id(x) for part in replicas(wrapper) + fsdp1_units(wrapper) for x in trained_parameters(part)
+    }
+    by_fsdp = bool(fsdp2_units(wrapper))
+    return [x for x in parameters if id(x) not in served and not (by_fsdp and checks.is_dtensor(x))]
+
+
+def reshard(wrapper: Any) -> None:
+    """After a forward with no backward, FSDP's root keeps weights that the optimizer never sees."""
+    for unit in fsdp2_units(wrapper):
+        unit.reshard()
+    for root in fsdp1_units(wrapper)[:1]:
+        if root._handle is not None and root._is_root and root._handle.uses_sharded_strategy:
+            root._handle.reshard(True)
+
+
+def reset(wrapper: Any) -> None:
+    """Make the wrappers forget a forward or a backward that was broken off.
+
+    That drops the gradients whose reduction they were holding back, which `zero_grad` cannot
+    reach. Those that the optimizer sees are left as they are.
+    """
+    for part in replicas(wrapper):
+        part.reducer._reset_state()
+    for unit in fsdp1_units(wrapper):
+        if unit._is_root:
+            _reset_fsdp1(unit)
+    for state in {unit._get_fsdp_state() for unit in fsdp2_units(wrapper)}:
+        if state._is_root:
+            _reset_fsdp2(state)
+
+
+def _reset_fsdp1(root: Any) -> None:
+    """What FSDP does when a backward ends, but for its reductions."""
+    root._exec_order_data.next_iter()
+    root._post_backward_callback_queued = False
+    for unit in root._all_fsdp_states:
+        unit.training_state = type(unit.training_state).IDLE
+        if (handle := unit._handle) is None:
+            continue
+        flat = handle.flat_param
+        handle._training_state = type(handle._training_state).IDLE
+        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+        handle._post_forward_index, handle._prefetched = None, False
+        flat._post_backward_called = False
+        for hook in vars(flat).pop("_post_backward_hook_state", ())[-1:]:
+            hook.remove()
+        vars(flat).pop("_saved_grad_shard", None)
+        if flat.grad is not None and flat.grad.shape != flat._sharded_size:
+            flat.grad = None
+        if flat.data_ptr() != flat._local_shard.data_ptr():
+            handle.reshard(True)
+        handle.post_reshard()
+
+
+def _reset_fsdp2(root: Any) -> None:
+    states = root._state_ctx.all_states
+    groups = [
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if group is not None
+    ]
+    weights = [weight for group in groups for weight in group.fsdp_params]
+    grads = [weight.sharded_param.grad for weight in weights]
+    for weight in weights:
+        vars(weight)["unsharded_accumulated_grad"] = None
+        if hasattr(weight, "_unsharded_param"):
+            weight._unsharded_param.grad = None
+    if hasattr(root, "_reset_iter_state"):  # torch's own, which also clears every gradient
+        root._reset_iter_state()
+        for weight, grad in zip(weights, grads, strict=True):
+            weight.sharded_param.grad = grad
+        return
+    for part in *states, *groups:
+        part._training_state = type(part._training_state).IDLE
+    for state in states:
+        state._modules_to_run_forward.clear()
+    for group in groups:
+        group._partial_reduce_output = None
+        group.finalize_backward()
+        group.reshard()
+    root._comm_ctx.post_forward_order.clear()
+    root._state_ctx.iter_forward_root = None
+    root._state_ctx.post_backward_final_callback_queued = False
+
+
+class _SparingOneOutput:
+    """An FSDP2 unit's policy of precision until the unit asks for its output's dtype, once."""
+
+    def __init__(self, state: Any) -> None:
+        self._state, self._policy = state, state._mp_policy
+        vars(self).update(dataclasses.asdict(self._policy))
+
+    @property
+    def output_dtype(self) -> None:
+        self._state._mp_policy = self._policy
+
+
+def spare_output() -> None:
+    """Keep the FSDP2 units that are in mid-forward from rounding what that forward returns.
+
+    They would cast log-probabilities to 16 bits along with everything else, after our call ends.
+    """
+    known = getattr(
+        sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {}
+    )
+    for reference in list(known.values()):
+        state = reference()
+        is_running = getattr(getattr(state, "_training_state", None), "name", "") == "FORWARD"
+        policy = state._mp_policy if is_running else None
+        if dataclasses.is_dataclass(policy) and state._mp_policy.output_dtype is not None:
+            state._mp_policy = _SparingOneOutput(state)

@@ -1,0 +1,160 @@
+"""One call's arguments, checked on every rank before any model runs.
+
+Every rank then holds the rollouts of all ranks and makes the same plan. So a rank may run any
+rollout, the work can be balanced, and a prompt is shared even if its completions came from several.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from policyhead._head.records import Compute, checked_compute
+from policyhead._hf import parallel, patched, wrappers
+from policyhead._hf.head import head_of, refusal
+from policyhead._hf.transform import UnsupportedModel
+from policyhead._packing.plan import Packing
+from policyhead._runtime import checks, collectives
+from policyhead._update import table as tables
+from policyhead._update.rollouts import Rollouts
+from policyhead._update.table import Table
+
+
+@dataclass(frozen=True)
+class Request:
+    """Make one with `checked_request`, whose arguments these are."""
+
+    wrapper: Any
+    teacher: Any
+    table: Table  # of all ranks
+    own_table: Table  # this rank's, before the exchange: its extras lead back to the caller's
+    temperature: float
+    entropy: bool
+    packing: Packing
+    compute: Compute
+    group: "collectives.ProcessGroup | None"
+    fp32_head: bool
+    router_loss: bool
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def own(self) -> slice:
+        """This rank's rollouts in `table`."""
+        first = sum(self.table.rank_sizes[: self.rank])
+        return slice(first, first + len(self.own_table))
+
+
+def causal_model(wrapper: object, name: str = "model") -> Any:
+    model = wrappers.unwrapped(wrapper)
+    if model is None:
+        raise TypeError(
+            f"{name} must be a Hugging Face causal model, got {type(wrapper).__name__}. With any "
+            "other model, call linear_logprobs or linear_policy_loss on its hidden states"
+        )
+    try:
+        head_of(model)
+    except UnsupportedModel as reason:
+        raise refusal(model, reason) from None
+    return model
+
+
+def compute_for(model: Any, compute: Compute | None) -> Compute:
+    """None takes the one that the model was patched with."""
+    if compute is None and (forward := patched.installed(model)) is not None:
+        compute = forward.compute
+    return checked_compute(compute)
+
+
+def _temperature(given: float | None, rollouts: Rollouts) -> float | None:
+    """None if this rank has no say, since it has no rollouts and was told nothing."""
+    if given is None:
+        return rollouts.temperature or (1.0 if len(rollouts) else None)
+    given = checks.number("temperature", given, above=0)
+    if rollouts.temperature not in (None, given):
+        raise ValueError(
+            f"temperature is {given}, but the rollouts were sampled at {rollouts.temperature}. "
+            "Leave the argument out"
+        )
+    return given
+
+
+def _agreed(
+    check: Callable[[], dict[str, str | None]],
+    group: "collectives.ProcessGroup | None",
+    near: torch.device | None,
+) -> dict[str, str | None]:
+    """Raise on every rank if `check` raises on one, or if the settings that it returns differ.
+
+    Otherwise the others would wait for that rank, or run some rollouts twice and others never.
+    """
+    try:
+        mine = check()
+    except Exception as error:
+        collectives.gather(f"{type(error).__name__}: {error}", group, near)
+        raise
+    everyone = collectives.gather(mine, group, near)
+    for rank, theirs in enumerate(everyone):
+        if isinstance(theirs, str):
+            raise ValueError(f"the call failed on rank {rank}, with {theirs}")
+    for name in mine:
+        values = list(dict.fromkeys(x.get(name) for x in everyone if x.get(name) is not None))
+        if len(values) > 1:
+            raise ValueError(f"{name} must be the same on all ranks, but is {' and '.join(values)}")
+        mine[name] = next(iter(values), None)
+    return mine
+
+
+def checked_request(
+    wrapper: Any,
+    rollouts: Rollouts,
+    *,
+    temperature: float | None,
+    entropy: bool,
+    group: collectives.Group,
+    packing: Packing | None,
+    compute: Compute | None,
+    teacher: Any = None,
+    fp32_head: bool = False,
+    router_loss: bool = True,
+    check_more: Callable[["collectives.ProcessGroup | None"], dict[str, object]] = lambda _: {},
+) -> Request:
+    """The arguments are those of `forward_backward`, and these.
+
+    Args:
+        fp32_head: run the head in fp32 under autocast too.
+        router_loss: False leaves it out even if the model's config asks for one.
+        check_more: the caller's own checks. It returns settings that all ranks must share.
+    """
+    ranks = collectives.resolve(group, "that share this step's work")
+    near = None if wrappers.unwrapped(wrapper) is None else parallel.device_of(wrapper)
+    packing = Packing() if packing is None else packing
+
+    def check() -> dict[str, str | None]:
+        compute_for(causal_model(wrapper), compute)
+        checks.instance("rollouts", rollouts, Rollouts)
+        checks.flag("entropy", entropy)
+        checks.instance("packing", packing, Packing)
+        parallel.check_group(wrapper, ranks)
+        if teacher is not None:
+            causal_model(teacher, "teacher")
+            parallel.check_group(teacher, ranks)
+        settings = {"packing": packing, "entropy": entropy} | check_more(ranks)
+        own = _temperature(temperature, rollouts)
+        return {name: repr(x) for name, x in settings.items()} | {
+            "temperature": None if own is None else repr(own)
+        }
+
+    agreed = _agreed(check, ranks, near)
+    return Request(
+        wrapper, teacher, tables.gathered(rollouts._table, ranks, near), rollouts._table,
+        float(agreed["temperature"] or 1), entropy, packing,
+        compute_for(wrappers.unwrapped(wrapper), compute), ranks, fp32_head, router_loss,
+    )  # fmt: skip

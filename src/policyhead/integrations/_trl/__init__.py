@@ -1,0 +1,1 @@
+"""TRL's trainers: their head, their regrouped steps and their distillation."""
