@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from policyhead._packing import packs, plan
+from policyhead._packing.rows import take_rows
 
 
 def entries_of(sequences):
@@ -120,7 +121,7 @@ def test_rows_are_of_like_length_and_a_prefix_has_none():
 def test_a_row_that_is_taken_many_times_sums_its_gradients_in_fp32(place):
     """In bf16, adding 1 to 256 changes nothing."""
     states = torch.zeros(1, 3, 8, dtype=torch.bfloat16, device=place.device, requires_grad=True)
-    packs.take_rows(states, torch.tensor([2] + [0] * 512), place.backend).sum().backward()
+    take_rows(states, torch.tensor([2] + [0] * 512), place.backend).sum().backward()
     assert states.grad[0, :, 0].tolist() == [512, 0, 1]
 
 

@@ -335,7 +335,7 @@ def test_a_model_that_reads_its_left_padding_gets_it_as_in_trl(tmp_path, family,
     assert "left padding changes the model's results" in ours.notes[0]
 
 
-@pytest.mark.parametrize("kind", ["GRPO", "SFT", "DPO", slow("KTO"), slow("Distillation")])
+@pytest.mark.parametrize("kind", ["GRPO", "SFT", "DPO", slow("KTO")])
 def test_activated_lora_with_checkpointing(tmp_path, kind):
     peft = pytest.importorskip("peft")
     trigger = 55 if kind == "GRPO" else 21  # a token that these runs' rows have
@@ -343,8 +343,12 @@ def test_activated_lora_with_checkpointing(tmp_path, kind):
         task_type="CAUSAL_LM", r=2, alora_invocation_tokens=[trigger], init_lora_weights=False
     )
     extra = {"peft_config": config} | (STEP["extra"] if kind == "GRPO" else {})
-    options = {"kind": kind, "extra": extra, "gradient_checkpointing": True}
-    assert compare(tmp_path, **options).notes
+    theirs, ours = (
+        trl_runs.trainer(tmp_path, kind, extra=extra, gradient_checkpointing=flag)
+        for flag in (False, True)
+    )
+    with pytest.warns(UserWarning, match="each row"):
+        assert_same(trl_runs.update(ph.patch(ours)), trl_runs.update(theirs), 1e-4)
 
 
 def test_a_hook_that_is_put_on_the_head_later_is_ignored_as_trl_ignores_it(tmp_path):

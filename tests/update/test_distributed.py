@@ -376,7 +376,7 @@ def out_of_memory(model, number, in_backward):
     def watch(module, args):
         is_forward = torch.is_grad_enabled() and torch._C._current_autograd_node() is None
         if module is last and is_forward and next(passes) == number:
-            args[0].register_hook(fail) if in_backward else fail()
+            args[0].grad_fn.register_prehook(fail) if in_backward else fail()
 
     last = model.model.layers[1]
     with (
@@ -419,6 +419,44 @@ def test_a_retry_after_running_out_of_memory(wrapper, options):
     setup.wrapped.zero_grad()
     step(setup.wrapped, rollouts)
     assert_same(setup.taken(), truth)
+
+
+@on_both_ranks
+def test_a_bad_rollout_leaves_the_wrappers_alone():
+    """Neither DDP's buckets, on one rank only, nor the gradient that FSDP2 is holding back."""
+    bad, data = ph.Rollouts(prompt_ids=[[999]], completion_ids=[[2]]), models.Rollouts("cpu")
+    truth, setup = alone.update(build(), DATA)[1], Ddp(build())
+    for number in range(4):
+        if number == 2 and dist.get_rank() == 0:
+            with pytest.raises(ValueError, match="999"):
+                ph.score(setup.wrapped, bad, group="local")
+        step(setup.wrapped, share(DATA, SPLITS[0])[0])
+        assert_same(setup.taken(), truth)
+    plain, setup = build(), Fsdp2(build())
+    for syncs in False, True:
+        setup.wrapped.set_requires_gradient_sync(syncs)
+        for model in plain, setup.wrapped:
+            data.loss(model, "logits").backward()
+        with pytest.raises(ValueError, match="999"):
+            ph.score(setup.wrapped, bad, group=dist.group.WORLD)
+    assert_same(setup.taken(), alone.taken(plain))
+
+
+@cases("wrapper", {"DDP": Ddp, "FSDP2": Fsdp2})
+@on_both_ranks
+def test_a_hook_that_one_rank_switches_on_makes_both_start_again(wrapper):
+    truth, setup, switch = alone.update(build(), DATA)[1], wrapper(model := build()), []
+
+    def idle(module, args, states):
+        return torch.cat([states[:, :1], states[:, 1:]], 1) if switch else None
+
+    model.model.layers[0].mlp.register_forward_hook(idle)
+    for layout in "tree", "alone":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert step(setup.wrapped, share(DATA, SPLITS[0])[0]).work.layout == layout
+        assert_same(setup.taken(), truth)
+        switch += [True] * dist.get_rank()
 
 
 @pytest.mark.parametrize("stage", [slow(2), 3])

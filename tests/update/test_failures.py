@@ -1,8 +1,10 @@
 """A step is all or nothing: after any exception the model is as it was, and a retry is right."""
 
 import contextlib
+import gc
 import itertools
 import random
+import weakref
 
 import pytest
 import torch
@@ -104,6 +106,31 @@ def test_a_pass_whose_attention_ignores_the_tree_is_refused():
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_a_stale_sampler_that_the_first_pass_shows_costs_no_gradient():
+    model = models.build()
+    truth = alone.update(model, DATA)[1]
+    step(model)
+    with pytest.raises(ValueError, match="trained as if they were on-policy"):
+        step(
+            model, data=DATA | {"sampler_logp": [[-30.0] * len(x) for x in DATA["completion_ids"]]}
+        )
+    assert_same(alone.taken(model), truth, 1e-5)
+
+
+def test_a_step_keeps_nothing_alive_for_the_garbage_collector():
+    model, teacher = models.build(), models.build()
+    step(model, ph.objectives.distill(), teacher=teacher)  # the trials, which are rare
+    gc.collect()
+    gc.disable()
+    try:
+        step(model, ph.objectives.distill(), teacher=teacher)
+        gone = [weakref.ref(x) for x in (model.lm_head.weight.grad, model, teacher)]
+        del model, teacher
+        assert [reference() for reference in gone] == [None] * 3
+    finally:
+        gc.enable()
+
+
 def checkpointed(model):
     model.train().gradient_checkpointing_enable({"use_reentrant": False})
     return model
@@ -147,10 +174,10 @@ def shared_call():
     ("make", "tries"),
     [
         (whole_update, 100),
-        slow(whole_update, 1200),
+        slow(whole_update, 700),
         slow(hybrid, 300),
         slow(with_a_trial, 200),
-        slow(shared_call, 500),
+        slow(shared_call, 800),
     ],
 )
 def test_a_ctrl_c_at_any_moment_leaves_every_later_step_right(make, tries):

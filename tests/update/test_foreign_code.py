@@ -69,7 +69,36 @@ def test_a_logit_bias_that_starts_at_zero(add, is_trained):
 def test_a_hook_on_the_heads_gradient():
     model = models.build()
     model.lm_head.register_full_backward_pre_hook(lambda module, grads: (2 * grads[0],))
+    assert layout_of(model) == "alone"
+
+
+def damp_the_first_token(grad):
+    return torch.cat([grad[:, :1] / 2, grad[:, 1:]], 1)
+
+
+@pytest.mark.parametrize("by_tensor", [False, True])
+def test_a_hook_on_a_layers_gradient(by_tensor):
+    def hook_the_output(module, args, states):
+        if states.requires_grad:
+            states.register_hook(damp_the_first_token)
+
+    mlp = (model := models.build(num_hidden_layers=2)).model.layers[0].mlp
     assert layout_of(model) == "tree"
+    if by_tensor:
+        mlp.register_forward_hook(hook_the_output)
+    else:
+        mlp.register_full_backward_pre_hook(lambda _, grads: (damp_the_first_token(grads[0]),))
+    assert layout_of(model) == "alone"
+
+
+def test_a_slice_that_spans_the_trials_rows_but_not_the_steps():
+    model, data = models.build(num_hidden_layers=2), alone.random_rollouts(0, longest=20)
+
+    def steer(module, args, states):
+        states[:, :32] += 1
+
+    model.model.layers[0].mlp.register_forward_hook(steer)
+    assert check(model, alone.update(model, data), data, 1e-5).work.layout == "alone"
 
 
 @pytest.mark.parametrize("add", [on_the_head, on_every_module, in_the_forward])

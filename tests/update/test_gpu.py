@@ -209,7 +209,7 @@ def test_a_retry_after_really_running_out_of_memory():
     truth, passes = alone.update(model, DATA)[1], itertools.count(1)
 
     def backward(loss):
-        if next(passes) == 3:
+        if next(passes) == 2:
             model.model.norm.weight.register_hook(lambda _: loss.new_empty(1 << 40))
         loss.backward()
 

@@ -80,6 +80,8 @@ def test_a_second_step_on_the_same_model_is_refused():
 def test_a_reference_is_scored_in_a_thread_beside_the_policys_step(name, first_out):
     """Either may leave first, and the two may even share one config."""
     pytest.importorskip("tree_recurrence")
+    if name == "lfm2" and not models.is_recent():
+        pytest.skip("an older transformers builds it otherwise")
     policy = architectures.build(name).train()
     reference = copy.deepcopy(policy, {id(policy.config): policy.config})
     policy.gradient_checkpointing_enable({"use_reentrant": False})

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Adapter
-from policyhead._hf import wrappers
 from policyhead._hf.overrides import own_class
 from policyhead._hf.transform import UnsupportedModel
-from policyhead._runtime import checks, undo
+from policyhead._runtime import checks
 
 _LORA = "peft.tuners.lora.layer.Linear.forward"
 _TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer.forward"
@@ -31,30 +30,32 @@ def is_activated(config: Any) -> bool:
     return bool(getattr(config, "alora_invocation_tokens", None))
 
 
-def is_chosen_by_row(model: Any) -> bool:
+def _is_row_hook(hook: object) -> bool:
+    return bool(getattr(hook, "keywords", {}).keys() & {"alora_offsets", "adapter_names"})
+
+
+def is_chosen_by_row(modules: list[Any]) -> bool:
     """Whether PEFT has told the layers something of each row of the call that it is making."""
-    hooks = (x for part in wrappers.modules(model) for x in part._forward_pre_hooks.values())
-    return any(
-        getattr(x, "keywords", {}).keys() & {"alora_offsets", "adapter_names"} for x in hooks
-    )
+    return any(_is_row_hook(x) for module in modules for x in module._forward_pre_hooks.values())
 
 
-def drop_hooks_on_exit(modules: list[Any]) -> None:
-    """Activated LoRA hooks the layers in each forward, and counts on a backward to unhook them.
+def drop_replay_hooks(modules: list[Any]) -> None:
+    """Activated LoRA hooks checkpointed layers in a forward, and only a backward unhooks them.
 
-    After a forward with no backward, or one that raised, the next would fail or get its offsets.
+    After a forward with no backward, the next one would raise.
     """
-    tables = [vars(x)[name] for x in modules for name in ("_forward_pre_hooks", "_backward_hooks")]
-    before = [set(table) for table in tables]
+    # While checkpointing is off, any such hooks are those of an earlier forward, which needs them.
+    for module in (x for x in modules if vars(x).get("gradient_checkpointing")):
+        for handle in vars(module).pop("_peft_gradient_checkpointing_forward_hooks", ()):
+            handle.remove()
 
-    def drop() -> None:
-        for table, keys in zip(tables, before, strict=True):
-            for key in table.keys() - keys:
-                del table[key]
-        for module in modules:
-            vars(module).pop("_peft_gradient_checkpointing_forward_hooks", None)
 
-    undo.on_exit(drop)
+def drop_row_hooks(modules: list[Any]) -> None:
+    """After a pass. If its forward raised, PEFT has left its rows' offsets on the layers too."""
+    drop_replay_hooks(modules)
+    for hooks in (module._forward_pre_hooks for module in modules):
+        for key in [key for key, hook in hooks.items() if _is_row_hook(hook)]:
+            del hooks[key]
 
 
 def _forward_of(layer: nn.Module) -> str:

@@ -7,6 +7,7 @@ Code that only looks at a pass, or treats all tokens alike, costs the model noth
 
 import functools
 import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Iterator
@@ -29,9 +30,8 @@ _KNOWN = {
     *("trl", "verl", "liger_kernel", "kernels", "fla", "tree_recurrence", "bitsandbytes"),
     *("torchao", "policyhead", "contextlib", "functools"),
 }
-_GLOBAL_AFTER = ("_global_forward_hooks", "_global_backward_hooks", "_global_backward_pre_hooks")
 _FORWARDS = ("forward", "_old_forward")
-_AFTER = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IN_BACKWARD = ("_backward_hooks", "_backward_pre_hooks")
 
 
 def _package(names: dict[str, Any]) -> str:
@@ -79,8 +79,15 @@ def code_in(modules: list[Any]) -> frozenset[str]:
 
 def hook_on_output(module: Any) -> str | None:
     """The name of a foreign hook that is given this module's output, or its gradient."""
-    hooks = [hook for name in _AFTER for hook in vars(module)[name].values()]
-    return next(map(name_of, filter(is_foreign, hooks + _global_hooks(*_GLOBAL_AFTER))), None)
+    hooks = [*module._forward_hooks.values(), *_global_hooks("_global_forward_hooks")]
+    return next(map(name_of, filter(is_foreign, hooks)), None) or hook_on_gradients([module])
+
+
+def hook_on_gradients(modules: list[Any]) -> str | None:
+    """The name of a foreign hook in the backward, which no trial can watch."""
+    hooks = [x for module in modules for name in _IN_BACKWARD for x in vars(module)[name].values()]
+    hooks += _global_hooks(*(f"_global{name}" for name in _IN_BACKWARD))
+    return next(map(name_of, filter(is_foreign, hooks)), None)
 
 
 def has_foreign_forward(module: Any) -> bool:
@@ -88,7 +95,13 @@ def has_foreign_forward(module: Any) -> bool:
     return any(map(is_foreign, (own_class(module).forward, *map(own.get, _FORWARDS))))
 
 
-Site = tuple[str, int]  # a file, and a line in it
+class Site(NamedTuple):
+    """An operation of foreign code."""
+
+    file: str
+    line: int
+    # Of a slice, the axes that it leaves whole. One that spans a short row may not span a long one.
+    whole_axes: tuple[bool, ...] = ()
 
 
 class _Origin(NamedTuple):
@@ -101,6 +114,7 @@ class _Origin(NamedTuple):
 
 # The functions whose results say which tokens go where.
 _ROUTING = {"where", "nonzero", "topk", "sort", "argsort", "argmax", "unique", "bincount", "histc"}
+_SLICING = {"__getitem__", "__setitem__", "narrow", "split"}
 # These take nothing but a dtype, a device or a shape from the tensors after their first.
 _FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
@@ -113,12 +127,18 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
+def _storages(tensors: list[Tensor]) -> list[Any]:
+    return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
+
+
 def _foreign_caller(frame: FrameType | None) -> Site | None:
     """The line that asked torch for an operation, if it is foreign."""
     while frame is not None:
-        package = _package(frame.f_globals)
+        package, module = _package(frame.f_globals), frame.f_globals.get("__name__", "")
+        if module.startswith("torch._inductor") or "<eval_with_key>" in frame.f_code.co_filename:
+            return None  # a compiled graph, which tells nothing of who wrote what
         if package != "torch" and frame.f_code.co_name != "__torch_function__":
-            return None if package in _KNOWN else (frame.f_code.co_filename, frame.f_lineno)
+            return None if package in _KNOWN else Site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
@@ -151,6 +171,14 @@ class Watcher(TorchFunctionMode):
             return result
         name = getattr(func, "__name__", "")
         given = args[0][args[1]] if name == "__setitem__" else result
+        if name in _SLICING and len(operands) == 1 + (
+            name == "__setitem__" and isinstance(args[2], Tensor)
+        ):
+            part = next(_tensors([given]))
+            if part.dim() == args[0].dim():
+                site = site._replace(whole_axes=tuple(map(operator.eq, part.shape, args[0].shape)))
+        if name == "register_hook" and args[0].grad_fn is not None:  # what it will do is unknown
+            self._note([_Origin(frozenset([site]), True, False)])
         origin = _Origin(
             frozenset([site]).union(*(x.sites for x in origins)),
             any(x.is_picked for x in origins) or self._picks(name, operands, given),
@@ -160,8 +188,7 @@ class Watcher(TorchFunctionMode):
             written = operands[:1]
         else:
             written = list(_tensors([kwargs.get("out")]))
-        for tensor in written:
-            self._written[tensor.untyped_storage()] = origin
+        self._written.update(dict.fromkeys(_storages(written), origin))
         for tensor in _tensors([result]):
             if not any(tensor is x for x in operands):
                 self._made[tensor] = origin
@@ -176,7 +203,7 @@ class Watcher(TorchFunctionMode):
     def _origins(self, tensors: list[Tensor]) -> list[_Origin]:
         found = [self._made.get(x) for x in tensors] if self._made else []
         if self._written:
-            found += (self._written.get(x.untyped_storage()) for x in tensors)
+            found += map(self._written.get, _storages(tensors))
         return [origin for origin in found if origin is not None]
 
     def _note(self, origins: list[_Origin]) -> None:

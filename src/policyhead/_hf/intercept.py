@@ -100,6 +100,10 @@ class HeadInterceptor:
         self._fork = stand_in.grad_fn
         return stand_in if mesh is None else DTensor.from_local(stand_in, mesh, everywhere)
 
+    def release(self) -> None:
+        """Let go of the function, whose closure holds the pass's tensors and often our holder."""
+        self.fn = lambda *_: None
+
     def _head(self, layer: nn.Linear) -> Head:
         weight: Any
         weight, adapter = adapters.operands_of(layer)

@@ -13,6 +13,7 @@ ours if the node that asks for it was made during our call.
 
 import copyreg
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ import torch
 from policyhead._runtime import undo
 from policyhead._runtime.torch_modes import eager
 
-_OWN_CLASS = "_policyhead_own_class"
+_OWN_CLASS, _SUBCLASSES = "_policyhead_own_class", "_policyhead_subclasses"
 
 
 class Member(NamedTuple):
@@ -39,6 +40,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _installed: tuple["Overrides", ...] = ()
+_subclasses: dict[type, dict[frozenset[Member], type]] = {}
 _lock = threading.RLock()
 
 
@@ -55,8 +57,18 @@ def _reduce(target: Any, protocol: int) -> Any:
     return make, arguments, *rest
 
 
-@functools.cache  # or torch.compile would meet a new class in every step
 def _subclass(kind: type, members: frozenset[Member]) -> type:
+    """It is made once, or torch.compile would meet a new class in every step."""
+    if (known := _subclasses.get(kind) or vars(kind).get(_SUBCLASSES)) is None:
+        known = {}
+        if getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind:
+            _subclasses[kind] = known
+        else:  # a class made for one module, as by a parametrization, must be freed with it
+            setattr(kind, _SUBCLASSES, known)
+    return known.get(members) or known.setdefault(members, _new_subclass(kind, members))
+
+
+def _new_subclass(kind: type, members: frozenset[Member]) -> type:
     # transformers and PEFT know some layers by these names.
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": "."}
     subclass = type(kind.__name__, (kind,), names | {_OWN_CLASS: kind, "__reduce_ex__": _reduce})

@@ -98,75 +98,73 @@ def reshard(wrapper: Any) -> None:
             root._handle.reshard(True)
 
 
-def reset(wrapper: Any) -> None:
-    """Make the wrappers forget a forward or a backward that was broken off.
+def _fsdp2_roots(wrapper: Any) -> list[Any]:
+    states = {unit._get_fsdp_state(): None for unit in fsdp2_units(wrapper)}
+    return [state for state in states if state._is_root]
 
-    That drops the gradients whose reduction they were holding back, which `zero_grad` cannot
-    reach. Those that the optimizer sees are left as they are.
+
+def _fsdp2_groups(root: Any) -> list[Any]:
+    """A unit has one group of parameters or none, and in newer releases of torch several."""
+    each = (vars(state).get("_fsdp_param_groups") for state in root._state_ctx.all_states)
+    pairs = zip(each, root._state_ctx.all_states, strict=True)
+    return [x for groups, state in pairs for x in groups or [state._fsdp_param_group] if x]
+
+
+def end_forward(wrapper: Any) -> None:
+    """Make FSDP forget a forward that was broken off. Every gradient stays."""
+    for root in _fsdp2_roots(wrapper):
+        states, groups = root._state_ctx.all_states, _fsdp2_groups(root)
+        for part in *states, *groups:
+            part._training_state = type(part._training_state).IDLE
+        for state in states:
+            state._modules_to_run_forward.clear()
+        for group in groups:
+            group.wait_for_unshard()  # weights that were fetched ahead would go stale
+            group.reshard()
+        root._state_ctx.iter_forward_root = None
+    for unit in fsdp1_units(wrapper):
+        unit.training_state = type(unit.training_state).IDLE
+        if (handle := unit._handle) is not None and unit._is_root is not None:
+            handle._training_state = type(handle._training_state).IDLE
+            handle._prefetched = False
+            if handle.flat_param.data_ptr() != handle.flat_param._local_shard.data_ptr():
+                handle.reshard(True)
+                handle.post_reshard()
+
+
+def end_backward(wrapper: Any) -> None:
+    """Make the wrappers forget the backwards of a step that failed.
+
+    That drops the gradients whose reduction they were holding back, which `zero_grad` cannot reach.
     """
     for part in replicas(wrapper):
         part.reducer._reset_state()
-    for unit in fsdp1_units(wrapper):
+    for unit in fsdp1_units(wrapper):  # as FSDP does when a backward ends, but for its reductions
+        unit._post_backward_callback_queued = False
         if unit._is_root:
-            _reset_fsdp1(unit)
-    for state in {unit._get_fsdp_state() for unit in fsdp2_units(wrapper)}:
-        if state._is_root:
-            _reset_fsdp2(state)
-
-
-def _reset_fsdp1(root: Any) -> None:
-    """What FSDP does when a backward ends, but for its reductions."""
-    root._exec_order_data.next_iter()
-    root._post_backward_callback_queued = False
-    for unit in root._all_fsdp_states:
-        unit.training_state = type(unit.training_state).IDLE
-        if (handle := unit._handle) is None:
+            unit._exec_order_data.next_iter()
+        if (handle := unit._handle) is not None:
+            flat = handle.flat_param
+            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+            handle._post_forward_index, flat._post_backward_called, flat.grad = None, False, None
+            vars(flat).pop("_saved_grad_shard", None)
+            for hook in vars(flat).pop("_post_backward_hook_state", ())[-1:]:
+                hook.remove()
+    for root in _fsdp2_roots(wrapper):
+        groups = _fsdp2_groups(root)
+        for weight in (weight for group in groups for weight in group.fsdp_params):
+            vars(weight)["unsharded_accumulated_grad"] = None
+            if hasattr(weight, "_unsharded_param"):
+                weight._unsharded_param.grad = None
+        if hasattr(root, "_reset_iter_state"):  # newer releases do the rest themselves
+            root._reset_iter_state()
             continue
-        flat = handle.flat_param
-        handle._training_state = type(handle._training_state).IDLE
-        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
-        handle._post_forward_index, handle._prefetched = None, False
-        flat._post_backward_called = False
-        for hook in vars(flat).pop("_post_backward_hook_state", ())[-1:]:
-            hook.remove()
-        vars(flat).pop("_saved_grad_shard", None)
-        if flat.grad is not None and flat.grad.shape != flat._sharded_size:
-            flat.grad = None
-        if flat.data_ptr() != flat._local_shard.data_ptr():
-            handle.reshard(True)
-        handle.post_reshard()
-
-
-def _reset_fsdp2(root: Any) -> None:
-    states = root._state_ctx.all_states
-    groups = [
-        group
-        for state in states
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        if group is not None
-    ]
-    weights = [weight for group in groups for weight in group.fsdp_params]
-    grads = [weight.sharded_param.grad for weight in weights]
-    for weight in weights:
-        vars(weight)["unsharded_accumulated_grad"] = None
-        if hasattr(weight, "_unsharded_param"):
-            weight._unsharded_param.grad = None
-    if hasattr(root, "_reset_iter_state"):  # torch's own, which also clears every gradient
-        root._reset_iter_state()
-        for weight, grad in zip(weights, grads, strict=True):
-            weight.sharded_param.grad = grad
-        return
-    for part in *states, *groups:
-        part._training_state = type(part._training_state).IDLE
-    for state in states:
-        state._modules_to_run_forward.clear()
-    for group in groups:
-        group._partial_reduce_output = None
-        group.finalize_backward()
-        group.reshard()
-    root._comm_ctx.post_forward_order.clear()
-    root._state_ctx.iter_forward_root = None
-    root._state_ctx.post_backward_final_callback_queued = False
+        for group in groups:
+            group._partial_reduce_output = None
+            group.finalize_backward()
+        root._comm_ctx.post_forward_order.clear()
+        root._state_ctx.post_backward_final_callback_queued = False
+    end_forward(wrapper)
 
 
 class _SparingOneOutput:

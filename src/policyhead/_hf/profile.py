@@ -57,6 +57,8 @@ def _state(model: Any, modules: list[Any]) -> tuple[Any, ...]:
         if before or after or "forward" in own:
             added = *before.values(), *after.values(), own.get("forward")
             facts.append(frozenset(map(foreign.name_of, added)))
+        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            facts.append(foreign.hook_on_gradients([module]))
         if "_active_adapter" in own:
             facts.append(str(own["_active_adapter"]))
     return *facts, own_attention(model), model.dtype
@@ -114,8 +116,8 @@ class Profile:
 
         def find(distrusted: str) -> Layout:
             undo.on_exit(lambda: parallel.reshard(wrapper))
-            undo.on_failure(lambda: parallel.reset(wrapper))
-            subject = trial.Subject(wrapper, model, device, evaluating, distrusted)
+            undo.on_failure(lambda: parallel.end_forward(wrapper))
+            subject = trial.Subject(wrapper, model, device, evaluating, distrusted, group)
             # The ranks' passes must be alike, so none may try the head unless all can.
             reason = max(collectives.gather(needs_logits or distrusted, group, device))
             if not reason:
@@ -134,7 +136,9 @@ class Profile:
 
         def find(distrusted: str) -> Layout:
             configs = adapters.configs_of(wrappers.modules(model))
-            subject = trial.Subject(forward, model.base_model, device, False, distrusted, configs)
+            subject = trial.Subject(
+                forward, model.base_model, device, False, distrusted, None, configs
+            )
             return trial.examine(subject, None)
 
         return self._layout(wrappers.modules(model), ("backbone", device), find, None, device)

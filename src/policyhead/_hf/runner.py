@@ -30,13 +30,13 @@ _TRAINING = overrides.constant("training", when_compiled=False)
 _owners: dict[int, int] = {}  # from the id of each backbone that is in use, to its thread's
 
 
-class Unforeseen(RuntimeError):
+class ForeignCodeChanged(RuntimeError):
     """Foreign code has done something to a pass that it did not do in the trial."""
 
     def __init__(self, model: Any, what: str) -> None:
         super().__init__(
-            f"{what}, which it did not do when this {type(model).__name__} was first tried. No "
-            "result was kept. Call again, and each rollout will run alone"
+            f"{what}, which it did not do when this {type(model).__name__} was first tried. The "
+            "pass was dropped. From the next call on, nothing is shared"
         )
         self.model, self.what = model, what
 
@@ -70,9 +70,9 @@ def _offloading_only_graphs(own: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Runner:
-    """A context that makes every temporary change to a model once, and takes them all back.
+    """Makes every temporary change to a model once, in `hold`, and takes them all back.
 
-    It must last through the backward, in which checkpointing runs the layers again, and belongs
+    That must last through the backward, in which checkpointing runs the layers again, and belongs
     inside an `undo.restoring` function. `docs/architecture.md` lists what it changes.
 
     Args:
@@ -96,7 +96,7 @@ class Runner:
     ) -> None:
         self.wrapper, self.model, self.layout, self.compute = wrapper, model, layout, compute
         self.device = device or parallel.device_of(wrapper)
-        self.overrides, self._block = overrides.Overrides(), undo.block()
+        self.overrides = overrides.Overrides()
         is_module = isinstance(wrapper, torch.nn.Module)
         self._modules = modules = wrappers.modules(wrapper if is_module else model)
         self._configs = attention.configs_in(modules)
@@ -108,6 +108,7 @@ class Runner:
         self._confirms = not layout.is_tried or any(
             map(foreign.has_foreign_forward, wrappers.nested(wrapper if is_module else model))
         )
+        self.has_foreign_code = bool(self._is_watched) or self._confirms
         self._layers = [] if layout.transform is None else linear_layers(head_of(model))
         if backends.runs_triton(compute.backend, self.device, model.dtype):
             fusion.fuse(self.overrides, modules, compute.backend)
@@ -117,22 +118,15 @@ class Runner:
             if _offloads_activations(module):
                 self.overrides.set(module, overrides.redirect("forward"), _offloading_only_graphs)
 
-    def __enter__(self) -> "Runner":
-        self._block.__enter__()
-        try:
-            claim(self.model)
-            undo.on_exit(self.remove)
-            self.install()
-        except BaseException:
-            self._block.__exit__()
-            raise
+    def hold(self) -> "Runner":
+        """Own the model, and make the changes, until the present `undo.block` ends."""
+        claim(self.model)
+        undo.on_exit(self.remove)
+        self.install()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._block.__exit__()
-
     def install(self) -> None:
-        """Make the changes. A caller whose backward comes after the context makes them again."""
+        """Make the changes. A caller whose backward comes after the block makes them again."""
         self.overrides.install()
         self._trees.install()
 
@@ -176,7 +170,7 @@ class Runner:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = routers
         if self._is_activated:
-            adapters.drop_hooks_on_exit(self._modules)
+            undo.on_exit(lambda: adapters.drop_row_hooks(self._modules))
         width, transform = pack.ids.shape[1], self.layout.transform
 
         def on_own_tokens(states: Tensor, head: Head | None) -> Any:
@@ -197,13 +191,14 @@ class Runner:
             head = HeadInterceptor(
                 self.overrides, self._layers, on_own_tokens, transform, self.compute
             )
+            undo.on_exit(head.release)
             outputs = self.call(inputs, tree_attention)
         try:
             return head.collect(outputs.logits, transform if self._confirms else None), outputs
         except UnsupportedModel as reason:
             if not self.layout.is_tried:
                 raise
-            raise Unforeseen(self.model, "its forward changes its logits") from reason
+            raise ForeignCodeChanged(self.model, "its forward changes its logits") from reason
 
     def call(self, inputs: dict[str, Any], tree_attention: Attention = TREE_ATTENTION) -> Any:
         """The model's output for these keywords, once it is sure that they had their effect."""
@@ -211,7 +206,7 @@ class Runner:
         if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
             # Without a graph, DDP would still wait for the other ranks, to broadcast buffers.
             wrapper = wrapper if torch.is_grad_enabled() else wrapper.module
-        self._attend(tree_attention if on_tree else None)
+        self._choose_attention(tree_attention if on_tree else None)
         watcher = self._watcher = foreign.Watcher() if self._is_watched else None
         before = trees.reads()
         with undo.block(), watcher or contextlib.nullcontext():
@@ -222,7 +217,7 @@ class Runner:
         self._confirm(trees.reads() - before if on_tree else None, watcher)
         return outputs
 
-    def _attend(self, choice: Attention | None) -> None:
+    def _choose_attention(self, choice: Attention | None) -> None:
         """Rows need the model's own attention, so this alone may change from pass to pass."""
         if choice is not None:
             choice.register()
@@ -238,5 +233,5 @@ class Runner:
                 "replaced their attention since the model was tried"
             )
         if watcher is not None and (unforeseen := watcher.effects - layout.effects):
-            file, line = min(unforeseen)
-            raise Unforeseen(self.model, f"the code at {file}:{line} changes its states")
+            file, line, _ = min(unforeseen)
+            raise ForeignCodeChanged(self.model, f"the code at {file}:{line} changes its states")

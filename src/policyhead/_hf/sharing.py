@@ -17,13 +17,13 @@ from policyhead._head.records import Compute, checked_compute
 from policyhead._hf import adapters, outputs, overrides, parallel
 from policyhead._hf.layout import Layout
 from policyhead._hf.profile import Profile
-from policyhead._hf.runner import Runner, Unforeseen
-from policyhead._hf.wrappers import is_set
+from policyhead._hf.runner import ForeignCodeChanged, Runner
+from policyhead._hf.wrappers import is_set, modules
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack, Trie
 from policyhead._packing.plan import PADDING_REPAID
 from policyhead._packing.rows import take_rows
-from policyhead._runtime import collectives, undo
+from policyhead._runtime import undo
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import around_a_model, compiled_as_before
 
@@ -146,9 +146,9 @@ class Sharing:
             inputs |= dict(zip(["input_ids"], args, strict=False))
             try:
                 return self._call(model, own, inputs, checked_compute(compute), read)
-            except Unforeseen as error:
+            except ForeignCodeChanged as error:
                 Profile.of(model).distrust(error.what)
-                if collectives.world_size() > 1:  # a sharded model's other ranks have gone on
+                if parallel.is_sharded(model):  # its other ranks may have gone on
                     raise
             return self._call(model, own, inputs, checked_compute(compute), read)
 
@@ -178,8 +178,8 @@ class Sharing:
         if shared is not None:
             others = {name: x for name, x in keywords.items() if name not in _BOUNDS}
             keywords = others | runner.tokens_of(shared.pack) | {"use_cache": False}
-        with runner:
-            output = runner.call(keywords)
+        with undo.block():
+            output = runner.hold().call(keywords)
         _return_for_backward(runner, output)
         if shared is not None:
             shape = inputs["input_ids"].shape
@@ -201,8 +201,10 @@ class Sharing:
     ) -> tuple[Runner, _Shared | None]:
         profile, shared, ids = Profile.of(model), None, inputs.get("input_ids")
         device = parallel.device_of(model) if ids is None else ids.device
-        if adapters.is_chosen_by_row(model):  # so no other batch can run now, not even a trial's
+        if adapters.is_chosen_by_row(parts := modules(model)):  # so not even a trial can run now
             layout = Layout("alone", "its adapter treats each row in its own way")
+            if not torch.is_grad_enabled():
+                adapters.drop_replay_hooks(parts)
         else:  # whatever the inputs are, since a sharded model needs its trial on all ranks
             layout = profile.layout_of_backbone(own, device)
         try:

@@ -36,7 +36,7 @@ from policyhead._hf.transform import LogitTransform, UnsupportedModel
 from policyhead._packing import attention as trees
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
-from policyhead._runtime import undo
+from policyhead._runtime import collectives, undo
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import forked_random_state
 
@@ -71,6 +71,7 @@ class Subject(NamedTuple):
     device: torch.device
     evaluating: bool
     distrusted: str  # why its foreign code may not be trusted with any other layout than alone
+    group: "collectives.ProcessGroup | None"  # the ranks that are trying it too
     adapters: Sequence[Any] | None = None  # those of a backbone, which its model holds
 
 
@@ -214,8 +215,8 @@ class _Trial:
         for module in wrappers.modules(model):
             if isinstance(module, nn.Embedding) or module is first:
                 runner.overrides.set(module, _TAPPED, functools.partial(tap, module))
-        with runner, _Arithmetic(places) as arithmetic:
-            result, outputs = runner.run(pack, keep, **options)
+        with undo.block(), _Arithmetic(places) as arithmetic:
+            result, outputs = runner.hold().run(pack, keep, **options)
         return _Seen(result.logp, lookups, outputs, arithmetic)
 
     def run_to_its_logits(self, with_positions: bool) -> None:
@@ -365,8 +366,9 @@ def examine(subject: Subject, transform: LogitTransform | None) -> Layout:
 
 
 def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
-    wrapper, model, device, _, distrusted, configs = subject
-    modules = wrappers.modules(wrapper if configs is None else model)
+    wrapper, model, device, _, distrusted, group, configs = subject
+    is_backbone = configs is not None
+    modules = wrappers.modules(model if is_backbone else wrapper)
     configs = adapters.configs_of(modules) if configs is None else configs
     not_tree, is_recurrent = _structure(model, list(configs))
     takes_positions, positions = not_tree is None, Positions.of(model)
@@ -375,20 +377,24 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
         router, before = RouterLoss.asked_for(model), _random_states(device)
         alone = trial.run(trial.alone, routers=router is not None)
         router = _confirmed_router(trial, router, alone.outputs)
-        if has_foreign_code := bool(foreign.code_in(modules)):
-            trial.run_to_its_logits(takes_positions)
         if is_random := not all(map(torch.equal, before, _random_states(device))):
             trial.evaluating = True
             alone, not_tree = trial.run(trial.alone), _RANDOM
-        not_rows = distrusted or _against_rows(model, configs) or trial.fault_in_rows(alone)
+        not_rows = _against_rows(model, configs) or trial.fault_in_rows(alone)
         not_tree = not_tree or not_rows or trial.fault_in_tree(alone)
+        # A sharded model's ranks must make the same passes, though their hooks may differ.
+        if not is_backbone and any(collectives.gather(bool(watcher.effects), group, device)):
+            trial.run_to_its_logits(takes_positions)
         left_padding = _against_left_padding(model, configs, positions)
         by_attention_only = not (not_tree or is_recurrent)
         # Rotary positions are relative, so a mask is all that the tree's usual models need.
         is_settled = left_padding or not_rows or (by_attention_only and positions.is_rotary)
         if not is_settled and trial.reads_left_padding(alone, by_attention_only):
             left_padding = "its left padding changes the model's results"
-    if has_foreign_code and watcher.picks_tokens:
+    if hook := foreign.hook_on_gradients(modules):
+        not_rows = f"its hook {hook} may treat gradients by their place in the row"
+    not_rows = distrusted or not_rows
+    if watcher.picks_tokens:
         not_rows = "a hook or a layer of your own treats tokens by their place in the row"
         if transform is not None and any(
             map(foreign.has_foreign_forward, wrappers.nested(wrapper))

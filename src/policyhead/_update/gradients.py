@@ -86,9 +86,10 @@ class Gradients:
 
     @torch.no_grad()
     def _discard(self) -> None:
-        parallel.reset(self._wrapper)
         if not self._has_begun:
+            parallel.end_forward(self._wrapper)
             return
+        parallel.end_backward(self._wrapper)
         if (engine := parallel.engine_of(self._wrapper)) is not None:
             engine.step = _refuse_engine
         for tensor, grad in self._before.values():

@@ -183,12 +183,13 @@ class StepLoss:
             metrics += Metrics._of({"router_loss": balance[None]})
         return loss, metrics
 
-    def check_sampler(self, scores: dict[str, Any], skipped: frozenset[int]) -> None:
-        """`scores` are those of all ranks, which lack the rollouts that were `skipped`."""
+    def check_sampler(self, skipped: frozenset[int]) -> None:
+        """On the scores so far, of a step that leaves out `skipped`. Every rank must call it."""
         columns, table = self._columns, self._request.table
         is_on_policy = "old_logp" not in columns and self.objective.needs_advantages
         if not (is_on_policy and "sampler_logp" in columns):
             return
+        scores = self.scores.of_all_ranks()
 
         def gradient(sampler_logp: Tensor) -> Tensor:
             batch = replace(self._batch(slice(None)), sampler_logp=sampler_logp)
@@ -197,7 +198,7 @@ class StepLoss:
             return grads.get("logp", torch.zeros_like(scores["logp"]))
 
         was_run = ~torch.isin(table.owners, integers(skipped))
-        given = {"sampler_logp": columns["sampler_logp"], "scored": table.live & was_run}
+        given = {"sampler_logp": columns["sampler_logp"], "counted": table.live & was_run}
         stale.check_sampler(
             scores["logp"], **on_device(given, slice(None), self._device), gradient=gradient
         )

@@ -10,12 +10,12 @@ from torch import Tensor
 from policyhead._head.records import Head, LogProbs, Teacher
 from policyhead._hf import parallel, wrappers
 from policyhead._hf.profile import Profile
-from policyhead._hf.runner import Runner
+from policyhead._hf.runner import ForeignCodeChanged, Runner
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
 from policyhead._packing.plan import Pass
 from policyhead._packing.rows import take_rows
-from policyhead._runtime import checks, undo
+from policyhead._runtime import checks, collectives, undo
 from policyhead._runtime.torch_modes import without_autocast
 from policyhead._update.request import Request
 from policyhead._update.table import Table
@@ -78,6 +78,8 @@ class Models:
             inputs = wrappers.token_embedding(runner.model).num_embeddings
             table.check_against(inputs, layout.outputs, positions.table)
         table.check_finite(checks.accum_dtype(layout.dtype))
+        is_foreign = any(runner.has_foreign_code for runner in self._runners)
+        self._may_change = any(collectives.gather(is_foreign, request.group, layout.device))
         self._longest = int(table.lengths.max()) if len(table) else 0
 
     def run(self, one: Pass | None, fn: Callable[[Live], Any], routers: bool = False) -> Ran:
@@ -89,7 +91,7 @@ class Models:
                     runner.run(runner.empty_pack(), lambda states, _: LogProbs(states))
         pack = student.empty_pack() if one is None else one.pack()
         rows, places = _live_tokens(request.table, pack)
-        teacher = None if self._teacher is None else self._teacher.run(pack, places)
+        teacher = None if self._teacher is None else self._agreed(self._teacher.run, pack, places)
 
         def on_live_tokens(states: Tensor, head: Head | None) -> Any:
             states = take_rows(states, places, request.compute.backend)
@@ -99,8 +101,24 @@ class Models:
                 return fn(Live(states.float(), head, rows, teacher))
 
         router = self.layout.router if routers else None
-        result, outputs = student.run(pack, on_live_tokens, routers=router is not None)
+        result, outputs = self._agreed(
+            student.run, pack, on_live_tokens, routers=router is not None
+        )
         return Ran(result, rows, None if router is None else router.sums(pack, outputs))
+
+    def _agreed(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """If foreign code upsets one rank's forward, all raise, so that all can start again."""
+        if not self._may_change:
+            return forward(*args, **options)
+        group, device = self._request.group, self.layout.device
+        try:
+            result = forward(*args, **options)
+        except ForeignCodeChanged as error:
+            collectives.gather(error.what, group, device)
+            raise
+        if what := max(collectives.gather("", group, device)):
+            raise ForeignCodeChanged(self._student.model, f"on another rank, {what}")
+        return result
 
 
 def _hold(request: Request, wrapper: Any, evaluating: bool = False) -> Runner:
@@ -108,5 +126,5 @@ def _hold(request: Request, wrapper: Any, evaluating: bool = False) -> Runner:
     profile = Profile.of(model)
     layout = profile.layout(wrapper, request.group, evaluating)
     profile.warn_if_slow(layout)
-    undo.on_failure(lambda: parallel.reset(wrapper))
-    return Runner(wrapper, model, layout, request.compute, evaluating=evaluating).__enter__()
+    undo.on_failure(lambda: parallel.end_forward(wrapper))
+    return Runner(wrapper, model, layout, request.compute, evaluating=evaluating).hold()

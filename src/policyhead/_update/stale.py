@@ -24,21 +24,22 @@ class StaleRollouts(ValueError):
 
 
 def check_sampler(
-    logp: Tensor, sampler_logp: Tensor, scored: Tensor, gradient: Callable[[Tensor], Tensor]
+    logp: Tensor, sampler_logp: Tensor, counted: Tensor, gradient: Callable[[Tensor], Tensor]
 ) -> None:
     """For a step with no `old_logp`, whose ratio is 1 however far the sampler is from the model.
 
     Args:
-        logp: the model's, for each token.
+        logp: the model's, for each token. 0 stands for one that has not been run yet, and that
+            adds nothing to the estimate.
         sampler_logp: NaN where it is unknown.
-        scored: flags the live tokens that were run.
+        counted: flags the live tokens that the step runs.
         gradient: the objective's for `logp`, as a function of the sampler's log-probabilities. It
             is tried and not declared, so that this holds for a user's own objective too.
     """
-    known = scored & ~sampler_logp.isnan()
+    known = counted & ~sampler_logp.isnan()
     # Half the mean square of the gaps. Unlike estimates that take their exponential, it is not
     # ruled by one token that the sampler drew against long odds.
-    gaps = (logp - sampler_logp).where(known, 0.0)
+    gaps = (logp - sampler_logp).where(known & (logp != 0), 0.0)
     kl = float(gaps.square().sum() / known.sum().clamp(min=1) / 2)  # a host sync
     if kl > _MOST_KL:
         as_given, on_policy = gradient(sampler_logp), gradient(logp)

@@ -12,7 +12,7 @@ from torch import Tensor
 from policyhead._head.records import LogProbs
 from policyhead._hf import outputs, parallel
 from policyhead._hf.profile import Profile
-from policyhead._hf.runner import Unforeseen
+from policyhead._hf.runner import ForeignCodeChanged
 from policyhead._loss.losses import LossOutput
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective
@@ -60,10 +60,8 @@ def _all_or_nothing(
     def call(request: Request, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return attempt(request, *args, **kwargs)
-        except Unforeseen as error:
+        except ForeignCodeChanged as error:
             Profile.of(error.model).distrust(error.what)
-            if request.ranks > 1:  # the others may have gone on
-                raise
             check_usable(request.wrapper)
         return attempt(request, *args, **kwargs)
 
@@ -97,6 +95,11 @@ def run_step(
     # momentum and weight decay, where gradients of 0 do not.
     training = plan.training.of_rank(request.rank) or [None]
 
+    def at_the_head(live: Live) -> LossOutput | LogProbs:
+        result = loss.at_the_head(live)
+        accumulation.gradients.include(outputs.tensors(result), stops=live.model_nodes())
+        return result
+
     # Run.
     for one in plan.scoring.of_rank(request.rank):
         with torch.no_grad(), undo.block():
@@ -107,12 +110,20 @@ def run_step(
         accumulation.begin(len(training))
         accumulation.gradients.include(loss.own_graph())
         for number, one in enumerate(training, 1):
-            _train(one, models, loss, accumulation, last=number == len(training))
+            with undo.block():
+                accumulation.prepare(last := number == len(training))
+                ran = models.run(one, at_the_head, routers=True)
+                part = loss.add_trained(ran, last)
+                # Before any backward if that is enough to tell, and else once all is known.
+                if number == 1 or last:
+                    loss.check_sampler(plan.skipped)
+                accumulation.backward(part)
+            loss.scores.note_dropped(getattr(ran.result, "logprobs", ran.result))
+            del ran, part  # whose graph holds the head's gradients
     loss.hand_back_extras()
 
     # Collect.
     scores = loss.scores.of_all_ranks()
-    loss.check_sampler(scores, plan.skipped)
     numbered = enumerate(loss.scores.by_rollout(scores), request.own.start)
     logprobs = [None if number in plan.skipped else x for number, x in numbered]
     output = StepOutput(*loss.totals(), logprobs, plan.work())
@@ -128,18 +139,3 @@ def _preview(passes: list[Pass | None], models: Models, loss: StepLoss) -> None:
             with undo.block():
                 results.append(models.run(one, loss.scores.of, routers=True))
     loss.add_preview(results)
-
-
-def _train(
-    one: Pass | None, models: Models, loss: StepLoss, accumulation: Accumulation, last: bool
-) -> None:
-    def at_the_head(live: Live) -> LossOutput | LogProbs:
-        result = loss.at_the_head(live)
-        accumulation.gradients.include(outputs.tensors(result), stops=live.model_nodes())
-        return result
-
-    with undo.block():
-        accumulation.prepare(last)
-        ran = models.run(one, at_the_head, routers=True)
-        accumulation.backward(loss.add_trained(ran, last))
-    loss.scores.note_dropped(getattr(ran.result, "logprobs", ran.result))
