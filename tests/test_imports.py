@@ -23,6 +23,7 @@ LAYERS = [
     {"advantages", "objectives", "testing"},
     {"_hf"},
     {"_update"},
+    {"_sample"},
     {"integrations"},
     {"_released", "compat", "_train"},
     {"train"},
@@ -69,7 +70,7 @@ def test_a_part_imports_only_what_lies_beneath_it(part):
 
 def test_the_package_takes_only_patch_unpatch_and_the_update_from_the_leaves():
     names = [name.split(".") for name in imported_by("__init__")]
-    assert {name[-1] for name in names if name[1] in LEAVES - {"_update"}} == {
+    assert {name[-1] for name in names if name[1] in LEAVES - {"_update", "_sample"}} == {
         "patch",
         "unpatch",
         "_released",

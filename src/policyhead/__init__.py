@@ -10,6 +10,7 @@ from policyhead._loss.objective import Objective, Terms, Tokens
 from policyhead._loss.ratio_clip import ratio_clip_aggregate
 from policyhead._loss.weights import loss_weights
 from policyhead._packing.plan import Packing
+from policyhead._sample.api import sample
 from policyhead._update.api import forward_backward, score
 from policyhead._update.plan import Work
 from policyhead._update.rollouts import Rollouts
@@ -44,6 +45,7 @@ __all__ = [
     "patch",
     "policy_loss",
     "ratio_clip_aggregate",
+    "sample",
     "score",
     "testing",
     "token_logprobs",

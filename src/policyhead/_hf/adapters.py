@@ -69,11 +69,35 @@ def base_of(layer: Any) -> Any:
     return layer.base_layer if _forward_of(layer) in (_LORA, _TOKENS) else layer
 
 
+def is_plain_lora(layer: Any) -> bool:
+    """Whether it is LoRA on a linear layer, with no bias and no variant such as DoRA."""
+    return _forward_of(layer) == _LORA and not (layer.lora_variant or any(layer.lora_bias.values()))
+
+
+def _active(layer: Any, parts: Any) -> list[str]:
+    """The adapters among `parts` that the layer's forward would add."""
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as its forward does
+    if layer.disable_adapters or layer.merged:
+        return []
+    return [name for name in layer.active_adapters if name in parts]
+
+
+def lora_factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """`[r, inputs]` and `[outputs, r]`, whose product a linear layer adds without dropout."""
+    base = base_of(layer)
+    names = [] if base is layer else _active(layer, layer.lora_A)
+    if not names:
+        return base.weight[:0], base.weight[:, :0]
+    downs = [layer.lora_A[name].weight * layer.scaling[name] for name in names]
+    return torch.cat(downs), torch.cat([layer.lora_B[name].weight for name in names], 1)
+
+
 def check(layer: Any) -> None:
     """Raise unless `operands_of` can read this adapter's weights without calling its parts."""
     parts = [layer.base_layer]
     if _forward_of(layer) == _LORA:
-        if layer.lora_variant or any(layer.lora_bias.values()):
+        if not is_plain_lora(layer):
             raise UnsupportedModel(
                 f"its head carries a LoRA adapter with a bias or a variant, such as DoRA. {REMEDY}"
             )
@@ -89,11 +113,8 @@ def operands_of(layer: Any) -> tuple[Tensor, Adapter | None]:
     base, kind = base_of(layer), _forward_of(layer)
     if base is layer:
         return layer.weight, None
-    if layer.disable_adapters and layer.merged:
-        layer.unmerge()  # as its forward does
-    parts = layer.lora_A if kind == _LORA else layer.trainable_tokens_delta
-    names = [name for name in layer.active_adapters if name in parts]
-    if layer.disable_adapters or layer.merged or not names:
+    names = _active(layer, layer.lora_A if kind == _LORA else layer.trainable_tokens_delta)
+    if not names:
         return base.weight, None
     if any(checks.is_dtensor(x) or not x.numel() for x in layer.parameters()):
         raise UnsupportedModel(_SPLIT_MESSAGE)

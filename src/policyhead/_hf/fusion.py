@@ -80,28 +80,34 @@ def _norm_rule(
     return None
 
 
-def _norm(layer: Any, own: Function, *args: Any, **options: Any) -> Tensor:
+def norm_rule(layer: Any, states: Tensor) -> tuple[int, torch.dtype] | None:
+    """What a simple norm adds to its weight, and its result's dtype; None if we cannot tell."""
     kind, weight = own_class(layer), layer.weight
-    if options or len(args) != 1:
-        return own(*args, **options)
-    (states,), rule = args, None
     is_plain = type(states) is Tensor and type(weight) in _PLAIN_TENSORS
-    if is_plain and weight.shape == states.shape[-1:]:
-        rule = _norm_rule(kind, kind.forward, states.dtype, weight.dtype)
-    if rule is None:
-        return own(states)
+    if not (is_plain and weight.shape == states.shape[-1:]):
+        return None
+    return _norm_rule(kind, kind.forward, states.dtype, weight.dtype)
+
+
+def epsilon(layer: Any) -> float:
+    return layer.eps if "eps" in vars(layer) else layer.variance_epsilon
+
+
+def _norm(layer: Any, own: Function, *args: Any, **options: Any) -> Tensor:
+    if options or len(args) != 1 or (rule := norm_rule(layer, args[0])) is None:
+        return own(*args, **options)
+    (states,), weight = args, layer.weight
     offset, result = rule
     # torch's kernel wants one dtype, and sums in fp32 whichever it is.
     weight = weight.float() + offset if offset else weight
     dtype = torch.promote_types(states.dtype, weight.dtype)
     states, weight = states.to(dtype), weight.to(dtype)
-    eps = layer.eps if "eps" in vars(layer) else layer.variance_epsilon
     # Autocast would widen 16-bit operands, and turning it off costs the host more than the call.
     with without_autocast(states.device) if dtype.itemsize == 2 else contextlib.nullcontext():
-        return torch.rms_norm(states, weight.shape, weight, eps).to(result)
+        return torch.rms_norm(states, weight.shape, weight, epsilon(layer)).to(result)
 
 
-def _is_simple_norm(layer: nn.Module) -> bool:
+def is_simple_norm(layer: nn.Module) -> bool:
     """One that holds only a weight and an epsilon, and whose forward nobody has replaced."""
     kind, own = own_class(layer), vars(layer)
     return (
@@ -192,15 +198,19 @@ def _instead(forward: Function, layer: Any, own: Function, /, *args: Any, **opti
     return forward(layer, *args, **options)
 
 
-def fuse(holder: Overrides, modules: list[Any], backend: str) -> None:
-    """Add the fused forwards of those of these modules that have one."""
-    kinds = set(map(own_class, modules))
+def with_rotary(modules: list[Any], backend: str) -> dict[type, Function | None]:
+    """For each of their classes, a forward that calls our rotary embedding, if it calls one."""
     # A rotary from the package `kernels` hides inside transformers' function.
     if any(vars(module).get("_use_kernels") for module in modules):
-        kinds.clear()
-    rotating = {kind: _with_rotary(kind.forward, backend) for kind in kinds}
+        return {}
+    return {kind: _with_rotary(kind.forward, backend) for kind in set(map(own_class, modules))}
+
+
+def fuse(holder: Overrides, modules: list[Any], backend: str) -> None:
+    """Add the fused forwards of those of these modules that have one."""
+    rotating = with_rotary(modules, backend)
     for module in modules:
         if (forward := rotating.get(own_class(module))) is not None:
             holder.set(module, _FUSED, functools.partial(_instead, forward, module))
-        elif _is_simple_norm(module):
+        elif is_simple_norm(module):
             holder.set(module, _FUSED, functools.partial(_norm, module))

@@ -58,6 +58,41 @@ def _vocabulary_of(layer: nn.Linear) -> int:
     return layer.in_features if is_swapped else layer.out_features
 
 
+def head_from(
+    layer: nn.Linear,
+    transform: LogitTransform,
+    compute: Compute | None = None,
+    tensor_parallel: bool = False,
+) -> Head:
+    """The `Head` that gives the model's logits. Call it where the layer's weights are whole."""
+    weight: Any
+    weight, adapter = adapters.operands_of(layer)
+    if len(weight) != (rows := _vocabulary_of(layer)):
+        raise UnsupportedModel(
+            f"its head's weight has {len(weight)} of {rows} rows inside the "
+            "head's own call. Call a sharded model through its outermost wrapper"
+        )
+    group = None
+    if tensor_parallel and checks.is_dtensor(weight):
+        if weight.device_mesh.ndim != 1 or not weight.placements[0].is_shard(0):
+            raise UnsupportedModel(
+                f"its head is placed as {tuple(weight.placements)}; make it column-wise "
+                "parallel, over a mesh of one dimension"
+            )
+        group = weight.device_mesh.get_group()
+    scale, softcap, vocab = transform
+    return Head(
+        weight,
+        bias=adapters.base_of(layer).bias,
+        logit_scale=scale,
+        softcap=softcap,
+        vocab_size=vocab if vocab < rows else None,
+        group=group,
+        adapter=adapter,
+        _compute=compute,
+    )
+
+
 class HeadInterceptor:
     """One forward's worth of state. Making one puts it in the place of these layers' forwards."""
 
@@ -91,7 +126,9 @@ class HeadInterceptor:
             self.tensor_parallel, everywhere = True, [Replicate()] * mesh.ndim
             hidden = hidden.redistribute(placements=everywhere).to_local()
         self.running = True
-        result = self.fn(hidden, self._head(layer))
+        result = self.fn(
+            hidden, head_from(layer, self.transform, self.compute, self.tensor_parallel)
+        )
         self.running = False
         outputs.check(result)
         self._results.append(result)
@@ -103,34 +140,6 @@ class HeadInterceptor:
     def release(self) -> None:
         """Let go of the function, whose closure holds the pass's tensors and often our holder."""
         self.fn = lambda *_: None
-
-    def _head(self, layer: nn.Linear) -> Head:
-        weight: Any
-        weight, adapter = adapters.operands_of(layer)
-        if len(weight) != (rows := _vocabulary_of(layer)):
-            raise UnsupportedModel(
-                f"its head's weight has {len(weight)} of {rows} rows inside the "
-                "head's own call. Call a sharded model through its outermost wrapper"
-            )
-        group = None
-        if self.tensor_parallel and checks.is_dtensor(weight):
-            if weight.device_mesh.ndim != 1 or not weight.placements[0].is_shard(0):
-                raise UnsupportedModel(
-                    f"its head is placed as {tuple(weight.placements)}; make it column-wise "
-                    "parallel, over a mesh of one dimension"
-                )
-            group = weight.device_mesh.get_group()
-        scale, softcap, vocab = self.transform
-        return Head(
-            weight,
-            bias=adapters.base_of(layer).bias,
-            logit_scale=scale,
-            softcap=softcap,
-            vocab_size=vocab if vocab < rows else None,
-            group=group,
-            adapter=adapter,
-            _compute=self.compute,
-        )
 
     def collect(self, stand_in: Any, expected: LogitTransform | None) -> Any:
         """`fn`'s result, given what has become of the head's output, and what should have."""

@@ -105,6 +105,8 @@ class Layout:
         outputs: the size of the vocabulary that it predicts.
         device: of the head.
         dtype: of its hidden states.
+        autocast: the dtype of its matmuls under the caller's autocast or a wrapper's, if any.
+        is_rounded: some of its arithmetic is in 16 bits.
     """
 
     kind: Kind = "tree"
@@ -123,6 +125,8 @@ class Layout:
     outputs: int = 0
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
+    autocast: torch.dtype | None = None
+    is_rounded: bool = False
 
     def regime(self, length: int) -> tuple[int, ...]:
         return tuple(x.regime(length) for x in self.positions)

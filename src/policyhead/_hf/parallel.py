@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from policyhead._hf.wrappers import find, token_embedding, trained_parameters, unwrapped
+from policyhead._hf.wrappers import find, modules, token_embedding, trained_parameters, unwrapped
 from policyhead._runtime import checks, collectives
 
 
@@ -32,6 +32,14 @@ def is_sharded(wrapper: Any) -> bool:
     engine = engine_of(wrapper)
     by_zero = engine is not None and engine.zero_optimization_stage() >= 2
     return bool(by_zero or fsdp1_units(wrapper) or fsdp2_units(wrapper))
+
+
+def shards_weights(wrapper: Any) -> bool:
+    """Whether a forward needs the other ranks."""
+    weights = (x for module in modules(wrapper) for x in dict.values(module._parameters))
+    return bool(fsdp1_units(wrapper) or fsdp2_units(wrapper)) or any(
+        hasattr(x, "ds_status") and is_shard(x) for x in weights
+    )
 
 
 def device_of(wrapper: Any) -> torch.device:
@@ -87,6 +95,21 @@ def unreduced_parameters(wrapper: Any) -> list[Any]:
     }
     by_fsdp = bool(fsdp2_units(wrapper))
     return [x for x in parameters if id(x) not in served and not (by_fsdp and checks.is_dtensor(x))]
+
+
+def is_shard(weight: Any) -> bool:
+    """Whether this rank holds only a part of it just now, under FSDP2 or ZeRO-3."""
+    status = getattr(weight, "ds_status", None)
+    return checks.is_dtensor(weight) or (status is not None and status.name != "AVAILABLE")
+
+
+def gathered(weight: Any, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A whole copy of such a weight, in `dtype` if it is floating. All its ranks must ask."""
+    dtype = dtype if weight.is_floating_point() else weight.dtype
+    if checks.is_dtensor(weight):
+        return weight.detach().to(device, dtype).full_tensor()
+    with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
+        return weight.detach().to(device, dtype, copy=True)
 
 
 def reshard(wrapper: Any) -> None:

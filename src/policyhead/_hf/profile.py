@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -20,8 +20,10 @@ from policyhead._hf.runner import claim
 from policyhead._hf.transform import LogitTransform, UnsupportedModel, measure
 from policyhead._packing.plan import KINDS
 from policyhead._runtime import checks, collectives, undo
+from policyhead._runtime.torch_modes import autocast_in_force
 
-_STATES_KEPT = 8  # a trainer goes back and forth between modes and adapters
+T = TypeVar("T")
+_STATES_KEPT = 16  # a trainer goes back and forth between modes and adapters
 Measure = Callable[[Any, nn.Module, nn.Linear], LogitTransform]
 _PROFILES: "weakref.WeakKeyDictionary[nn.Module, Profile]" = weakref.WeakKeyDictionary()
 
@@ -82,6 +84,7 @@ class Profile:
         self._measured: dict[object, Measured] = {}
         self._layouts: dict[object, Layout] = {}
         self._distrusted: dict[frozenset[str], str] = {}  # by the names of its foreign code
+        self._findings: dict[object, Any] = {}
         self._notes: set[str] = set()
 
     @classmethod
@@ -127,7 +130,8 @@ class Profile:
                     reason = str(error)
             return dataclasses.replace(trial.examine(subject, None), forms_logits=reason)
 
-        own = _head_state(model), RouterLoss.asked_for(model), needs_logits, device, evaluating
+        own: Any = _head_state(model), RouterLoss.asked_for(model), needs_logits, evaluating
+        own += device, autocast_in_force(device)
         return self._layout(wrappers.modules(wrapper), own, find, group, device)
 
     def layout_of_backbone(self, forward: Any, device: torch.device) -> Layout:
@@ -163,6 +167,20 @@ class Profile:
             layout = dataclasses.replace(layout, kind=KINDS[kind], share=not apart, reason=reason)
             self._layouts = _with_newest(self._layouts, key, layout)
         return self._layouts[key]
+
+    def finding(
+        self,
+        layout: Layout,
+        question: object,
+        find: Callable[[], T],
+        group: "collectives.ProcessGroup | None",
+    ) -> T:
+        """What `find` gives, such as the sampler's trial, kept for as long as this layout is."""
+        key = id(layout), question
+        if any(collectives.gather(key not in self._findings, group, layout.device)):
+            # With the layout, so that no other can take its id.
+            self._findings = _with_newest(self._findings, key, (find(), layout))
+        return self._findings[key][0]
 
     def _foreign_code(self) -> frozenset[str]:
         return foreign.code_in(wrappers.modules(self._model()))

@@ -82,19 +82,28 @@ def _unfused(*_: Any, **__: Any) -> None:
     """None tells a Mamba 2 layer to call its convolution and its scan one after the other."""
 
 
+# The functions that we wrap, and what each is.
+KINDS = {
+    "causal_conv1d_fn": "convolution",
+    "torch_chunk_gated_delta_rule": "delta rule",
+    "chunk_kimi_delta_attention": "delta rule",
+    "mamba2_chunk_scan": "state space",
+    "mamba2_split_conv1d_scan_combined": "fused state space",
+}
 _ON_TREES: dict[str, Function] = {
-    "causal_conv1d_fn": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
-    "mamba2_split_conv1d_scan_combined": _unfused,
+    "convolution": _convolution,
+    "delta rule": _delta_rule,
+    "state space": _state_space,
+    "fused state space": _unfused,
 }
 
 
 @eager
-def _on_tree(name: str, own: Function, tree: Tree, *args: Any, **options: Any) -> Any:
+def _on_tree(name: str, own: Function, tree: Any, *args: Any, **options: Any) -> Any:
+    if not isinstance(tree, Tree):  # a pass of the sampler's, which keeps the states itself
+        return tree.recur(KINDS[name], own, *args, **options)
     count_read()
-    return _ON_TREES[name](own, tree, *args, **options)
+    return _ON_TREES[KINDS[name]](own, tree, *args, **options)
 
 
 @functools.cache  # or torch.compile would meet a new function in every pass
@@ -117,7 +126,7 @@ class FollowingTrees:
     """One runner's hold on the functions that these layers call."""
 
     def __init__(self, modules: list[Any]) -> None:
-        self._files = [x for x in modeling_files(modules) if vars(x).keys() & _ON_TREES]
+        self._files = [x for x in modeling_files(modules) if vars(x).keys() & KINDS]
 
     def install(self) -> None:
         with _lock:
@@ -134,6 +143,6 @@ class FollowingTrees:
 
 def _rewrap(file: ModuleType) -> None:
     names = vars(file)
-    for name in names.keys() & _ON_TREES:
+    for name in names.keys() & KINDS:
         own = getattr(names[name], _OWN, names[name])
         names[name] = _wrapped(name, own) if _holders[file] else own

@@ -38,7 +38,7 @@ from policyhead._packing import packs
 from policyhead._packing.packs import Pack
 from policyhead._runtime import collectives, undo
 from policyhead._runtime.operands import upload
-from policyhead._runtime.torch_modes import forked_random_state
+from policyhead._runtime.torch_modes import autocast_in_force, forked_random_state
 
 # The tree has 31 tokens. No other size in a model is likely to be that prime.
 _OTHER_ROOT, _PROMPT, _BRANCHES = 2, 7, (2, 11, 9)
@@ -180,6 +180,7 @@ class _Decoy:
 class _Trial:
     def __init__(self, subject: Subject, layout: Layout) -> None:
         self.subject, self.layout, self.evaluating = subject, layout, subject.evaluating
+        self.autocast: torch.dtype | None = None
         self.has_window, self.uses_row_index, self.tree_layers = False, False, 0
         ids = ordinary_ids(subject.model, _PROMPT + sum(_BRANCHES))
         prompt, *branches = ids.split([_PROMPT, *_BRANCHES])
@@ -198,6 +199,7 @@ class _Trial:
         lookups, places, first = [], pack.ids.numel(), model.get_input_embeddings()
 
         def keep(states: Tensor, head: Head | None) -> LogProbs:
+            self.autocast = autocast_in_force(states.device)
             return LogProbs(states.flatten(0, 1))
 
         def tap(module: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -279,11 +281,15 @@ class _Trial:
 
 
 def _agree(states: Tensor, alone: _Seen) -> bool:
+    return agree(states, alone.states, alone.arithmetic.is_rounded)
+
+
+def agree(states: Tensor, expected: Tensor, is_rounded: bool) -> bool:
     """A net for gross faults only. In 16 bits, rounding may send a token to another expert."""
-    states, expected = states.float(), alone.states.float()
+    states, expected = states.float(), expected.float()
     errors = (states - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
     in_tf32 = states.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if alone.arithmetic.is_rounded or in_tf32:
+    if is_rounded or in_tf32:
         return bool(errors.median() < 0.15)
     return bool(errors.max() < 1e-3)
 
@@ -376,7 +382,7 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
     with foreign.Watcher(_LENGTH) as watcher:
         router, before = RouterLoss.asked_for(model), _random_states(device)
         alone = trial.run(trial.alone, routers=router is not None)
-        router = _confirmed_router(trial, router, alone.outputs)
+        router, autocast = _confirmed_router(trial, router, alone.outputs), trial.autocast
         if is_random := not all(map(torch.equal, before, _random_states(device))):
             trial.evaluating = True
             alone, not_tree = trial.run(trial.alone), _RANDOM
@@ -415,4 +421,6 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
         outputs=alone.states.shape[1] if transform is None else transform.vocab_size,
         device=alone.states.device,
         dtype=alone.states.dtype,
+        autocast=autocast,
+        is_rounded=alone.arithmetic.is_rounded,
     )

@@ -15,7 +15,7 @@ sum has a fixed order, in fp32.
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import INTERPRETED, LOG2E, capped, round_to
+from policyhead._kernels.elementwise import LOG2E, capped, dot, round_to
 
 
 @triton.jit
@@ -29,13 +29,6 @@ def _store(out: tl.tensor, head: tl.tensor, first: tl.tensor, block: tl.tensor) 
     out.store(
         [head, first, 0], round_to(block, out.dtype).reshape(1, block.shape[0], block.shape[1])
     )
-
-
-@triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    if INTERPRETED:  # its bf16 dot is wrong
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total)
 
 
 @triton.jit
@@ -111,13 +104,13 @@ def forward_kernel(
             k = _load(key, head // GROUP, first)
             columns = first + tl.arange(0, BLOCK)
             scores, _slope = _scores(
-                _dot(q, k.T), rows[:, None], columns[None, :], ends, positions, window, cap, masked
+                dot(q, k.T), rows[:, None], columns[None, :], ends, positions, window, cap, masked
             )
             higher = tl.maximum(largest, tl.max(scores, 1) * scale)
             odds, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(largest - higher)
             largest, total = higher, total * shrink + tl.sum(odds, 1)
             v = _load(value, head // GROUP, first)
-            mixed = _dot(round_to(odds, v.dtype), v, mixed * shrink[:, None])
+            mixed = dot(round_to(odds, v.dtype), v, mixed * shrink[:, None])
     _store(out, head, tile * TILE, mixed / total[:, None])
     tl.store(normalisers + head * padded_length + rows, largest + tl.log2(total))
 
@@ -159,7 +152,7 @@ def query_grad_kernel(
             first, upcoming = upcoming * BLOCK, tl.load(blocks + entry + 1)
             k, v = _load(key, head // GROUP, first), _load(value, head // GROUP, first)
             columns = first + tl.arange(0, BLOCK)
-            products, d_p = _dot(q, k.T), _dot(grad, v.T)
+            products, d_p = dot(q, k.T), dot(grad, v.T)
             scores, slope = _scores(
                 products, rows[:, None], columns[None, :], ends, positions, window, cap, masked
             )
@@ -167,7 +160,7 @@ def query_grad_kernel(
             d_scores = p * (d_p - delta[:, None])
             if cap is not None:
                 d_scores *= slope
-            d_q = _dot(round_to(d_scores, k.dtype), k, d_q)
+            d_q = dot(round_to(d_scores, k.dtype), k, d_q)
     _store(d_query, head, tile * TILE, d_q * scale)
 
 
@@ -214,16 +207,16 @@ def key_grad_kernel(
             columns = first + tl.arange(0, BLOCK)
             normaliser = tl.load(normalisers + head * padded_length + columns)
             delta = tl.load(deltas + head * padded_length + columns)
-            products, d_p = _dot(k, q.T), _dot(v, grad.T)
+            products, d_p = dot(k, q.T), dot(v, grad.T)
             scores, slope = _scores(
                 products, columns[None, :], rows[:, None], ends, positions, window, cap, masked
             )
             p = tl.exp2(scores * (scale * LOG2E) - normaliser[None, :])
-            d_v = _dot(round_to(p, grad.dtype), grad, d_v)
+            d_v = dot(round_to(p, grad.dtype), grad, d_v)
             d_scores = p * (d_p - delta[None, :])
             if cap is not None:
                 d_scores *= slope
-            d_k = _dot(round_to(d_scores, q.dtype), q, d_k)
+            d_k = dot(round_to(d_scores, q.dtype), q, d_k)
     if slot < 0:
         _store(d_key, key_head, tile * TILE, d_k * scale)
         _store(d_value, key_head, tile * TILE, d_v)

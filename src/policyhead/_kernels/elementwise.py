@@ -27,6 +27,14 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """With sums in fp32. Operands in fp32 are not rounded to TF32."""
+    if INTERPRETED:  # its bf16 dot is wrong
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
 def capped(raw: tl.tensor, cap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`cap * tanh(raw / cap)` and its derivative."""
     u = raw * (1.0 / cap)

@@ -38,6 +38,8 @@ class Packing:
         max_tokens: the most tokens in one pass, which bounds the memory. A longer rollout runs
             alone. None means one pass of up to 16,384 or several of up to 12,288, but always a
             quarter more than the longest rollout, so that even a very long prompt is shared.
+        memory_bytes: the most that `sample` allocates, its cache included. None takes four fifths
+            of what a GPU has free, or 4 GiB on another device.
         share: run a prefix that several rollouts have in common only once.
         ties: what becomes of a rollout whose gradient is provably 0. `"score"` runs it without a
             graph, so the loss and the metrics stay as they were. `"skip"` never runs it, so the
@@ -46,12 +48,15 @@ class Packing:
     """
 
     max_tokens: int | None = None
+    memory_bytes: int | None = None
     share: bool = True
     ties: Literal["train", "score", "skip"] = "score"
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             checks.count("max_tokens", self.max_tokens)
+        if self.memory_bytes is not None:
+            checks.count("memory_bytes", self.memory_bytes)
         checks.flag("share", self.share)
         checks.choice("ties", self.ties, ("train", "score", "skip"))
 

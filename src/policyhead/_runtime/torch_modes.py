@@ -126,6 +126,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
+def autocast_in_force(device: torch.device) -> torch.dtype | None:
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """The dtype in which a matmul would take operands of this one."""
     is_cast = dtype != torch.float64 and torch.is_autocast_enabled(device.type)

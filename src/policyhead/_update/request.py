@@ -86,7 +86,7 @@ def _temperature(given: float | None, rollouts: Rollouts) -> float | None:
     return given
 
 
-def _agreed(
+def agreed(
     check: Callable[[], dict[str, str | None]],
     group: "collectives.ProcessGroup | None",
     near: torch.device | None,
@@ -142,6 +142,8 @@ def checked_request(
         checks.instance("rollouts", rollouts, Rollouts)
         checks.flag("entropy", entropy)
         checks.instance("packing", packing, Packing)
+        if packing.memory_bytes is not None:
+            raise ValueError("memory_bytes bounds only sample; here, bound a pass with max_tokens")
         parallel.check_group(wrapper, ranks)
         if teacher is not None:
             causal_model(teacher, "teacher")
@@ -152,9 +154,9 @@ def checked_request(
             "temperature": None if own is None else repr(own)
         }
 
-    agreed = _agreed(check, ranks, near)
+    settings = agreed(check, ranks, near)
     return Request(
         wrapper, teacher, tables.gathered(rollouts._table, ranks, near), rollouts._table,
-        float(agreed["temperature"] or 1), entropy, packing,
+        float(settings["temperature"] or 1), entropy, packing,
         compute_for(wrappers.unwrapped(wrapper), compute), ranks, fp32_head, router_loss,
     )  # fmt: skip

@@ -45,6 +45,12 @@ def _numbers(value: Any) -> Tensor:
     return _on_host(value).detach().double()
 
 
+def _flag(value: Any) -> Tensor:
+    if (flag := _on_host(value)).dtype != torch.bool:
+        raise TypeError(f"got {flag.dtype}")
+    return flag
+
+
 def _support(value: Any) -> RaggedIds | Tensor:
     """A tensor only if it has the wrong shape, for `_read` to report."""
     if isinstance(value, RaggedIds):
@@ -78,6 +84,7 @@ _KINDS: dict[str, _Kind] = {
     "support": (_support, range(2, 3), "a list of token ids for each token"),
     "extra_ids": (_extra_ids, range(2, 3), "a list of token ids for each token"),
     "groups": (_ids, range(1), "an integer"),
+    "truncated": (_flag, range(1), "True or False"),
 }
 
 
@@ -100,6 +107,14 @@ def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Any]:
     if count not in (None, len(entries)):
         raise ValueError(f"{name} has {len(entries)} entries, but there are {count} prompts")
     return entries
+
+
+def _as_kept(name: str, values: Any, entries: list[Any]) -> tuple[Any, ...]:
+    """What a caller reads back. Ids that came as lists stay lists, for a tokenizer or a reward."""
+    are_lists = isinstance(values, list | tuple) and all(isinstance(x, list) for x in values)
+    if name == "truncated" or (_KINDS[name] is _TOKEN_IDS and are_lists):
+        return tuple(x.tolist() for x in entries)
+    return tuple(entries)
 
 
 def _column(name: str, entries: list[Any], lengths: list[int]) -> Any:
@@ -150,6 +165,8 @@ class Rollouts:
         groups: each rollout's prompt id, the same on all ranks; for `"prompt_mean"`.
         extras: more fields for a custom objective, by name: per rollout or per token.
         temperature: one number above 0, at which all of them were sampled. They are scored at it.
+        truncated: per rollout: True if it reached its limit and no end token. No loss reads it; to
+            leave those out, give them a `mask` of 0.
 
     Example:
         >>> rollouts = Rollouts(prompt_ids=[[5, 6], [5, 6]], completion_ids=[[7, 2], [2]])
@@ -170,6 +187,7 @@ class Rollouts:
     groups: PerRollout | None = None
     extras: Mapping[str, PerRollout] | None = None
     temperature: float | None = None
+    truncated: PerRollout | None = None
     _table: Table = field(init=False)
 
     def __post_init__(self) -> None:
@@ -183,7 +201,8 @@ class Rollouts:
             if (values := getattr(self, name)) is not None or kind is _TOKEN_IDS:
                 count = len(given["prompt_ids"]) if given else None
                 given[name] = _read(name, values, kind, count)
-                object.__setattr__(self, name, tuple(given[name]))
+                object.__setattr__(self, name, _as_kept(name, values, given[name]))
+        given.pop("truncated", None)
         extras = {
             key: _read(extra_name(key), values, _EXTRA, len(self))
             for key, values in (self.extras or {}).items()

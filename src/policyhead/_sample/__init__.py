@@ -1,0 +1,1 @@
+"""Sampling on the weights that are being trained: from prompts to `Rollouts`."""

@@ -1,0 +1,291 @@
+"""`sample`."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from policyhead._backends import interface as backends
+from policyhead._head.records import Compute, LogProbs
+from policyhead._hf import parallel, wrappers
+from policyhead._hf.layout import Layout, Positions
+from policyhead._hf.profile import Profile
+from policyhead._hf.runner import ForeignCodeChanged, Runner, claim
+from policyhead._packing.plan import Packing
+from policyhead._runtime import checks, collectives, undo
+from policyhead._runtime.torch_modes import eager, working_on
+from policyhead._sample import budget, fast, generate
+from policyhead._sample.draw import Distribution
+from policyhead._sample.job import Completion, Job, Progress, prompt_digest, stream_of
+from policyhead._update.ragged import RaggedIds
+from policyhead._update.request import agreed, causal_model, compute_for
+from policyhead._update.rollouts import Rollouts
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _ids(name: str, value: Any, vocabulary: int) -> list[int]:
+    ids = _listed(value)
+    if isinstance(ids, str | bytes) or not isinstance(ids, Sequence | set | frozenset):
+        raise TypeError(f"{name} must be a list of token ids, got {type(value).__name__}")
+    for token in ids:
+        if type(token) is not int and (isinstance(token, bool) or not hasattr(token, "__index__")):
+            raise TypeError(f"{name} must be a list of token ids, but holds {token!r}")
+        if not 0 <= token < vocabulary:
+            raise ValueError(
+                f"{name} has the id {token}, but the model's vocabulary is [0, {vocabulary})"
+            )
+    return list(map(int, ids))
+
+
+def _for_each_prompt(name: str, value: Any, count: int, at_least: int) -> list[int]:
+    value = _listed(value)
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [checks.count(name, value, at_least=at_least)] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries, but there are {count} prompts")
+    return [
+        checks.count(f"{name} of prompt {i}", x, at_least=at_least) for i, x in enumerate(value)
+    ]
+
+
+def distribution_of(
+    temperature: float, top_k: int | None, top_p: float | None, min_p: float | None
+) -> Distribution:
+    """Settings that keep every token become None."""
+    if top_p is not None and checks.number("top_p", top_p, above=0, at_most=1) == 1:
+        top_p = None
+    return Distribution(
+        temperature=checks.number("temperature", temperature, at_least=0),
+        top_k=None if top_k is None else checks.count("top_k", top_k, at_least=0) or None,
+        top_p=top_p,
+        min_p=None
+        if min_p is None
+        else checks.number("min_p", min_p, at_least=0, at_most=1) or None,
+    )
+
+
+def end_ids(model: Any) -> list[int]:
+    for holder in getattr(model, "generation_config", None), model.config.get_text_config():
+        if (ids := getattr(holder, "eos_token_id", None)) is not None:
+            return [ids] if isinstance(ids, int) else list(ids)
+    return []
+
+
+def completions_for(
+    model: Any, prompt_ids: Any, max_new_tokens: Any, n: int, seed: Any
+) -> list[Completion]:
+    """Each prompt's `n` completions side by side, as yet empty."""
+    given = _listed(prompt_ids)
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        raise TypeError(f"prompt_ids must be a list of prompts, got {type(prompt_ids).__name__}")
+    vocabulary = wrappers.token_embedding(model).num_embeddings
+    prompts = [_ids(f"prompt {i}", prompt, vocabulary) for i, prompt in enumerate(given)]
+    limits = _for_each_prompt("max_new_tokens", max_new_tokens, len(prompts), at_least=1)
+    n, table = checks.count("n", n), Positions.of(model).table
+    for number, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        if not prompt:
+            raise ValueError(f"prompt {number} is empty; start it with the model's BOS token")
+        if table is not None and len(prompt) + limit > table + 1:  # the last token takes none
+            raise ValueError(
+                f"prompt {number} has {len(prompt)} tokens and may get {limit} more, but the model "
+                f"has only {table} positions"
+            )
+    seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else _listed(seed)
+    seeds = _for_each_prompt("seed", seed, len(prompts), at_least=-(1 << 64))
+    completions, seen = list[Completion](), collections.Counter[bytes]()
+    for group, (prompt, limit, own) in enumerate(zip(prompts, limits, seeds, strict=True)):
+        digest = prompt_digest(own, prompt)
+        # Under one seed for all, a prompt that is given again gets other completions.
+        first = seen[digest] if isinstance(seed, numbers.Integral) else 0
+        seen[digest] += n
+        completions += (
+            Completion(group, prompt, limit, stream_of(digest, first + i)) for i in range(n)
+        )
+    return completions
+
+
+def ranks_of(wrapper: Any) -> "collectives.ProcessGroup | None":
+    """Those that must sample at once, since each holds only a part of the weights."""
+    is_together = parallel.shards_weights(wrapper) and collectives.world_size() > 1
+    return dist.group.WORLD if is_together else None
+
+
+def _layout_now(wrapper: Any, group: "collectives.ProcessGroup | None") -> Layout:
+    """The twin runs no hooks, so one pass of the model shows that they still only look."""
+    profile = Profile.of(model := wrappers.unwrapped(wrapper))
+    is_training = any(module.training for module in wrappers.modules(wrapper))
+    layout = profile.layout(wrapper, group, evaluating=is_training)
+    runner, what = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True), ""
+    if any(collectives.gather(runner.has_foreign_code, group, layout.device)):
+        try:
+            with undo.block():
+                undo.on_exit(lambda: parallel.reshard(wrapper))
+                runner.hold().run(runner.empty_pack(), lambda states, _: LogProbs(states))
+        except ForeignCodeChanged as error:
+            what = error.what
+        if what := max(collectives.gather(what, group, layout.device)):
+            profile.distrust(what)
+            return profile.layout(wrapper, group, evaluating=is_training)
+    return layout
+
+
+@undo.restoring
+def run_job(wrapper: Any, job: Job, may_generate: bool = True) -> str | None:
+    """Fill in the job's completions. Every way of sampling enters here.
+
+    Returns:
+        Without `may_generate`, why the model has no fast path; then nothing has been drawn.
+    """
+    model, group = wrappers.unwrapped(wrapper), ranks_of(wrapper)
+    claim(model)
+    undo.on_failure(lambda: parallel.end_forward(wrapper))
+    with torch.inference_mode(False), torch.no_grad():
+        layout, profile = _layout_now(wrapper, group), Profile.of(model)
+        backend = backends.choose(job.compute.backend, layout.device, layout.dtype)
+        longest = max((len(x.prompt) + x.limit for x in job.completions), default=0)
+        reason = fast.why_not(wrapper, layout, longest)
+        if 2 * budget.Weights.of(model, layout).gathered > budget.memory_for(job, layout.device):
+            reason = reason or "a whole copy of its sharded weights would take over half the memory"
+        reason = max(collectives.gather(reason or "", group, layout.device))
+        if not reason:
+            path = profile.finding(
+                layout, ("twin", backend), lambda: fast.find_path(wrapper, layout, backend), group
+            )
+            reason = max(
+                collectives.gather(path if isinstance(path, str) else "", group, layout.device)
+            )
+        if not reason:
+            assert isinstance(path, fast.Path)
+            if path.why_no_graph:
+                profile.warn_once(f"samples without CUDA graphs: {path.why_no_graph}")
+            planned = []
+
+            def plan() -> dict[str, str | None]:
+                planned.append(
+                    fast.plan(job, model, layout, path, backend) if job.completions else None
+                )
+                return {}
+
+            agreed(plan, group, layout.device)
+            with working_on(layout.device):
+                fast.sample(job, model, layout, path, backend, planned[0])
+        elif may_generate:
+            profile.warn_once(f"samples through generate, and shares no prompt: {reason}")
+            generator = generate.Generator(wrapper, layout, group)
+            way = profile.finding(layout, "generate", generator.find_way, group)
+            generate.sample(job, generator, layout, way)
+        else:
+            return reason
+    return None
+
+
+def rollouts_of(job: Job) -> Rollouts:
+    completions, distribution = job.completions, job.distribution
+    return Rollouts(
+        prompt_ids=[x.prompt for x in completions],
+        completion_ids=[x.ids for x in completions],
+        sampler_logp=[x.logp for x in completions],
+        support=[RaggedIds.joined(x.support) for x in completions]
+        if distribution.has_support
+        else None,
+        groups=[x.group for x in completions],
+        truncated=[not x.has_stopped for x in completions],
+        temperature=distribution.temperature or None,
+    )
+
+
+def _progress_bar() -> Progress:
+    from tqdm.auto import tqdm  # which transformers needs too
+
+    bar = tqdm(desc="sampling", unit=" completions")
+    undo.on_exit(bar.close)
+
+    def show(done: int, total: int) -> None:
+        bar.total = total
+        bar.update(done - bar.n)
+
+    return show
+
+
+@eager
+@undo.restoring
+def sample(
+    model: nn.Module,
+    prompt_ids: Sequence[Sequence[int] | Tensor] | Tensor,
+    *,
+    max_new_tokens: int | Sequence[int],
+    n: int = 1,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    stop_ids: Sequence[int] | None = None,
+    seed: int | Sequence[int] | None = None,
+    packing: Packing | None = None,
+    compute: Compute | None = None,
+    progress: bool | Progress = False,
+) -> Rollouts:
+    """Draw completions from the model that is being trained, with no second copy of it.
+
+    A prefix that prompts share is run and stored once, and the work follows the completions that
+    are still going. Dropout is off, the model's generation config gives only its end tokens, and
+    the model is left as it was. Under FSDP or ZeRO-3, all ranks must call it, each with its own
+    prompts, however few.
+
+    Args:
+        model: a Hugging Face causal model, bare or wrapped, as for `forward_backward`.
+        prompt_ids: each prompt's token ids, with no padding.
+        max_new_tokens: one number, or one for each prompt.
+        n: completions of each prompt.
+        temperature: 0 is greedy.
+        top_k: draw from only this many of the likeliest tokens.
+        top_p: and from the fewest of those that hold this share of their probability.
+        min_p: and only from tokens at least this many times as likely as the likeliest.
+        stop_ids: the tokens that end a completion. None means the model's end tokens.
+        seed: one number, or one for each prompt. None draws one from torch's generator. But for
+            rounding, a completion depends only on its seed, its prompt and its number.
+        packing: `memory_bytes` bounds all that the call allocates, and `max_tokens` one pass.
+        compute: its `backend` chooses between the kernels and plain PyTorch.
+        progress: True shows a bar. A function is given the completions that are done, and all.
+
+    Returns:
+        Each prompt's `n` completions side by side, in the order of `prompt_ids`. A completion is a
+        list of ids that includes its end token. They have `groups`, `sampler_logp`, `truncated`,
+        `temperature`, and under top-k, top-p or min-p a `support`.
+
+    Raises:
+        ValueError: before any work, for a bad prompt or setting, which it names; and for logits
+            that are NaN.
+    """
+    jobs = []
+
+    def check() -> dict[str, str | None]:
+        inner = causal_model(model)
+        chosen = Packing() if packing is None else packing
+        checks.instance("packing", chosen, Packing)
+        if not (isinstance(progress, bool) or callable(progress)):
+            raise TypeError(f"progress must be True, False or a function, got {progress!r}")
+        if (how := compute_for(inner, compute)).round_logits and compute is not None:
+            raise ValueError("sample never rounds a logit; leave out round_logits")
+        vocabulary = wrappers.token_embedding(inner).num_embeddings
+        stops = end_ids(inner) if stop_ids is None else _ids("stop_ids", stop_ids, vocabulary)
+        distribution = distribution_of(temperature, top_k, top_p, min_p)
+        completions = completions_for(inner, prompt_ids, max_new_tokens, n, seed)
+        jobs.append(Job(completions, distribution, frozenset(stops), chosen, how))
+        return {}
+
+    is_model = wrappers.unwrapped(model) is not None
+    agreed(check, *(ranks_of(model), parallel.device_of(model)) if is_model else (None, None))
+    (job,) = jobs
+    if progress:
+        job = dataclasses.replace(job, progress=_progress_bar() if progress is True else progress)
+    run_job(model, job)
+    return rollouts_of(job)

@@ -1,0 +1,163 @@
+"""The sampler's own path: a twin of the model, on a paged cache. A trial comes first."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._hf import parallel, trial, wrappers
+from policyhead._hf.layout import Layout
+from policyhead._hf.recurrent import FollowingTrees
+from policyhead._hf.runner import Runner, ordinary_ids
+from policyhead._hf.twin import Twin, why_no_twin
+from policyhead._packing import packs
+from policyhead._packing.plan import Packing
+from policyhead._runtime import undo
+from policyhead._runtime.operands import upload
+from policyhead._sample import budget, forest, graphs, schedule
+from policyhead._sample.budget import Sizes, Weights
+from policyhead._sample.cache import Cache, Shapes
+from policyhead._sample.decode import Decoder
+from policyhead._sample.draw import Distribution, Drawn
+from policyhead._sample.job import Completion, Job
+
+# The trial's prompts share a start, take two passes, and are followed by these many tokens.
+_SHARED, _OWN, _PASS, _STEPS = 5, (4, 7), 8, 3
+
+
+class Path(NamedTuple):
+    """How a model in one state takes the fast path."""
+
+    shapes: Shapes
+    is_fused: bool
+    why_no_graph: str | None  # on a GPU, what keeps its steps out of a CUDA graph
+
+
+def why_not(wrapper: Any, layout: Layout, longest: int) -> str | None:
+    """What speaks against it before anything is run, for rows of up to that length."""
+    if layout.kind != "tree":
+        return layout.reason
+    if layout.forms_logits:
+        return layout.forms_logits
+    if layout.effects:
+        return "a hook or a layer of your own changes its states"
+    if any(layout.regime(longest)):
+        return "its rows may grow long enough to change its rotary frequencies"
+    return why_no_twin(wrapper)
+
+
+def _has_graphs(layout: Layout, backend: str) -> bool:
+    return backend == "triton" and layout.device.type == "cuda"
+
+
+def _twin(model: Any, layout: Layout, backend: str, is_fused: bool, copies: bool) -> Twin:
+    """It lasts until the block ends."""
+    trees = FollowingTrees(wrappers.modules(model) if layout.recurrent else [])
+    undo.on_exit(trees.remove)
+    trees.install()
+    twin = Twin(model, layout, backend, is_fused, copies)
+    undo.on_exit(twin.release)
+    return twin
+
+
+class _Forced(Decoder):
+    """For the trial: it keeps the hidden states, and draws the same token in every step."""
+
+    token: int
+    states: list[Tensor]
+
+    def draw(self, hidden: Tensor, head: Head, uniforms: Tensor) -> Drawn:
+        self.states.append(hidden[: len(_OWN)])
+        zeros = self._drawn[1].new_zeros(len(hidden))
+        return Drawn(zeros.long() + self.token, zeros, None)
+
+
+def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
+    """Try the twin against the model. A string says why neither kind of twin will do."""
+    model = wrappers.unwrapped(wrapper)
+    token, *ids = ordinary_ids(model, 1 + _SHARED + sum(_OWN)).tolist()
+    prompts = sorted([ids[: _SHARED + _OWN[0]], ids[:_SHARED] + ids[-_OWN[1] :]])
+    expected = []
+    with undo.block():
+        undo.on_exit(lambda: parallel.reshard(wrapper))
+        runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True).hold()
+        for row in (prompt + [token] * (_STEPS - 1) for prompt in prompts):
+            pack = packs.as_rows([packs.entries_of(packs.integers(row), [0], [len(row)], [0])])
+            expected.append(
+                runner.run(pack, lambda states, _: LogProbs(states))[0].logp[0, -_STEPS:]
+            )
+
+    has_graphs = _has_graphs(layout, backend)
+
+    def attempt(is_fused: bool) -> Path | str:
+        twin, shapes = _twin(model, layout, backend, is_fused, copies=False), Shapes()
+        first = upload(packs.integers(prompts[0]), layout.device)
+        twin(first, torch.arange(len(first), device=layout.device), shapes)
+        completions = [Completion(i, x, _STEPS, 0) for i, x in enumerate(prompts)]
+        job = Job(completions, Distribution(), frozenset(), Packing(), Compute())
+        leaves = forest.own_segments(completions, share=True)
+        sizes = Sizes(copies=False, rows=len(leaves), prefill=_PASS, pages=8, slots=8, depth=3)
+        cache = Cache(shapes, sizes.pages, sizes.slots, layout.device)
+        decoder = _Forced(
+            twin, layout, cache, job, backend, sizes.rows, sizes.depth, captures=False
+        )
+        decoder.token, decoder.states = token, []
+        schedule.complete(job, leaves, twin, decoder, sizes, backend)
+        found = torch.stack(decoder.states, 1)
+        own = torch.stack([expected[x.completion.group] for x in leaves if x.completion])
+        # A model whose own states are NaN is found out, and refused, in its first step.
+        if own.isfinite().all() and not trial.agree(
+            found.flatten(0, 1), own.flatten(0, 1), layout.is_rounded
+        ):
+            return "its layers give other results on our cache"
+        step = functools.partial(decoder.step, sizes.rows)
+        return Path(shapes, is_fused, graphs.fault_in(step, layout.device) if has_graphs else None)
+
+    outcome: Path | str = ""
+    for is_fused in True, False:
+        try:
+            with undo.block():
+                outcome = attempt(is_fused)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            outcome = f"its forward fails on our cache ({error!r})"
+        if isinstance(outcome, Path):
+            break
+    return outcome
+
+
+def plan(
+    job: Job, model: Any, layout: Layout, path: Path, backend: str
+) -> tuple[list[forest.Segment], Sizes]:
+    leaves = forest.own_segments(job.completions, job.packing.share)
+    return leaves, budget.sizes_for(
+        job, leaves, layout, path.shapes, Weights.of(model, layout), backend
+    )
+
+
+def sample(
+    job: Job,
+    model: Any,
+    layout: Layout,
+    path: Path,
+    backend: str,
+    planned: tuple[list[forest.Segment], Sizes] | None,
+) -> None:
+    """With nothing `planned`, this rank only lends its shards of the weights to the others."""
+    with undo.block():
+        twin = _twin(
+            model, layout, backend, path.is_fused, planned is not None and planned[1].copies
+        )
+        if planned is None:
+            return
+        (leaves, sizes), device = planned, layout.device
+        captures = _has_graphs(layout, backend) and path.why_no_graph is None
+        cache = Cache(path.shapes, sizes.pages, sizes.slots, device)
+        decoder = Decoder(twin, layout, cache, job, backend, sizes.rows, sizes.depth, captures)
+        # An exception's traceback would keep both alive through whatever handles it.
+        undo.on_exit(vars(decoder).clear)
+        undo.on_exit(vars(cache).clear)
+        schedule.complete(job, leaves, twin, decoder, sizes, backend)
