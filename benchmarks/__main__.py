@@ -19,6 +19,7 @@ from benchmarks import (
     logits,
     peers,
     report,
+    sampling,
     step,
     timing,
     trainer,
@@ -65,6 +66,7 @@ GPU_CASES = {
     **compat.CASES,
     **step.CASES,
     **update.CASES,
+    **sampling.CASES,
 }
 CPU_CASES = {
     "small": _head("Dense", Shape(576, length=128, vocab=49_152, dtype=torch.float32)),

@@ -4,8 +4,8 @@ The settings are TRL's defaults: fp32 weights, bf16 autocast and activation chec
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,8 +33,9 @@ class Shape:
     sequences: int = 8
     prompt: int = 256
     completion: int = 1792
+    options: Mapping[str, Any] = field(default_factory=dict)  # more of the config
 
-    def model(self) -> Any:
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
         import transformers
 
         config = transformers.AutoConfig.for_model(
@@ -45,11 +46,10 @@ class Shape:
             num_hidden_layers=self.layers,
             num_attention_heads=self.heads,
             num_key_value_heads=self.kv_heads,
-            head_dim=self.width // self.heads,
-            tie_word_embeddings=True,
             use_cache=False,
+            **{"head_dim": self.width // self.heads, "tie_word_embeddings": True, **self.options},
         )
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 class _Step:

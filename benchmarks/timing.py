@@ -27,6 +27,7 @@ class Contest:
     truth: Mapping[str, Tensor] | None  # by the names that a run returns; None: the first's
     kernel_time: bool = False  # for work so short that wall time would show only the host
     takes_seconds: bool = False  # so the clock settles within a call, and a turn is one call
+    floor: tuple[str, float] | None = None  # the name and seconds of one that is worked out
     # For contenders that cannot be called one by one: takes the rounds, and times them itself.
     measure: "Callable[[int], list[Result]] | None" = None
 
@@ -110,6 +111,9 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
             times.append(statistics.median(clock(run, device) for _ in range(calls)))
     # Few long turns are taken, and a busy host can only add to one.
     typical = min if contest.takes_seconds else statistics.median
+    if contest.floor is not None:
+        results.insert(0, Result(contest.floor[0]))
+        runs.insert(0, (results[0], None, [contest.floor[1]]))
     floor = typical(runs[0][2])
     for result, _, times in runs:
         seconds = typical(times)

@@ -1,6 +1,7 @@
-"""TRL's real `GRPOTrainer`, stock and patched in turns, with fixed rollouts in place of sampling.
+"""TRL's real `GRPOTrainer`, stock and patched in turns.
 
-A step is timed from the end of the one before, so it includes TRL's rewards, logs and optimizer.
+The `whole-step` cases sample, and the `trainer` cases have fixed rollouts in place of that. A step
+is timed from the end of the one before, so it includes TRL's rewards, logs and optimizer.
 """
 
 import functools
@@ -14,7 +15,7 @@ from unittest import mock
 import torch
 
 import policyhead as ph
-from benchmarks import step, update
+from benchmarks import sampling, step, update
 from benchmarks.timing import Contest, Result
 from benchmarks.workloads import WORKLOADS, Workload
 from policyhead._runtime import measure
@@ -24,9 +25,25 @@ def _tokenizer(vocab: int) -> Any:
     import tokenizers
     import transformers
 
-    words = tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, unk_token="0")
+    ids = {str(i): i for i in range(vocab)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="1"
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
+
+
+def _config(device: torch.device, **settings: Any) -> Any:
+    import trl
+
+    return trl.GRPOConfig(
+        learning_rate=0.0,  # so that every step meets the same weights
+        use_cpu=device.type == "cpu",
+        report_to="none",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        **settings,
     )
 
 
@@ -46,16 +63,11 @@ def _trainer(workload: Workload, shape: step.Shape, device: torch.device, **sett
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [rewards[tuple(ids)] for ids in completion_ids]
 
-    config = trl.GRPOConfig(
+    config = _config(
+        device,
         gradient_accumulation_steps=len(samples) // settings["per_device_train_batch_size"],
         num_generations=size,
         max_completion_length=workload.longest_completion,
-        learning_rate=0.0,  # so that every step meets the same weights
-        use_cpu=device.type == "cpu",
-        report_to="none",
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
         **settings,
     )
     groups = [str(group) for group in range(len(samples) // size)]
@@ -144,6 +156,49 @@ def contest(
     )
 
 
+def _whole_step(
+    workload: Workload, shape: step.Shape, lora: bool, device: torch.device, rounds: int
+) -> list[Result]:
+    """TRL's defaults, on the workload's prompts. A random model's completions all run out."""
+    import datasets
+    import trl
+
+    samples, size = workload.samples(shape.vocab), workload.group_size
+    is_tied = {" ".join(map(str, x.prompt)): not x.advantage for x in samples}
+
+    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        pairs = zip(prompts, completion_ids, strict=True)
+        return [0.0 if is_tied[prompt] else float(sum(ids) % 7) for prompt, ids in pairs]
+
+    model = update.build(shape, device)
+    model.generation_config.use_cache = True
+    with tempfile.TemporaryDirectory() as folder:
+        config = _config(
+            device, output_dir=folder, max_steps=2 + 2 * rounds, num_generations=size,
+            per_device_train_batch_size=size, gradient_accumulation_steps=workload.groups,
+            max_completion_length=workload.longest_completion,
+        )  # fmt: skip
+        trainer = trl.GRPOTrainer(
+            model, reward_funcs=reward, args=config, processing_class=_tokenizer(shape.vocab),
+            train_dataset=datasets.Dataset.from_dict({"prompt": list(is_tied)}),
+            peft_config=sampling.lora_config() if lora else None,
+        )  # fmt: skip
+        stock, ours = _in_turns(trainer, "LoRA" if lora else "full tuning", device)
+    stock.ratio, ours.ratio = 1.0, ours.milliseconds / stock.milliseconds
+    stock.errors = ours.errors = {}  # their draws differ, and so do their gradients
+    return [stock, ours]
+
+
+def whole_step(workload: Workload, shape: step.Shape, lora: bool, device: torch.device) -> Contest:
+    title = (
+        f"GRPOTrainer's whole step ({shape.name}{', LoRA of rank 16' * lora}; {workload.groups} "
+        f"prompts, {workload.group_size} completions of {workload.longest_completion} tokens each)"
+    )
+    return Contest(
+        title, {}, None, measure=functools.partial(_whole_step, workload, shape, lora, device)
+    )
+
+
 # The first size keeps a micro-batch near 16,384 tokens or under. The rest look for TRL's best.
 _SETTINGS = {
     "alike": [(8, False), (8, True)],
@@ -157,4 +212,9 @@ CASES = {
         contest, name, WORKLOADS[name], step.SHAPES["step-1.7b"], settings
     )
     for name, settings in _SETTINGS.items()
+}
+_SAMPLED = WORKLOADS["short"]._replace(longest_completion=256)
+CASES |= {
+    name: functools.partial(whole_step, _SAMPLED, step.SHAPES["step-1.7b"], lora)
+    for name, lora in {"whole-step": False, "whole-step-lora": True}.items()
 }

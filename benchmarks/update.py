@@ -38,7 +38,7 @@ def _varlen(
 
 
 def sampled_gradient(model: Any) -> Tensor:
-    return torch.cat([p.grad.flatten()[::_STRIDE] for p in model.parameters()])
+    return torch.cat([p.grad.flatten()[::_STRIDE] for p in model.parameters() if p.requires_grad])
 
 
 class Update:

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import attention, distill, head, step, timing, trainer, update
+from benchmarks import attention, distill, head, sampling, step, timing, trainer, update
 from benchmarks.inputs import Shape
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Sample, Workload
 from tests.support import manual, models
 from tests.support.trl_runs import fresh_accelerate  # noqa: F401
 
@@ -99,3 +99,34 @@ def test_attention_is_timed_on_a_tree_that_holds_each_prefix_once():
     contest = attention.contest("tiny", workload, torch.device("cpu"))
     grads = contest.contenders["policyhead"]()()
     assert [len(x) for x in grads.values()] == [len(prefixes)] * 3
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_whole_step_samples_with_generate_and_without_it_in_turns(lora, monkeypatch):
+    transformers, calls = pytest.importorskip("transformers"), []
+    pytest.importorskip("trl.trainer.grpo_trainer")
+    own = transformers.GenerationMixin.generate
+    monkeypatch.setattr(
+        transformers.GenerationMixin, "generate", lambda *x, **y: calls.append(1) or own(*x, **y)
+    )
+    shape = dataclasses.replace(step.SHAPES["step-1.7b"], **TINY)
+    workload = Workload(3, 4, 3, 6, groups=2, group_size=2)
+    stock, ours = trainer.whole_step(workload, shape, lora, models.DEVICE).measure(1)
+    assert ours.ratio == ours.milliseconds / stock.milliseconds
+    assert len(calls) == 2  # of four steps
+
+
+def test_the_samplers_floor_reads_a_shared_prefix_once_a_step():
+    model = dataclasses.replace(step.SHAPES["step-1.7b"], **TINY).model()
+    samples = [Sample([1, 2, 3], [0] * 4, 0), Sample([1, 2, 9], [0] * 2, 0)]
+    live_keys = 4 + (4 + 2) + (3 + 2) + (3 + 3)
+    expected = 4 * 2 * model.num_parameters() + live_keys * 2 * 16 * 2
+    assert sampling.bytes_to_read(model, samples) == expected
+
+
+def test_the_samplers_draw_the_workloads_lengths():
+    model = sampling.Model(dataclasses.replace(step.SHAPES["step-1.7b"], **TINY), lora=True)
+    contest = sampling.contest("tiny", Workload(3, 4, 3, 6, 2, 2), model, models.DEVICE)
+    contest.contenders = {x: contest.contenders[x] for x in ("policyhead", "generate")}
+    floor, *others = timing.measure(contest, models.DEVICE, rounds=1, repeats=1)
+    assert (floor.ratio, [x.failure for x in others]) == (1, [None, None])

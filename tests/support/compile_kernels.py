@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from policyhead._backends import triton as backend
-from policyhead._backends import triton_attention
+from policyhead._backends import triton_attention, triton_sampling
 from policyhead._kernels import ratio_clip, rotary, tuning
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
@@ -112,6 +112,25 @@ def launch_rotary(n=256):
         rotary.Rotary.apply(query, key, angles, angles, torch.float32)
 
 
+def launch_sampling(width=128, dtype=torch.bfloat16, full=False, n=48):
+    ids, small = torch.zeros(n, dtype=torch.int64), torch.zeros(n, dtype=torch.int32)
+    query, key = (torch.empty(n, heads, width, dtype=dtype) for heads in (16, 2))
+    cache, states = torch.empty(3, 2, 64, width, dtype=dtype), torch.empty(n, 512, dtype=dtype)
+    rules = (5, 0.1, 3.0, torch.ones(16)) if full else (None, 0.1, None, None)
+    work = triton_sampling.Tasks(small, small, ids, ids, small, 32)
+    triton_sampling.attend((query, key, key), (cache, cache), work, *rules)
+    if full:
+        return
+    rates = torch.empty(n, 16, 1)
+    triton_sampling.delta_step([key, key, query, rates, rates], query.float(), ids, True)
+    triton_sampling.draw_tokens(torch.empty(n, 5000), 0.7, torch.empty(n, 2), 1024)
+    triton_sampling.rms_norm(query, torch.empty(width), 1, 1e-6, dtype)
+    triton_sampling.silu_gate(states, states)
+    for choices in 1, 600:  # few tokens for each expert, and many
+        routes = triton_sampling.Routes(torch.zeros(2, choices, dtype=torch.int64), 8)
+        routes.linear(torch.empty(2, 512, dtype=dtype), torch.empty(8, 256, 512, dtype=dtype), None)
+
+
 def main(name):
     kernels = compile_instead_of_launching(name)
     launch_all(torch.bfloat16, full=True)
@@ -120,14 +139,18 @@ def main(name):
     launch_aggregate()
     launch_rotary()
     launch_attention(128, full=False)
+    launch_sampling()
     if name in ("sm_86", "sm_90"):  # the least shared memory, and the largest tiles
         launch_attention(256, full=True)
+        launch_sampling(256, full=True)
+        launch_sampling(256, torch.float32, full=True)
         launch_all(torch.bfloat16, full=True, H=1, V=1)  # Triton makes a constant of any 1
     first = {kernel.hash for kernel in kernels}
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)
         launch_attention(128, full=False, n=n)
         launch_rotary(n)
+        launch_sampling(n=n)
     assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
     report = {
         "kernels": sorted({kernel.name for kernel in kernels}),

@@ -10,6 +10,7 @@ from policyhead._head import plan
 from policyhead._kernels.rotary import Rotary
 from policyhead.compat import fla
 from tests.packing.test_tree_attention import errors
+from tests.support import architectures
 from tests.support.helpers import Place, Problem
 
 
@@ -50,6 +51,9 @@ def main():
     query = torch.randn(2, 9, 7, 20, device=place.device, requires_grad=True)
     for angles in query.detach()[:, 0], query.detach()[:1, 0, :, :6]:
         sum(Rotary.apply(query, query[:, :1], angles, angles, query.dtype)).sum().backward()
+    for name in "gpt_oss", "qwen3_5_text":
+        model, prompts = architectures.build(name), [[5] * 70, [5] * 65 + [6], [7]]
+        ph.sample(model, prompts, n=3, max_new_tokens=[2, 19, 67], compute=place.compute())
     print("finite:", all(x.grad.isfinite().all() for x in (*problem.leaves, logits)))
 
 

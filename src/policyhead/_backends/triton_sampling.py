@@ -56,18 +56,21 @@ def attend(
     widths = keys.shape[3], values.shape[3]
     blocks = tuple(max(16, _power_of_2(x)) for x in widths)
     sizes: dict[str, Any] = {"KEY_HEADS": key_heads, "GROUP": heads // key_heads, "PAGE": page}
-    sizes |= {"WIDTHS": widths, "BLOCKS": blocks, "most_parts": work.most_parts}
+    sizes |= {"KEY_WIDTH": widths[0], "VALUE_WIDTH": widths[1], "most_parts": work.most_parts}
+    sizes |= {"KEY_BLOCK": blocks[0], "VALUE_BLOCK": blocks[1]}
     log_sums = query.new_empty(rows, heads, work.most_parts, dtype=torch.float32)
     parts, out = (
         log_sums.new_empty(*log_sums.shape, widths[1]),
         keys.new_empty(rows, heads, widths[1]),
     )
     cap = None if softcap is None else softcap / scale
-    room = min(tuning.describe(query.device).shared_bytes * 2 // 3, 64 << 10)
+    tiling = tuning.decoding_tiling(
+        tuning.describe(query.device), sum(blocks) * keys.element_size()
+    )
     launch(decode.parts_kernel, (2 * attention_programs(query.device),))(
         query, query.stride()[:2], keys, values, work.positions, work.tasks, work.pages, parts,
         log_sums, scale, window, cap, QUERIES=_queries_in_a_task(heads // key_heads), **sizes,
-        num_warps=4, num_stages=1 + min(room // (page * sum(blocks) * keys.element_size()), 2),
+        KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     launch(decode.merge_kernel, (rows, heads))(
         query, query.stride()[:2], key, key.stride()[:2], value, value.stride()[:2], keys, values,
@@ -88,7 +91,8 @@ def delta_step(operands: list[Tensor], states: Tensor, slots: Tensor, normalises
     )
     launch(decode.delta_kernel, (rows, heads, cdiv(width, blocks[1])))(
         *operands, strides, states, slots, out, HEADS=heads, GROUP=heads // query.shape[1],
-        WIDTHS=(depth, width), BLOCKS=blocks, NORMALISES=normalises,
+        KEY_WIDTH=depth, VALUE_WIDTH=width, KEY_BLOCK=blocks[0], VALUE_BLOCK=blocks[1],
+        NORMALISES=normalises,
     )  # fmt: skip
     return out
 
@@ -123,7 +127,8 @@ def rms_norm(states: Tensor, weight: Tensor, offset: int, eps: float, dtype: tor
     blocks = _power_of_2(vectors), _power_of_2(width)
     launch(layers.norm_kernel, (tokens,))(
         states, states.stride()[:2], weight, out, eps, VECTORS=vectors, WIDTH=width, OFFSET=offset,
-        BLOCKS=blocks, num_warps=max(1, min(16, blocks[0] * blocks[1] // 256)),
+        VECTOR_BLOCK=blocks[0], BLOCK=blocks[1],
+        num_warps=max(1, min(16, blocks[0] * blocks[1] // 256)),
     )  # fmt: skip
     return out
 
@@ -160,6 +165,6 @@ class Routes:
         launch(layers.experts_kernel, (cdiv(outputs, tile[1]), experts))(
             states.contiguous(), weight, weight.stride(), bias, self._members, self._sizes,
             self._tokens, out, CHOICES=self._count // len(states), OUTPUTS=outputs, INPUTS=inputs,
-            TILE=tile, num_stages=3,
+            ROWS=tile[0], COLUMNS=tile[1], DEPTH=tile[2], num_stages=3,
         )  # fmt: skip
         return out

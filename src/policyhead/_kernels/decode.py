@@ -33,16 +33,22 @@ def parts_kernel(
     cap: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
     most_parts: tl.tensor,
 ) -> None:
     """`tasks` holds their count, and then six numbers for each."""
-    lanes, inside = tl.arange(0, QUERIES), tl.arange(0, PAGE)
-    key_columns, value_columns = tl.arange(0, BLOCKS[0])[None, :], tl.arange(0, BLOCKS[1])[None, :]
-    in_key, in_value = key_columns < WIDTHS[0], value_columns < WIDTHS[1]
+    lanes, inside = tl.arange(0, QUERIES), tl.arange(0, KEYS)
+    key_columns, value_columns = (
+        tl.arange(0, KEY_BLOCK)[None, :],
+        tl.arange(0, VALUE_BLOCK)[None, :],
+    )
+    in_key, in_value = key_columns < KEY_WIDTH, value_columns < VALUE_WIDTH
     for item in range(tl.program_id(0), tl.load(tasks) * KEY_HEADS, tl.num_programs(0)):
         task, key_head = tasks + 1 + item // KEY_HEADS * 6, item % KEY_HEADS
         rows, real = tl.load(task) + lanes // GROUP, lanes < tl.load(task + 1) * GROUP
@@ -57,16 +63,17 @@ def parts_kernel(
         start, stop = 0, tl.minimum(length, tl.max(before))
         if window is not None:
             start = (
-                tl.maximum(tl.min(tl.where(before > 0, before, 1 << 30)) - window + 1, 0) // PAGE
+                tl.maximum(tl.min(tl.where(before > 0, before, 1 << 30)) - window + 1, 0) // KEYS
             )
         top, total = tl.full([QUERIES], _LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
-        mixed = tl.zeros([QUERIES, BLOCKS[1]], tl.float32)
-        for block in range(start, tl.cdiv(stop, PAGE)):
-            page = tl.load(pages + first_page + block).to(tl.int64) * KEY_HEADS + key_head
-            numbers, slots = block * PAGE + inside, (page * PAGE + inside)[:, None]
+        mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+        for block in range(start, tl.cdiv(stop, KEYS)):
+            page = tl.load(pages + first_page + block // (PAGE // KEYS)).to(tl.int64)
+            slot = (page * KEY_HEADS + key_head) * PAGE + block % (PAGE // KEYS) * KEYS
+            numbers, slots = block * KEYS + inside, (slot + inside)[:, None]
             stored = numbers[:, None] < stop
-            k = tl.load(keys + slots * WIDTHS[0] + key_columns, stored & in_key, 0.0)
-            v = tl.load(values + slots * WIDTHS[1] + value_columns, stored & in_value, 0.0)
+            k = tl.load(keys + slots * KEY_WIDTH + key_columns, stored & in_key, 0.0)
+            v = tl.load(values + slots * VALUE_WIDTH + value_columns, stored & in_value, 0.0)
             products = dot(q, k.T)
             if cap is not None:
                 products, _ = capped(products, cap)
@@ -82,7 +89,7 @@ def parts_kernel(
         total = tl.maximum(total, 1e-30)
         places = (rows.to(tl.int64) * (KEY_HEADS * GROUP) + heads) * most_parts + tl.load(task + 5)
         tl.store(log_sums + places, top + tl.log2(total), real)
-        at = places[:, None] * WIDTHS[1] + value_columns
+        at = places[:, None] * VALUE_WIDTH + value_columns
         tl.store(parts + at, mixed / total[:, None], real[:, None] & in_value)
 
 
@@ -106,16 +113,19 @@ def merge_kernel(
     cap: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
     most_parts: tl.tensor,
 ) -> None:
     """One program for each row and head."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    key_head, dtype = head // GROUP, keys.dtype.element_ty
-    key_columns, value_columns = tl.arange(0, BLOCKS[0]), tl.arange(0, BLOCKS[1])
-    in_key, in_value = key_columns < WIDTHS[0], value_columns < WIDTHS[1]
+    key_head = head // GROUP
+    dtype: tl.constexpr = keys.dtype.element_ty
+    key_columns, value_columns = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
+    in_key, in_value = key_columns < KEY_WIDTH, value_columns < VALUE_WIDTH
     count, slot = tl.load(part_counts + row), tl.load(slots + row)
     q = tl.load(query + row * query_strides[0] + head * query_strides[1] + key_columns, in_key, 0.0)
     k = tl.load(key + row * key_strides[0] + key_head * key_strides[1] + key_columns, in_key, 0.0)
@@ -124,8 +134,8 @@ def merge_kernel(
     q, k = round_to(q.to(tl.float32), dtype), round_to(k.to(tl.float32), dtype)
     if head % GROUP == 0:
         place = (slot // PAGE * KEY_HEADS + key_head) * PAGE + slot % PAGE
-        tl.store(keys + place * WIDTHS[0] + key_columns, k, in_key)
-        tl.store(values + place * WIDTHS[1] + value_columns, v, in_value)
+        tl.store(keys + place * KEY_WIDTH + key_columns, k, in_key)
+        tl.store(values + place * VALUE_WIDTH + value_columns, v, in_value)
 
     top = tl.sum(q.to(tl.float32) * k.to(tl.float32))
     if cap is not None:
@@ -135,7 +145,7 @@ def merge_kernel(
     for first in range(0, count.to(tl.int32), 16):
         numbers = first + tl.arange(0, 16)
         scores = tl.load(log_sums + place * most_parts + numbers, numbers < count, _LOWEST)
-        at_parts = (place * most_parts + numbers)[:, None] * WIDTHS[1] + value_columns[None, :]
+        at_parts = (place * most_parts + numbers)[:, None] * VALUE_WIDTH + value_columns[None, :]
         part = tl.load(parts + at_parts, (numbers < count)[:, None] & in_value[None, :], 0.0)
         higher = tl.maximum(top, tl.max(scores))
         odds, shrink, top = tl.exp2(scores - higher), tl.exp2(top - higher), higher
@@ -143,7 +153,7 @@ def merge_kernel(
         mixed = mixed * shrink + tl.sum(part * odds[:, None], 0)
     if sinks is not None:  # a sink is one more key, whose value is 0
         total += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - top)
-    tl.store(out + place * WIDTHS[1] + value_columns, round_to(mixed / total, dtype), in_value)
+    tl.store(out + place * VALUE_WIDTH + value_columns, round_to(mixed / total, dtype), in_value)
 
 
 @triton.jit
@@ -164,8 +174,10 @@ def delta_kernel(
     out: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
     NORMALISES: tl.constexpr,
 ) -> None:
     """One program for each row, head and block of the state's columns.
@@ -173,8 +185,11 @@ def delta_kernel(
     `strides` has three for each of the five operands, as `[rows, heads, width]`.
     """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    lines, columns = tl.arange(0, BLOCKS[0]), tl.program_id(2) * BLOCKS[1] + tl.arange(0, BLOCKS[1])
-    in_key, in_value, key_head = lines < WIDTHS[0], columns < WIDTHS[1], head // GROUP
+    lines, columns = (
+        tl.arange(0, KEY_BLOCK),
+        tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK),
+    )
+    in_key, in_value, key_head = lines < KEY_WIDTH, columns < VALUE_WIDTH, head // GROUP
     q = tl.load(query + row * strides[0] + key_head * strides[1] + lines * strides[2], in_key, 0.0)
     k = tl.load(key + row * strides[3] + key_head * strides[4] + lines * strides[5], in_key, 0.0)
     v = tl.load(value + row * strides[6] + head * strides[7] + columns * strides[8], in_value, 0.0)
@@ -183,13 +198,12 @@ def delta_kernel(
     q, k = q.to(tl.float32), k.to(tl.float32)
     if NORMALISES:
         q, k = _unit(q), _unit(k)
-    at = ((tl.load(slots + row) * HEADS + head) * WIDTHS[0] + lines[:, None]) * WIDTHS[1] + columns[
-        None, :
-    ]
+    first_line = (tl.load(slots + row) * HEADS + head) * KEY_WIDTH
+    at = (first_line + lines[:, None]) * VALUE_WIDTH + columns[None, :]
     inside = in_key[:, None] & in_value[None, :]
     state = tl.load(states + at, inside, 0.0) * tl.exp(g.to(tl.float32))[:, None]
     state += k[:, None] * ((v.to(tl.float32) - tl.sum(state * k[:, None], 0)) * rate)[None, :]
     tl.store(states + at, state, inside)
-    result = tl.sum(state * q[:, None], 0) * WIDTHS[0] ** -0.5
-    at_out = (row * HEADS + head) * WIDTHS[1] + columns
+    result = tl.sum(state * q[:, None], 0) * KEY_WIDTH**-0.5
+    at_out = (row * HEADS + head) * VALUE_WIDTH + columns
     tl.store(out + at_out, round_to(result, out.dtype.element_ty), in_value)

@@ -16,11 +16,12 @@ def norm_kernel(
     VECTORS: tl.constexpr,
     WIDTH: tl.constexpr,
     OFFSET: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    VECTOR_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program for each token, whose `VECTORS` are its heads or its one hidden state."""
     token = tl.program_id(0).to(tl.int64)
-    vectors, columns = tl.arange(0, BLOCKS[0])[:, None], tl.arange(0, BLOCKS[1])[None, :]
+    vectors, columns = tl.arange(0, VECTOR_BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (vectors < VECTORS) & (columns < WIDTH)
     x = tl.load(states + token * strides[0] + vectors * strides[1] + columns, inside, 0.0).to(
         tl.float32
@@ -81,7 +82,9 @@ def experts_kernel(
     CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """Row i of `out` is row `i // CHOICES` of `states`, through the expert of choice i.
 
@@ -90,17 +93,17 @@ def experts_kernel(
     """
     expert, columns = (
         tl.program_id(1).to(tl.int64),
-        tl.program_id(0) * TILE[1] + tl.arange(0, TILE[1]),
+        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS),
     )
     size, in_columns = tl.load(sizes + expert), (columns < OUTPUTS)[None, :]
     own = weight + expert * strides[0] + columns[None, :] * strides[1]
-    for first in range(0, size, TILE[0]):
-        ranks = first + tl.arange(0, TILE[0])
+    for first in range(0, size, ROWS):
+        ranks = first + tl.arange(0, ROWS)
         real = (ranks < size)[:, None]
         rows = tl.load(members + expert * tokens + ranks, ranks < size, 0).to(tl.int64)[:, None]
-        total = tl.zeros([TILE[0], TILE[1]], tl.float32)
-        for depth in range(0, INPUTS, TILE[2]):
-            inner = depth + tl.arange(0, TILE[2])
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for depth in range(0, INPUTS, DEPTH):
+            inner = depth + tl.arange(0, DEPTH)
             at = rows // CHOICES * INPUTS + inner[None, :]
             x = tl.load(states + at, real & (inner < INPUTS)[None, :], 0.0)
             w = tl.load(

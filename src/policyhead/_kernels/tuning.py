@@ -115,3 +115,15 @@ def attention_tilings(gpu: Gpu, width: int) -> AttentionTilings:
     hopper = gpu.has_tma and gpu.generation == 9
     table = _PORTABLE_ATTENTION | (_HOPPER_ATTENTION if hopper else {})
     return AttentionTilings(*(AttentionTiling(*sizes) for sizes in table[max(width, 64)]))
+
+
+class DecodingTiling(NamedTuple):
+    keys: int  # that a program takes at a time
+    warps: int
+    stages: int
+
+
+def decoding_tiling(gpu: Gpu, bytes_per_key: int) -> DecodingTiling:
+    """A key's bytes include its value's."""
+    keys = max(16, min(64, (32 << 10) // triton.next_power_of_2(bytes_per_key)))
+    return DecodingTiling(keys, 4, 3 if gpu.vendor == "cuda" and bytes_per_key <= 2048 else 1)
