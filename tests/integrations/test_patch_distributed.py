@@ -470,6 +470,51 @@ def test_trls_trainer(folder, wrapper, kind, run):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2", "ZeRO-3"])
+@on_both_ranks
+def test_trls_trainer_samples_with_ours(folder, wrapper):
+    pytest.importorskip("trl")
+    pytest.importorskip("datasets")
+
+    def build_trainer(options):
+        trainer = trl_runs.trainer(folder, beta=0.0, **options | trl_runs.GREEDY)
+        return trl_runs.without_a_baseline(trainer)
+
+    with launched("DDP") as options:
+        theirs = build_trainer(options)
+        expected_turns, expected = trl_runs.recorded(theirs), trl_runs.update(theirs)
+    with launched(wrapper) as options, warnings.catch_warnings():
+        warnings.filterwarnings("error", "policyhead")
+        ours = ph.patch(build_trainer(options))
+        turns, config = trl_runs.recorded(ours), ours.generation_config
+        with trl_runs.without_generate():
+            ours.train()
+            after = ours.accelerator.get_state_dict(ours.model_wrapped)
+            assert turns == expected_turns
+            config.do_sample, drawn = True, [None, None]
+            torch.manual_seed(0)
+            dist.all_gather_object(drawn, ours._generate_single_turn([[5, 6]] * 2, None, {}, 1))
+            assert drawn[0] != drawn[1]
+
+        def goes_to_generate():
+            own = type(ours.model)._sample
+            with mock.patch("transformers.GenerationMixin._sample", autospec=True) as spy:
+                spy.side_effect = own
+                ours._generate_single_turn([[5, 6]], None, {}, 1)
+            return spy.called
+
+        config.repetition_penalty = 1.0 + dist.get_rank()  # which only one rank cannot serve
+        assert goes_to_generate() == (wrapper != "DDP" or dist.get_rank() == 1)
+        config.repetition_penalty, ours.args.ds3_gather_for_generation = 1.0, False
+        assert goes_to_generate() == (wrapper == "ZeRO-3")
+    if dist.get_rank() == 0:  # which alone gets the whole weights
+        before = build("phi").named_parameters()
+        assert_same([after[name] - p for name, p in before], expected, 1e-4)
+    ours.state.log_history[-1]["total_flos"] = theirs.state.log_history[-1]["total_flos"]
+    trl_runs.assert_same_logs(ours, theirs)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("adaptive", [False, True])
 @on_both_ranks
 def test_trls_trainer_with_skipped_ties(folder, adaptive):

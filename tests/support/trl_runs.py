@@ -13,6 +13,7 @@ from tests.support import alone, chores, models
 
 _RUNS = itertools.count()
 SAVED = "policyhead/tokens_saved"
+GREEDY = {"generation_kwargs": {"do_sample": False}}
 
 
 def tokenizer():
@@ -68,7 +69,8 @@ def trainer(folder, kind="GRPO", family="llama", lora=False, extra=None, model=N
     if kind in ("GRPO", "RLOO"):
         columns, arguments = {}, {"reward_funcs": reward}
         defaults |= {"num_generations": 2, "max_completion_length": 6, "temperature": 0.7}
-        # The bias makes some completions end early.
+        # The bias makes some completions end early. It also leaves the sampling to `generate`, so
+        # a patched trainer draws what the stock one does.
         defaults |= {"beta": 0.1, "generation_kwargs": {"sequence_bias": [[[2], 3.0]]}}
     elif kind == "Distillation":
         columns, prompts = {}, [f"w20 w21 w22 {prompt}" for prompt in prompts]
@@ -109,6 +111,32 @@ def scripted(prompts, trainer):
     return out
 
 
+def without_a_baseline(trainer):
+    """A greedy group's completions are all alike, so its own advantages would give no gradient."""
+    if own := getattr(trainer, "_generate_and_score_completions", None):
+
+        def with_advantages(inputs):
+            batch = own(inputs)
+            if "advantages" in batch:
+                batch["advantages"] = batch["completion_ids"].sum(1) % 3 + 1.0
+            return batch
+
+        trainer._generate_and_score_completions = with_advantages
+    return trainer
+
+
+def recorded(trainer):
+    """A list that gets the result of each of the trainer's turns of sampling."""
+    turns, own = [], trainer._generate_single_turn
+
+    def record(*args, **kwargs):
+        turns.append(own(*args, **kwargs))
+        return turns[-1]
+
+    trainer._generate_single_turn = record
+    return turns
+
+
 def update(trainer):
     """Trains, and returns how each trained parameter moved."""
     trained = [p for p in trainer.model.parameters() if p.requires_grad]
@@ -133,6 +161,12 @@ def without_trls_head():
         return contextlib.nullcontext()
     failure = AssertionError("TRL's own head ran")
     return mock.patch("trl.trainer.utils._ChunkedLogProbFunction.apply", side_effect=failure)
+
+
+def without_generate():
+    """While this is active, any sampling by transformers fails."""
+    failure = AssertionError("generate ran")
+    return mock.patch("transformers.GenerationMixin._sample", side_effect=failure)
 
 
 def assert_same_logs(ours, theirs):

@@ -456,13 +456,13 @@ def test_an_older_luspo_reads_the_padding_and_is_left_to_trl(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "count"), [("1.0.0", 8), ("1.15.0", 8)])
+@pytest.mark.parametrize(("release", "count"), [("1.0.0", 10), ("1.15.0", 10)])
 def test_an_older_trl(release, count):
     """`scripts/test` installs these beside the environment."""
     folder = Path(sys.prefix, f"trl-{release}")
     if not folder.exists():
         pytest.skip(f"needs TRL {release} in {folder}")
-    files = [__file__]
+    files = [__file__, Path(__file__).with_name("test_trl_sampling.py")]
     if release != "1.0.0":  # which has no DistillationTrainer
         files.append(Path(__file__).with_name("test_trl_distillation.py"))
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -1,5 +1,6 @@
 """`patch` and `unpatch`."""
 
+import dataclasses
 from typing import Any, Literal, TypeVar
 
 from policyhead._head.records import Compute, checked_compute
@@ -12,6 +13,7 @@ from policyhead._hf.wrappers import unwrapped
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
 from policyhead.integrations._trl import distillation, head, step, trainers
+from policyhead.integrations._trl import sampling as trl_sampling
 
 T = TypeVar("T")
 
@@ -35,8 +37,17 @@ def _models(trainer: Any) -> list[Any]:
     return [x for x in (trainer.model, getattr(trainer, "ref_model", None)) if x is not None]
 
 
+def _check_memory(packing: Packing | Literal[False] | None, samples: bool) -> None:
+    if packing and packing.memory_bytes is not None and not samples:
+        raise ValueError(
+            "memory_bytes bounds only policyhead's sampler, which would not run here. It samples "
+            "for a GRPOTrainer, RLOOTrainer or DistillationTrainer that would call generate, "
+            "unless sampling is False"
+        )
+
+
 def _check_within_calls(packing: Packing) -> None:
-    if packing != Packing(share=packing.share):
+    if packing != Packing(share=packing.share, memory_bytes=packing.memory_bytes):
         raise ValueError(
             "max_tokens and ties apply to GRPOTrainer and RLOOTrainer, whose steps are regrouped. "
             "Here prefixes are shared within each call, so Packing takes only share"
@@ -46,6 +57,7 @@ def _check_within_calls(packing: Packing) -> None:
 def _patch_model(
     model: Any, compute: Compute | None, packing: Packing | Literal[False] | None
 ) -> None:
+    _check_memory(packing, samples=False)
     if packing:
         _check_within_calls(packing)
     forward = patched.patch(model, compute)
@@ -59,9 +71,8 @@ def _patch_model(
 
 
 def _patch_trainer(
-    trainer: Any, compute: Compute | None, packing: Packing | Literal[False] | None
+    trainer: Any, compute: Compute | None, packing: Packing | Literal[False] | None, sampling: bool
 ) -> None:
-    step.remove(trainer)
     by_step = trainers.is_trainer(trainer, *trainers.BY_STEP)
     if trainers.is_trainer(trainer, *_HEAD_ONLY):
         if packing:
@@ -71,14 +82,25 @@ def _patch_trainer(
     if packing and not by_step:
         _check_within_calls(packing)
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-    if packing and any(getattr(parallelism, x, False) for x in ("cp_enabled", "sp_enabled")):
+    is_sliced = any(getattr(parallelism, x, False) for x in ("cp_enabled", "sp_enabled"))
+    _check_memory(packing, sampling and not is_sliced and trl_sampling.calls_generate(trainer))
+    if packing and is_sliced:
         note = "gets the head alone: each rank holds only a slice of every sequence"
         Profile.of(unwrapped(trainer.model)).warn_once(note)
         packing = False
+    trl_sampling.remove(trainer)
+    for_update = dataclasses.replace(packing, memory_bytes=None) if packing else None
     if trainers.is_trainer(trainer, "DistillationTrainer"):  # it never calls its models' heads
-        distillation.install(trainer, compute, packing or None)
-        return
-    reasons = []
+        compute = distillation.install(trainer, compute, for_update)
+    else:
+        _patch_update(trainer, compute, for_update)
+    if packing and sampling and trl_sampling.has_seam(trainer):
+        trl_sampling.install(trainer, packing, compute)
+
+
+def _patch_update(trainer: Any, compute: Compute | None, packing: Packing | None) -> None:
+    step.remove(trainer)
+    by_step, reasons = trainers.is_trainer(trainer, *trainers.BY_STEP), []
     for wrapped in _models(trainer):
         try:
             if (model := unwrapped(wrapped)) is None:
@@ -105,13 +127,18 @@ def patch(
     *,
     compute: Compute | None = None,
     packing: Packing | Literal[False] | None = None,
+    sampling: bool = True,
 ) -> T:
-    """Make one TRL trainer's update faster, or give one Hugging Face causal model this head.
+    """Make one TRL trainer's steps faster, or give one Hugging Face causal model this head.
 
     A trainer keeps its config, its loss, its update and its logs. `GRPOTrainer` and `RLOOTrainer`
     run each optimizer step as prefix trees, as `forward_backward` does. `SFTTrainer`, `DPOTrainer`,
     `KTOTrainer` and `DistillationTrainer` share prefixes and drop padding within each batch, and
     `AsyncGRPOTrainer` gets the head. What cannot be served stays with TRL, and a warning says why.
+
+    Where `GRPOTrainer`, `RLOOTrainer` and `DistillationTrainer` would call `generate`, they sample
+    as `sample` does. The distribution is theirs, with dropout off, but the draws are not. What
+    cannot be served stays with `generate`, and the logger `policyhead` says why.
 
     A model is called as before. With the keyword `policyhead=fn` it forms no logits and returns
     `fn(hidden, head)`: tensors, `LogProbs` or `LossOutput`s, alone or in tuples, lists and dicts.
@@ -121,7 +148,8 @@ def patch(
         compute: the default for calls on that head. None keeps what an earlier `patch` set.
         packing: False gives the head alone. For a trainer, None means `Packing()` with passes no
             larger than its own micro-batches. A model shares prefixes within each `policyhead=`
-            call only if it is given a `Packing`.
+            call only if it is given a `Packing`. `memory_bytes` bounds a trainer's sampling.
+        sampling: False leaves all sampling to TRL, and so keeps a seed's completions.
 
     Returns:
         Its argument.
@@ -131,10 +159,11 @@ def patch(
             quantisation on its head.
     """
     checked_compute(compute)
+    checks.flag("sampling", sampling)
     if not (packing is None or packing is False):
         checks.instance("packing", packing, Packing)
     if trainers.is_trainer(trainer_or_model, *_TRAINERS):
-        _patch_trainer(trainer_or_model, compute, packing)
+        _patch_trainer(trainer_or_model, compute, packing, sampling)
         return trainer_or_model
     model = _model_in(trainer_or_model)
     try:
@@ -146,6 +175,8 @@ def patch(
 
 def unpatch(trainer_or_model: T) -> T:
     """Undo `patch`, if it was applied, and return the argument."""
+    if trainers.is_trainer(trainer_or_model, *_TRAINERS):
+        trl_sampling.remove(trainer_or_model)
     if trainers.is_trainer(trainer_or_model, "DistillationTrainer"):
         distillation.remove(trainer_or_model)
     elif trainers.is_trainer(trainer_or_model, *_TRAINERS):

@@ -104,7 +104,7 @@ def _why_not(trainer: Any, method: Any) -> str | None:
 
 @dataclass(frozen=True)
 class _ComputeLoss:
-    """One trainer's `_compute_loss`. It shares prefixes only here, so sampling is left alone."""
+    """One trainer's `_compute_loss`. It shares prefixes only here, and not in `generate`."""
 
     method: Callable[..., Any]
     sharing: dict[Any, Sharing]  # by model, since one may have several roles
@@ -119,13 +119,14 @@ class _ComputeLoss:
         return self.method(*args, **kwargs)
 
 
-def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> None:
+def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> Compute | None:
+    """Returns `compute`, or in place of None that of an earlier patch."""
     if (earlier := remove(trainer)) is not None:
         compute = compute or earlier.compute
     method = getattr(type(trainer), "_compute_loss", None)
     if reason := _why_not(trainer, method):
         trainers.warn([reason])
-        return
+        return compute
     assert method is not None
     names = method.__globals__ | {
         _TRL_LOSS_NAME: functools.partial(_divergence_loss, compute=compute)
@@ -141,6 +142,7 @@ def install(trainer: Any, compute: Compute | None, packing: Packing | None) -> N
         sharing[unwrapped(trainer.model)] = trainers.sharing_for(trainer, packing)
         sharing.pop(None, None)
     trainer._compute_loss = _ComputeLoss(types.MethodType(ours, trainer), sharing, compute)
+    return compute
 
 
 def remove(trainer: Any) -> _ComputeLoss | None:
