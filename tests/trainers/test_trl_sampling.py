@@ -97,12 +97,12 @@ def test_a_shared_prompt_is_run_once_and_memory_bytes_bounds_the_sampler(tmp_pat
 
 
 def test_the_distribution_is_stocks_with_a_min_p_from_the_model(tmp_path):
-    model = models.build("llama", "cpu", initializer_range=0.3)
-    model.generation_config.update(do_sample=True, min_p=0.1)
+    model = models.build("llama", "cpu", initializer_range=0.1)
+    model.generation_config.update(do_sample=True, min_p=0.2)
     trainer = trl_runs.trainer(tmp_path, model=model, max_completion_length=1, **SAMPLED)
     with torch.no_grad():
         p = (model(torch.tensor([[5, 6]])).logits[0, -1].double() / 0.7).softmax(0)
-    kept = p >= 0.1 * p.max()
+    kept = p >= 0.2 * p.max()
     assert kept.sum() > 2
     assert p[~kept].sum() > 0.1
     p, count = p * kept / p[kept].sum(), 2000
