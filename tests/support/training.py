@@ -83,7 +83,9 @@ def weights(path):
 
 def metrics(folder):
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+    return [
+        {name: value for name, value in row.items() if not name.endswith("seconds")} for row in rows
+    ]
 
 
 def assert_same_run(a, b):

@@ -101,7 +101,9 @@ def test_flags_toml_and_python_give_the_same_config(settings):
         for name, x in settings.items()
     ]
     Path("c.toml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    assert parsed(*flags(settings)) == parsed("--config", "c.toml") == Config(**settings)
+    assert parsed(*flags(settings)) == Config(**settings)
+    # A file that leaves it out has format 1's default.
+    assert parsed("--config", "c.toml") == Config(**{"sample_batch_size": 64} | settings)
 
 
 def test_every_field_is_tested_and_documented():
@@ -131,7 +133,7 @@ def test_another_objective_leaves_the_files_options_out(capsys):
 def test_none_unsets_what_a_file_has_set():
     Path("c.toml").write_text('reduction = "sum"\npack_length = 999\npush_to_hub = "me/it"')
     unset = flags(dict.fromkeys(("reduction", "pack_length", "push_to_hub"), "none"))
-    assert parsed("--config", "c.toml", *TASK, *unset) == parsed(*TASK)
+    assert parsed("--config", "c.toml", *TASK, *unset) == parsed(*TASK, "--sample-batch-size", "64")
 
 
 def test_the_example_runs(model):

@@ -28,7 +28,7 @@ FULL = {
     "micro_batch_size": 2, "reference": True, "kl_coef": 0.5, "reference_tau": 0.3,
     "weight_decay": 0.1, "decay_biases_and_norms": False, "max_grad_norm": 0.5,
     "eval_prompts": training.ROWS[:1], "checkpoint_every": 1, "export_every": 1,
-    "max_completion_length": 3,  # sharded weights are gathered for every sampled token
+    "max_completion_length": 3,
 }  # fmt: skip
 RECIPES = {
     "full": FULL,
@@ -190,6 +190,32 @@ def test_a_reward_that_fails_on_one_rank_stops_both_and_saves(alone, pair, tmp_p
     for message in pair.run(refusal, "ddp", alone / "model", tmp_path / "run", settings):
         assert message.endswith(f"'only here'; --resume goes on from {tmp_path}/run/checkpoint-1")
     assert (tmp_path / "run/checkpoint-1").is_dir()
+
+
+def stopped_while_sampling(model, folder, through_generate):
+    """How often the rank drew, after a signal that only the second rank got."""
+    from policyhead._sample.draw import Drawer
+
+    def interrupt(*args, own=Drawer.__call__):
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return own(*args)
+
+    with (
+        mock.patch("policyhead._sample.fast.why_no_twin", return_value=through_generate * "a test"),
+        mock.patch.object(Drawer, "__call__", autospec=True, side_effect=interrupt) as draw,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        train("fsdp2", model, folder, FULL)
+    return draw.call_count
+
+
+@pytest.mark.parametrize("through_generate", [False, True])
+def test_a_signal_to_one_sharded_rank_stops_both(through_generate, alone, pair, tmp_path):
+    assert all(
+        pair.run(stopped_while_sampling, alone / "model", tmp_path / "run", through_generate)
+    )
+    assert not training.metrics(tmp_path / "run")
 
 
 def test_a_checkpoint_of_another_layout_is_refused(alone, pair, tmp_path):

@@ -6,6 +6,7 @@ The layouts and values here are released, so add to them and never edit them.
 import binascii
 import dataclasses
 import json
+import random
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -43,9 +44,38 @@ def model(tmp_path_factory):
 RELEASED = Path(__file__).with_name("format-1")
 
 
+def released_draws(self, prompts, seed):
+    """The sampler of those commits, one token at a time.
+
+    Which tokens a seed gives is no part of the format, but the stored continuations rest on them.
+    """
+    from policyhead._sample.job import Completion
+    from policyhead._update.ragged import RaggedIds
+
+    completions, config = [], self.config
+    for number, prompt in enumerate(prompts):
+        stream = random.Random(f"{seed} {number}")
+        completions.append(x := Completion(number, prompt, config.max_completion_length, 0))
+        while x.remaining:
+            with torch.no_grad():
+                p = self.model(torch.tensor([prompt + x.ids])).logits[0, -1].double().softmax(0)
+            p, ids = p.topk(config.top_k) if config.top_k else (p, torch.arange(len(p)))
+            place = torch.searchsorted(p.cumsum(0), (1 - stream.random()) * p.sum())
+            x.ids.append(int(ids[place]))
+            x.logp.append(float((p[place] / p.sum()).log()))
+            x.support += [RaggedIds.of_lists([ids.tolist()])] * bool(config.top_k)
+            x.has_stopped = x.ids[-1] in self.ends
+    return completions
+
+
 @pytest.fixture
 def moved(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "moved"))
+
+
+@pytest.fixture
+def as_released(monkeypatch):
+    monkeypatch.setattr("policyhead._train.sampler.Sampler.__call__", released_draws)
 
 
 def resume(run):
@@ -77,7 +107,7 @@ def change_defaults(monkeypatch):
 
 @pytest.mark.parametrize("defaults", [{}, {"top_k": 2, "mask_truncated": True}], ids=str)
 def test_a_run_that_the_release_made_goes_on_as_the_release_would(
-    moved, change_defaults, defaults, capsys
+    moved, as_released, change_defaults, defaults, capsys
 ):
     """The run is older than those two settings."""
     change_defaults(**defaults)
@@ -89,7 +119,7 @@ def test_a_run_that_the_release_made_goes_on_as_the_release_would(
     assert_close_together(*finals, 1e-4, start)
 
 
-def test_a_run_with_checksums_goes_on_as_its_release_would(moved, capsys):
+def test_a_run_with_checksums_goes_on_as_its_release_would(moved, as_released, capsys):
     assert resume("run-d156ed3") == 0
     assert "have changed" not in capsys.readouterr().err  # as another digest of the rows would say
     assert_same_metrics("run-d156ed3", "continued-d156ed3")
@@ -98,6 +128,13 @@ def test_a_run_with_checksums_goes_on_as_its_release_would(moved, capsys):
         for folder in ("run-d156ed3/checkpoint-4", "continued-d156ed3", "run-d156ed3/checkpoint-2")
     )
     assert_close_together(ours, released, 1e-4, start)
+
+
+def test_a_released_run_goes_on_with_todays_sampler_and_its_own_batch_size(moved):
+    assert resume("run-d156ed3") == 0
+    assert [row["step"] for row in training.metrics(Path("run-d156ed3"))][-1] == 4
+    record = json.loads(Path("run-d156ed3/policyhead.json").read_text())
+    assert record["settings"]["sample_batch_size"] == 64
 
 
 def test_a_released_checksum_still_finds_damage(moved, capsys):
@@ -241,7 +278,7 @@ def test_a_format_1_config_keeps_its_meaning(first_line, defaults, change_defaul
 
 def test_a_config_with_no_task_gets_the_built_in_ones_settings(tmp_path):
     (file := tmp_path / "c.toml").write_text("seed = 3")
-    assert config_from("--config", file) == config_from("--seed", 3)
+    assert config_from("--config", file) == config_from("--seed", 3, "--sample-batch-size", 64)
 
 
 def test_every_saved_setting_has_a_value_for_the_runs_that_lack_it():
@@ -256,7 +293,9 @@ def test_every_released_setting_is_still_understood(run):
     assert Config(**saved.migrate(released)).max_completion_length == 9
 
 
-def test_a_retired_setting_is_mapped_in_saved_runs_and_in_configs(moved, monkeypatch, capsys):
+def test_a_retired_setting_is_mapped_in_saved_runs_and_in_configs(
+    moved, as_released, monkeypatch, capsys
+):
     retired = {"rounds": lambda count: {"epochs": count}, "use_magic": lambda _: {}}
     for file in Path("run/policyhead.json"), Path("run/checkpoint-2/checkpoint.json"):
         file.write_text(file.read_text().replace('"epochs": 2', '"rounds": 2, "use_magic": true'))

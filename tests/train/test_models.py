@@ -148,7 +148,8 @@ def test_a_run_that_the_release_began_without_the_tower_goes_on_without_it(with_
 def test_rwkv_is_saved_without_the_rescaling_of_its_eval_mode(tmp_path):
     options = {"rescale_every": 1, "context_length": 64, "attention_hidden_size": 16}
     folder = training.save_model(tmp_path / "model", "rwkv", **options)
-    result = run(folder, tmp_path / "run", learning_rate=0, sample_batch_size=1, **SMALL)
+    result = run(folder, tmp_path / "run", learning_rate=0, **SMALL | {"group_size": 2})
+    assert result.metrics[0]["sampler_gap"] < 1e-5  # on prompts of unlike lengths
     saved = training.weights(result.model_dir)
     torch.testing.assert_close(saved, training.weights(folder), rtol=0, atol=0)
     assert json.loads((result.model_dir / "config.json").read_text())["rescale_every"] == 1

@@ -1,8 +1,10 @@
 """The trainer's weights, gradients and metrics against a textbook trainer on the same rollouts."""
 
 import collections
+import dataclasses
 import functools
 import math
+import signal
 from unittest import mock
 
 import pytest
@@ -14,7 +16,7 @@ from policyhead.train import TrainError
 from tests.support import training
 from tests.support.training import Recorder, Textbook, assert_close_together, clipped, run
 
-rollout = pytest.importorskip("policyhead._train.rollout")
+sampler = pytest.importorskip("policyhead._train.sampler")
 
 on_the_cpu, model = training.on_the_cpu, training.model
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
@@ -143,15 +145,14 @@ def test_the_update_is_the_textbooks(case, model, tmp_path):
     ],
 )
 def test_a_sampler_that_is_off_by_one_nat(settings, surrogate, model, tmp_path, monkeypatch):
-    cut = rollout.Sampler._cut
-    monkeypatch.setattr(
-        rollout.Sampler,
-        "_cut",
-        lambda self, p, ids, logp, support: cut(self, p, ids, [x - 1 for x in logp], support),
-    )
+    def off_by_one(*args, own=sampler.Sampler.__call__):
+        return [dataclasses.replace(x, logp=[y - 1 for y in x.logp]) for x in own(*args)]
+
+    monkeypatch.setattr(sampler.Sampler, "__call__", off_by_one)
     if surrogate is None:  # nothing corrects for it
         with pytest.raises(ValueError, match=r"another policy .* KL of 0.5 nats"):
-            run(model, tmp_path, reward=Recorder(), **settings)
+            # In one pass, since the estimate leaves out the tokens that have not been run yet.
+            run(model, tmp_path, reward=Recorder(), micro_batch_size=12, **settings)
         return
     run(model, tmp_path, reward=(recorder := Recorder()), **settings)
     check(tmp_path, Textbook(training.load(model), surrogate=surrogate), recorder)
@@ -201,7 +202,7 @@ def test_a_teacher_of_another_width_and_padding(settings, divergence, rl, model,
 
 def test_steps_in_which_every_completion_is_masked_get_one_note(model, tmp_path, capsys):
     settings = {"mask_truncated": True, "max_completion_length": 1, "batch_size": 4}
-    result = training.run(model, tmp_path, **settings)
+    result = training.run(model, tmp_path, top_k=2, **settings)  # which leaves out the end token
     assert [row["truncated_fraction"] for row in result.metrics] == [1, 1]
     assert capsys.readouterr().err.count("every completion was truncated") == 1
 
@@ -325,6 +326,41 @@ def test_samples_depend_on_the_seed_but_not_on_their_batch(model, tmp_path):
     completions = [ids for _, ids, _ in recorders[0].calls[0]]
     assert all(0 not in ids[:-1] and (ids[-1] == 0 or len(ids) == 9) for ids in completions)
     assert {ids[-1] == 0 for ids in completions} == {True, False}
+
+
+@pytest.mark.parametrize(("size", "rows"), [(None, 12), (5, 5)])
+def test_sampling_is_timed_and_takes_as_many_at_once_as_it_may(size, rows, model, tmp_path):
+    from policyhead._sample.draw import Drawer
+
+    with mock.patch.object(Drawer, "__call__", autospec=True, side_effect=Drawer.__call__) as draw:
+        (row,) = run(model, tmp_path, steps=1, sample_batch_size=size).metrics
+    assert max(len(call.args[1]) for call in draw.call_args_list) == rows
+    assert 0 < row["sampling_seconds"] < row["sampling_seconds"] + row["update_seconds"]
+    assert row["sampling_seconds"] + row["update_seconds"] < row["seconds"]
+
+
+def test_a_top_p_alone_keeps_at_most_1024_tokens(tmp_path):
+    folder = training.save_model(tmp_path / "model", vocab_size=3000, initializer_range=0.02)
+    with mock.patch.object(ph, "forward_backward", wraps=ph.forward_backward) as update:
+        run(folder, tmp_path / "run", reward=Recorder(), steps=1, top_p=0.9999)
+    assert {len(ids) for each in update.call_args.args[1].support for ids in each.tolist()} == {
+        1024
+    }
+
+
+def test_a_signal_breaks_off_the_sampling(model, tmp_path):
+    from policyhead._sample.draw import Drawer
+
+    def interrupt(*args, own=Drawer.__call__):
+        signal.raise_signal(signal.SIGTERM)
+        return own(*args)
+
+    with (
+        mock.patch.object(Drawer, "__call__", autospec=True, side_effect=interrupt) as draw,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run(model, tmp_path, sample_batch_size=1, batch_size=40)
+    assert draw.call_count < 20
 
 
 def test_the_reward_rises(model, tmp_path):

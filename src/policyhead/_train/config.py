@@ -161,7 +161,9 @@ class Config:
         above=0,
         at_most=1,
     )
-    sample_batch_size: int = setting(64, "completions that a device samples at once", at_least=1)
+    sample_batch_size: int | None = setting(
+        None, "completions that a device samples at once; by default, as many as fit", at_least=1
+    )
 
     # The loss
     objective: str | Objective = setting(

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import policyhead as ph
+from policyhead._sample.job import Completion
 from policyhead._train import checkpoints, model, prompts, report
 from policyhead._train.distributed import Distributed
 from policyhead._train.errors import TrainError, note
@@ -19,7 +20,7 @@ from policyhead._train.interrupts import Interrupts
 from policyhead._train.prompts import EncodedPrompt
 from policyhead._train.report import Report, Row
 from policyhead._train.rewards import Reply, Scores
-from policyhead._train.rollout import Completion, Sampler
+from policyhead._train.sampler import Sampler
 from policyhead._train.update import Learner
 
 # After so many steps without a signal we say so, and after so many time-outs in a row we stop.
@@ -116,14 +117,19 @@ class _Run:
         started, size = time.perf_counter(), config.group_size
         groups = config.batch_size // size
         chosen, skipped = self.encoder.take(self.inputs.prompts, progress.prompts_seen, groups)
-        completions, replies, scores = self._roll_out(
+        completions, replies, scores, sampling_seconds = self._roll_out(
             [prompt for prompt in chosen for _ in range(size)],
             f"{config.seed} step {progress.step}",
             size,
         )
         rewards = torch.tensor([score.total for score in scores.each], dtype=torch.float64)
         advantages = ph.advantages.group_relative(rewards, size, scale=config.advantage_scale)
+        updating = time.perf_counter()
         learnt = self.learner.learn(completions, advantages, progress.step)
+        times = {
+            "sampling_seconds": sampling_seconds,
+            "update_seconds": time.perf_counter() - updating,
+        }
         progress.step += 1
         progress.prompts_seen += groups + skipped
         self.learner.is_half_updated = False
@@ -141,29 +147,34 @@ class _Run:
             )
         if config.skip_overlong_prompts:
             values["skipped_prompts"] = skipped
-        log.metrics(step, values | learnt | {"seconds": time.perf_counter() - started})
+        log.metrics(step, values | learnt | times | {"seconds": time.perf_counter() - started})
 
     def _evaluate_if_due(self, log: Report) -> None:
         config, step = self.config, self.progress.step
         is_due = _is_multiple(step, config.eval_every) if step else config.eval_on_start
         if self.held_out and (is_due or step == config.steps) and not log.has_evaluated(step):
             # The same draws every time, so that a change in the score is the model's.
-            _, replies, scores = self._roll_out(self.held_out, f"{config.seed} eval", 1)
+            _, replies, scores, _ = self._roll_out(self.held_out, f"{config.seed} eval", 1)
             log.samples("eval", step, replies, scores, 1)
             summary = report.summary(replies, scores)
             log.metrics(step, {f"eval_{name}": value for name, value in summary.items()})
 
     def _roll_out(
         self, chosen: Sequence[EncodedPrompt], seed: str, group_size: int
-    ) -> tuple[list[Completion], list[Reply], Scores]:
-        """Samples a completion for each prompt, and scores it. Every rank gets all of them."""
+    ) -> tuple[list[Completion], list[Reply], Scores, float]:
+        """Samples a completion for each prompt, and scores it. Every rank gets all of them.
+
+        The last result is the seconds that sampling took.
+        """
         self._stop_if_asked()
         # For the rewards and the objective, which may use the global generators.
         transformers.set_seed(random.Random(f"{seed} {self.ranks.rank}").getrandbits(32))
+        started = time.perf_counter()
         completions = self.sampler([prompt.ids for prompt in chosen], seed)
+        seconds = time.perf_counter() - started
         self._stop_if_asked()
         replies = [
-            Reply(prompt, self.sampler.text_of(x), x.ids, x.truncated)
+            Reply(prompt, self.sampler.text_of(x), x.ids, not x.has_stopped)
             for (prompt, _), x in zip(chosen, completions, strict=True)
         ]
         try:
@@ -173,7 +184,7 @@ class _Run:
             raise
         self._stop_if_asked()
         self._count_timeouts(scores)
-        return completions, replies, scores
+        return completions, replies, scores, seconds
 
     def _score(self, replies: Sequence[Reply], group_size: int) -> Scores:
         """The ranks share the work, but a group is never split between calls of a reward."""

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 import policyhead as ph
+from policyhead._sample.job import Completion
 from policyhead._train import model as models
 from policyhead._train.config import Config
 from policyhead._train.distributed import Distributed
 from policyhead._train.errors import TrainError, reason
-from policyhead._train.rollout import Completion
+from policyhead._update.ragged import RaggedIds
 from policyhead._update.stale import StaleRollouts
 
 _MICRO_BATCH_SIZE = 8
@@ -82,9 +83,8 @@ class Learner:
             except StaleRollouts as error:
                 raise TrainError(
                     f"the samples come from another policy than the one that is trained, at a KL "
-                    f"of {error.kl:.2g} nats a token. If the model ignores padding, "
-                    f"--sample-batch-size {config.group_size} avoids it; if it is rounding, try "
-                    "--dtype float32, or correct for it with --sampler-correction 2"
+                    f"of {error.kl:.2g} nats a token. If that is rounding, try --dtype float32; "
+                    "or correct for it with --sampler-correction 2"
                 ) from error
             metrics += out.metrics
             losses.append(out.loss)
@@ -138,12 +138,14 @@ class Learner:
     ) -> ph.Rollouts:
         config, chosen = self.config, [completions[i] for i in numbers]
         return ph.Rollouts(
-            prompt_ids=[x.prompt_ids for x in chosen],
+            prompt_ids=[x.prompt for x in chosen],
             completion_ids=[x.ids for x in chosen],
             advantages=advantages[numbers.start : numbers.stop],
-            mask=[[not (x.truncated and config.mask_truncated)] * len(x.ids) for x in chosen],
-            sampler_logp=[x.sampler_logp for x in chosen],
-            support=[x.support for x in chosen] if completions[0].support is not None else None,
+            mask=[[x.has_stopped or not config.mask_truncated] * len(x.ids) for x in chosen],
+            sampler_logp=[x.logp for x in chosen],
+            support=[RaggedIds.joined(x.support) for x in chosen]
+            if completions[0].support
+            else None,
             groups=[i // config.group_size for i in numbers],
         )
 
@@ -152,7 +154,7 @@ class Learner:
         if config.pack_length:
             limits.append(config.pack_length)
         if config.micro_batch_size or not limits:
-            longest = max(len(x.prompt_ids) + len(x.ids) - 1 for x in completions)
+            longest = max(len(x.prompt) + len(x.ids) - 1 for x in completions)
             limits.append((config.micro_batch_size or _MICRO_BATCH_SIZE) * longest)
         return ph.Packing(max_tokens=min(limits))
 
