@@ -7,7 +7,7 @@ The student samples, and the loss is its exact KL from the teacher at every posi
 import copy
 
 import torch
-from own_loop import QUESTIONS, prompt_for, sample, set_up
+from own_loop import LONGEST_COMPLETION, QUESTIONS, prompt_for, set_up
 
 import policyhead as ph
 
@@ -19,7 +19,7 @@ def smaller(teacher):
     student, layers = copy.deepcopy(teacher), teacher.config.num_hidden_layers
     student.config.num_hidden_layers = kept = max(1, layers // 5)
     del student.model.layers[kept - 1 : -1]
-    student.model.layers[-1].self_attn.layer_idx = kept - 1  # its place in the sampler's cache
+    student.model.layers[-1].self_attn.layer_idx = kept - 1  # its place in a cache
     return student
 
 
@@ -29,12 +29,7 @@ def main():
     optimizer = torch.optim.AdamW(student.parameters(), lr=optimizer.defaults["lr"])
     prompts = [prompt_for(tokenizer, question) for question in QUESTIONS]
     for step in range(steps):
-        rollouts = ph.Rollouts(
-            prompt_ids=[prompt for prompt in prompts for _ in range(GROUP_SIZE)],
-            completion_ids=[
-                ids for prompt in prompts for ids in sample(student, prompt, GROUP_SIZE)
-            ],
-        )
+        rollouts = ph.sample(student, prompts, n=GROUP_SIZE, max_new_tokens=LONGEST_COMPLETION)
         out = ph.forward_backward(student, rollouts, ph.objectives.distill(), teacher=teacher)
         optimizer.step()
         optimizer.zero_grad()

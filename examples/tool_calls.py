@@ -5,7 +5,7 @@ The tool counts the words of the model's last turn, and the reward is for brevit
 """
 
 import torch
-from own_loop import QUESTIONS, prompt_for, sample, set_up
+from own_loop import LONGEST_COMPLETION, QUESTIONS, prompt_for, set_up
 
 import policyhead as ph
 
@@ -16,29 +16,32 @@ def word_counter(text):
     return f"That was {len(text.split())} words. Say it more briefly."
 
 
-def episode(model, tokenizer, prompt):
-    """All that follows the prompt, and a mask that is 1 on what the model wrote.
+def episodes(model, tokenizer, prompt):
+    """For each of a group, all that follows the prompt, and a mask of what the model wrote.
 
     The ids that were sampled are kept as they are. Decoding the history and encoding it again
     could give other ids, which the model never drew.
     """
-    completion, mask = [], []
+    completions, masks = [[] for _ in range(GROUP_SIZE)], [[] for _ in range(GROUP_SIZE)]
     for turn in range(1, TURNS + 1):
-        (written,) = sample(model, prompt + completion, 1)
-        completion, mask = completion + written, mask + [1] * len(written)
-        if turn < TURNS:
-            result = word_counter(tokenizer.decode(written, skip_special_tokens=True))
-            reply = prompt_for(tokenizer, result)
-            completion, mask = completion + reply, mask + [0] * len(reply)
-    return completion, mask
+        histories = [prompt + completion for completion in completions]
+        drawn = ph.sample(model, histories, max_new_tokens=LONGEST_COMPLETION)
+        for completion, mask, written in zip(completions, masks, drawn.completion_ids, strict=True):
+            completion += written
+            mask += [1] * len(written)
+            if turn < TURNS:
+                result = word_counter(tokenizer.decode(written, skip_special_tokens=True))
+                reply = prompt_for(tokenizer, result)
+                completion += reply
+                mask += [0] * len(reply)
+    return completions, masks
 
 
 def main():
     model, tokenizer, optimizer, steps = set_up(__doc__)
     for step in range(steps):
         prompt = prompt_for(tokenizer, QUESTIONS[step % len(QUESTIONS)])
-        episodes = [episode(model, tokenizer, prompt) for _ in range(GROUP_SIZE)]
-        completions, masks = zip(*episodes, strict=True)
+        completions, masks = episodes(model, tokenizer, prompt)
         rewards = torch.tensor([-float(sum(mask)) for mask in masks])
 
         # One rollout for each turn, with the history as its prompt, would cost no more than this.

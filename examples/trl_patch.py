@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer` with policyhead's update. One line differs from plain TRL.
+"""TRL's `GRPOTrainer` with policyhead's sampler and update. One line differs from plain TRL.
 
 Run it with `python examples/trl_patch.py`. It needs trl.
 """

@@ -9,14 +9,14 @@
 Without that mode, vLLM reports log-probabilities from before its temperature. The sampling mask
 lists the ids that top-k and top-p kept. It needs vLLM 0.28 and a `top_k`; if you sample from the
 whole vocabulary, leave both out. So that this runs anywhere, `generate` below samples with
-transformers and returns records with vLLM's fields. Run it with `python examples/vllm_rollouts.py`.
+`ph.sample` and returns records with vLLM's fields. Run it with `python examples/vllm_rollouts.py`.
 """
 
 import dataclasses
 from types import SimpleNamespace
 
 import torch
-from own_loop import QUESTIONS, prompt_for, set_up
+from own_loop import LONGEST_COMPLETION, QUESTIONS, prompt_for, set_up
 
 import policyhead as ph
 
@@ -43,22 +43,20 @@ def rollouts_from(outputs, rewards):
 
 def generate(model, prompt):
     """Stands in for vLLM."""
-    prompts, outputs = torch.tensor([prompt] * GROUP_SIZE, device=model.device), []
-    drawn = model.generate(
-        prompts,
-        attention_mask=torch.ones_like(prompts),
+    drawn = ph.sample(
+        model,
+        [prompt],
+        n=GROUP_SIZE,
+        max_new_tokens=LONGEST_COMPLETION,
         temperature=TEMPERATURE,
         top_k=TOP_K,
-        output_scores=True,
-        return_dict_in_generate=True,
     )
-    tables = torch.stack(drawn.scores, 1).log_softmax(-1).cpu()  # -inf outside the top k
-    end = model.generation_config.eos_token_id
-    for row, table in zip(drawn.sequences[:, len(prompt) :].tolist(), tables, strict=True):
-        ids = row[: row.index(end) + 1] if end in row else row
-        logprobs = [{x: SimpleNamespace(logprob=float(table[t, x]))} for t, x in enumerate(ids)]
-        kept = [logp.isfinite().nonzero()[:, 0].tolist() for logp in table[: len(ids)]]
-        mask = SimpleNamespace(token_ids=kept)
+    outputs = []
+    for ids, logp, kept in zip(
+        drawn.completion_ids, drawn.sampler_logp, drawn.support, strict=True
+    ):
+        logprobs = [{x: SimpleNamespace(logprob=float(y))} for x, y in zip(ids, logp, strict=True)]
+        mask = SimpleNamespace(token_ids=kept.tolist())
         outputs.append(SimpleNamespace(token_ids=ids, logprobs=logprobs, sampling_mask=mask))
     return SimpleNamespace(prompt_token_ids=prompt, outputs=outputs)
 

@@ -1,6 +1,7 @@
 """`policyhead demo`: one update on a real model's samples, padded and by policyhead."""
 
 import argparse
+import dataclasses
 import inspect
 import math
 import textwrap
@@ -90,34 +91,30 @@ def _prompt_ids(tokenizer: Any, question: str) -> list[int]:
 
 
 def _sample(model: Any, tokenizer: Any) -> ph.Rollouts:
-    ends = model.generation_config.eos_token_id
-    ends = torch.tensor([] if ends is None else ends, dtype=torch.int64)
-    prompts, completions, rewards = [], [], []
-    for question, answer in QUESTIONS.items():
-        ids = torch.tensor([_prompt_ids(tokenizer, question)] * GROUP_SIZE, device=model.device)
-        drawn = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=MAX_TOKENS, do_sample=True,
-            temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0,
-        )[:, ids.shape[1] :].cpu()  # fmt: skip
-        ended = torch.isin(drawn, ends)
-        group = [row[kept] for row, kept in zip(drawn, ended.cumsum(1) == ended, strict=True)]
+    prompts = [_prompt_ids(tokenizer, question) for question in QUESTIONS]
+    try:
+        drawn = ph.sample(model, prompts, n=GROUP_SIZE, max_new_tokens=MAX_TOKENS)
+    except ValueError as error:
+        raise UserError(f"an update cannot run on this model: {error}") from None
+    completions: Any = drawn.completion_ids
+    rewards: list[Any] = []
+    for number, (question, answer) in enumerate(QUESTIONS.items()):
+        group = completions[number * GROUP_SIZE : (number + 1) * GROUP_SIZE]
         texts = [""] * GROUP_SIZE
         if tokenizer is not None:
             texts = [tokenizer.decode(x, skip_special_tokens=True) for x in group]
         right = [answer in text.lower() for text in texts]
         example = one_line(textwrap.shorten(texts[0], 60, placeholder="..."))
         print(f"  {sum(right)} of {GROUP_SIZE} right  {question} {example}", flush=True)
-        prompts += ids.tolist()
-        completions += group
         rewards += right
     advantages = ph.advantages.group_relative(rewards, GROUP_SIZE)
     if not advantages.any():
         print("Every group is tied, so there is no gradient. Rewarding low token ids instead.")
-        rewards = [-x.double().mean() for x in completions]
+        rewards = [-sum(x) / len(x) for x in completions]
         advantages = ph.advantages.group_relative(rewards, GROUP_SIZE)
     if not advantages.any():
         raise UserError("the model gives one answer to each question, so there is no gradient")
-    return ph.Rollouts(prompt_ids=prompts, completion_ids=completions, advantages=advantages)
+    return dataclasses.replace(drawn, advantages=advantages)
 
 
 class _Padded:
@@ -125,13 +122,15 @@ class _Padded:
 
     def __init__(self, model: Any, rollouts: Any) -> None:
         pairs = list(zip(rollouts.prompt_ids, rollouts.completion_ids, strict=True))
-        rows = pad_sequence([torch.cat(pair) for pair in pairs], batch_first=True)
+        rows = pad_sequence([torch.tensor(prompt + ids) for prompt, ids in pairs], batch_first=True)
         # Padding is on the right, where a causal model needs no mask.
         self.model, self.ids = model, rows[:, :-1].to(model.device)
-        targets = [F.pad(ids, (len(prompt) - 1, 0), value=-100) for prompt, ids in pairs]
+        targets = [
+            F.pad(torch.tensor(ids), (len(prompt) - 1, 0), value=-100) for prompt, ids in pairs
+        ]
         first = min(map(len, rollouts.prompt_ids)) - 1
         self.targets = pad_sequence(targets, batch_first=True, padding_value=-100)[:, first:]
-        advantages = torch.stack(rollouts.advantages).float()[:, None].expand_as(self.targets)
+        advantages = torch.as_tensor(rollouts.advantages).float()[:, None].expand_as(self.targets)
         self.dapo = compare.Dapo(self.targets.flatten(), advantages.flatten())
 
     def update(self) -> None:
@@ -177,7 +176,7 @@ def _compare_updates(model: Any, rollouts: ph.Rollouts, padded: _Padded) -> None
     gap = math.hypot(*((a.float() - b).norm() for a, b in zip(ours, theirs, strict=True)))
     gap /= math.hypot(*(x.float().norm() for x in theirs))
     print(f"\nSpeed-up: {slow / fast:.1f}. The gradients differ by {gap:.1e} of their norm.")
-    print(f"{one_line(works[0].reason)} Sampling is not made faster.")
+    print(one_line(works[0].reason))
     if on_gpu:
         print("Any two bf16 updates differ by a few percent, from rounding alone.")
         print("So few tokens leave a GPU waiting for Python, so these times say little.")
