@@ -144,6 +144,24 @@ def test_a_resumed_run_repeats(tmp_path):
     assert turns == expected[1:]
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_samples_under_autocast(tmp_path, lora):
+    options = SAMPLED | {"bf16": True, "gradient_checkpointing": True, "max_steps": 1}
+    trainer = ph.patch(trl_runs.trainer(tmp_path, lora=lora, **options))
+    with without_generate():
+        assert any(move.any() for move in trl_runs.update(trainer))
+
+
+def under_fsdp1(trainer):
+    """Only a stand-in for its root, since FSDP1 needs a process group."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    root = object.__new__(FullyShardedDataParallel)
+    torch.nn.Module.__init__(root)
+    root._fsdp_wrapped_module = trainer.model_wrapped
+    trainer.model_wrapped = root
+
+
 def with_its_own_generate(trainer):
     trainer.model.generate = functools.partial(trainer.model.generate)
 
@@ -169,6 +187,7 @@ def setting(**values):
         "no limit": (setting(max_new_tokens=None, max_length=9), {}, "no max_completion_length"),
         "another input": (setting(), {"position_ids": [[0, 1, 2, 3]] * 3}, "given position_ids"),
         "another generate": (with_its_own_generate, {}, "a generate of its own"),
+        "FSDP1": (under_fsdp1, {}, "FSDP1"),
         "no fast path": (with_a_steering_hook, {}, "hook"),
     },
 )
