@@ -5,6 +5,7 @@ nav:
   - index.md
   - install.md
   - Guides:
+      - sampling.md
       - update.md
       - trainers.md
       - train.md
