@@ -1,17 +1,19 @@
 """Every causal architecture of the installed transformers, built tiny and checked against itself.
 
 `python -m tests.support.architectures` checks them all, or those that are named, and counts them by
-layout.
+the layout of their update and by the path of their samples. `--samples` checks only the samples.
 """
 
 import collections
 import sys
 import warnings
+from unittest import mock
 
 import torch
 
 import policyhead as ph
-from tests.support import alone
+from policyhead._sample.generate import Generator
+from tests.support import alone, growing
 from tests.support.models import DEVICE, assert_same
 
 VOCAB = 128
@@ -142,26 +144,69 @@ def check(model, truth, data=DATA, tolerance=1e-4, **options):
     return out
 
 
-def main(names):
+def sampled(model, prompts=growing.PROMPTS, **options):
+    """The rollouts, and `"fast"` or the way in which `generate` was run."""
+    options = {"max_new_tokens": 5, "stop_ids": [], "seed": 0} | options
+    with mock.patch.object(Generator, "run", autospec=True, side_effect=Generator.run) as run:
+        rollouts = ph.sample(model, prompts, **options)
+    return rollouts, run.call_args.args[1] if run.called else "fast"
+
+
+def check_samples(model, **options):
+    """The path, and the largest error: of greedy samples, and of drawn ones after a step."""
+    greedy, path = sampled(model, temperature=0, **options)
+    error = growing.gap(model, greedy)
+    growing.step(model)
+    drawn, again = sampled(model, **options)
+    assert again == path
+    return path, max(error, growing.gap(model, drawn))
+
+
+def _update_of(model, truth):
+    work = check(model, truth).work
+    return work.layout, work.reason
+
+
+def _samples_of(model, _):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        path, error = check_samples(model)
+    detail = f"error {error:.1e}"
+    if error > 1e-5:
+        # The fault is the model's if its own logits move as much with the length of the call.
+        rollouts, _ = sampled(model)
+        data = {"prompt_ids": rollouts.prompt_ids, "completion_ids": rollouts.completion_ids}
+        with torch.no_grad():
+            whole = growing.flat(alone.logps(model, data))
+        own = float((whole - growing.logps(model, rollouts)).abs().max())
+        path = f"{path}, above 1e-5" if error < min(3 * own, 1e-3) else "WRONG"
+        detail += f", and {own:.1e} between its own whole and growing rows"
+    notes = [str(x.message).partition("prompt: ")[2] for x in caught]
+    return path, ". ".join([detail, *filter(None, notes)])
+
+
+def main(arguments):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     warnings.simplefilter("ignore")
+    names = [x for x in arguments if x != "--samples"]
+    checks = {"update": _update_of} if names == arguments else {}
     outcomes = collections.defaultdict(list)
     for name in names or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        outcome = "not built"
-        try:
-            model = build(name)
-            truth = alone.update(model, DATA)
-            outcome = "WRONG"
-            work = check(model, truth).work
-            outcome, detail = work.layout, work.reason
-        except Exception as error:
-            detail = " ".join(repr(error).split())
-        print(f"{name}: {outcome}. {detail[:200]}", flush=True)
-        outcomes[outcome].append(name)
-    for outcome, members in outcomes.items():
-        print(f"\n{len(members)} {outcome}: {', '.join(members)}")
-    return "WRONG" in outcomes
+        for title, examine in (checks | {"samples": _samples_of}).items():
+            outcome = "not built"
+            try:
+                model = build(name)
+                truth = alone.update(model, DATA)
+                outcome = "WRONG"
+                outcome, detail = examine(model, truth)
+            except Exception as error:
+                detail = " ".join(repr(error).split())
+            print(f"{name}, {title}: {outcome}. {detail[:200]}", flush=True)
+            outcomes[title, outcome].append(name)
+    for (title, outcome), members in sorted(outcomes.items()):
+        print(f"\n{title}, {len(members)} {outcome}: {', '.join(members)}")
+    return any(outcome == "WRONG" for _, outcome in outcomes)
 
 
 if __name__ == "__main__":
