@@ -101,6 +101,8 @@ _ON_TREES: dict[str, Function] = {
 @eager
 def _on_tree(name: str, own: Function, tree: Any, *args: Any, **options: Any) -> Any:
     if not isinstance(tree, Tree):  # a pass of the sampler's, which keeps the states itself
+        if KINDS[name] == "fused state space":
+            return _unfused()
         return tree.recur(KINDS[name], own, *args, **options)
     count_read()
     return _ON_TREES[KINDS[name]](own, tree, *args, **options)

@@ -49,7 +49,9 @@ class Shapes:
             shape = value.shape[2], key.shape[3], value.shape[3]
             self.states.append((shape, checks.accum_dtype(value.dtype)))
         else:
-            raise NotImplementedError(f"the sampler keeps no states for {kind} layers")
+            inputs, _, _, writes, _ = args
+            shape = inputs.shape[2], inputs.shape[3], writes.shape[3]
+            self.states.append((shape, checks.accum_dtype(inputs.dtype)))
         return own(*args, **options)
 
     @property

@@ -18,7 +18,7 @@ from policyhead._hf.twin import Twin
 from policyhead._packing.packs import integers
 from policyhead._runtime import checks
 from policyhead._runtime.operands import upload
-from policyhead._sample import graphs
+from policyhead._sample import graphs, state_space
 from policyhead._sample.attention import PlainReader, Rules, TaskReader
 from policyhead._sample.cache import PAGE, SCRATCH, Cache
 from policyhead._sample.draw import Drawer, Drawn, logits_of
@@ -71,6 +71,8 @@ class _Step:
             window = torch.cat([states[slots], args[0][0].T[..., None]], 2)
             states[slots] = window[..., 1:]
             return own(window, *args[1:], **options)[..., -1].T[None]
+        if kind == "state space":
+            return state_space.step(states, slots, *args, **options)
         operands = [
             x[0] if x.dim() == 4 else x[0, ..., None]
             for x in (*args, options["g"], options["beta"])

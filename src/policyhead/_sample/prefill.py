@@ -12,6 +12,7 @@ from policyhead._packing.attention import tree_attention
 from policyhead._packing.packs import integers, ranges
 from policyhead._runtime.operands import AttentionRules, upload
 from policyhead._sample import cache as caches
+from policyhead._sample import state_space
 from policyhead._sample.cache import Cache
 from policyhead._sample.forest import Segment
 
@@ -112,28 +113,45 @@ class _Pass:
         return tree_attention(queries, key, value, rules, sinks, self._backend)[places]
 
     def recur(self, kind: str, own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
-        """Padding has zeros, with which the delta rule neither forgets nor learns."""
-        states, is_convolution = next(self._states), kind == "convolution"
-        operands = [args[0].mT] if is_convolution else [*args, options["g"], options["beta"]]
+        def convolve(rows: list[Tensor], before: Tensor, lengths: Tensor) -> Any:
+            reach, row = before.shape[2], torch.cat([before, rows[0].mT], 2)
+            last = lengths[:, None, None] + torch.arange(reach, device=row.device)
+            after = row.gather(2, last.expand(-1, row.shape[1], -1))
+            return own(row, *args[1:], **options)[..., reach:].mT, after
+
+        def delta_rule(rows: list[Tensor], before: Tensor, _: Tensor) -> Any:
+            changes = {"initial_state": before, "output_final_state": True}
+            return own(*rows[:3], **options | changes | {"g": rows[3], "beta": rows[4]})
+
+        def mamba(rows: list[Tensor], before: Tensor, _: Tensor) -> Any:
+            changes = {"initial_states": before, "return_final_states": True}
+            return own(*rows[:2], args[2], *rows[2:], **options | changes | state_space.GIVEN_STEPS)
+
+        if kind == "convolution":
+            return self._scanned(convolve, [args[0].mT]).mT
+        if kind == "delta rule":
+            return self._scanned(delta_rule, [*args, options["g"], options["beta"]]), None
+        sizes = state_space.step_sizes(args[1], options)
+        return self._scanned(mamba, [args[0], sizes, *args[3:]])
+
+    def _scanned(
+        self,
+        scan: Callable[[list[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]],
+        operands: list[Tensor],
+    ) -> Tensor:
+        """`scan` takes padded rows, their states and lengths, and gives results and new states.
+
+        Padding has zeros, with which a scan neither forgets nor learns.
+        """
+        states, out = next(self._states), None
         operands = [torch.cat([x[0], x.new_zeros(1, *x.shape[2:])]) for x in operands]
-        out = None
         for places, lengths, sources, targets in self._scans:
-            rows = [x[places] for x in operands]
-            if is_convolution:
-                reach, row = states.shape[2], torch.cat([states[sources], rows[0].mT], 2)
-                result = own(row, *args[1:], **options)[..., reach:].mT
-                last = lengths[:, None, None] + torch.arange(reach, device=row.device)
-                states[targets] = row.gather(2, last.expand(-1, row.shape[1], -1))
-            else:
-                changes = {"g": rows[3], "beta": rows[4], "output_final_state": True}
-                result, final = own(
-                    *rows[:3], **options | changes | {"initial_state": states[sources]}
-                )
-                states[targets] = final.to(states.dtype)
+            result, after = scan([x[places] for x in operands], states[sources], lengths)
+            states[targets] = after.to(states.dtype)
             out = result.new_empty(len(operands[0]), *result.shape[2:]) if out is None else out
             out[places] = result
         assert out is not None
-        return out[None, :-1].mT if is_convolution else (out[None, :-1], None)
+        return out[None, :-1]
 
 
 def prefill(
