@@ -5,6 +5,7 @@ moment. It is in eval mode and has no wrappers, and we may change it as we like.
 is not changed. Only gathered weights, and the 16-bit copies that autocast would make, take memory.
 """
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -17,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Head
-from policyhead._hf import attention, parallel, twin_layers, wrappers
+from policyhead._hf import attention, foreign, parallel, twin_layers, wrappers
 from policyhead._hf.head import head_of, linear_layers
 from policyhead._hf.intercept import head_from
 from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import own_class
-from policyhead._runtime import checks
+from policyhead._runtime import checks, undo
 
 # What a wrapper has put on a module. A twin's forward must be its own.
 _WRAPPING = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
@@ -30,12 +31,12 @@ _INSIDE = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
     """The pass, which travels where a tree would, knows of the cache."""
     scale = options.get("scaling") or query.shape[3] ** -0.5
     new = tuple(x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    how = mask.window, scale, options.get("softcap"), options.get("s_aux")
+    how = attention_mask.window, scale, options.get("softcap"), options.get("s_aux")
     return options["policyhead_tree"].attend(new, *how)[None], None
 
 
@@ -50,8 +51,53 @@ def _stop(head: Callable[[], Head], hidden: Tensor) -> Tensor:
     raise _AtTheHead(hidden, head)
 
 
+def _own_forward(module: Any) -> Any:
+    """The one that stands on the instance, if any, from under Accelerate's."""
+    own = vars(module)
+    return own.get("_old_forward" if "_hf_hook" in own else "forward")
+
+
+def _is_method(forward: Any) -> bool:
+    """Whether it stands in for the class's, as Liger's do, and declares that it wraps no other."""
+    return inspect.ismethod(forward) and not hasattr(forward, "__wrapped__")
+
+
+def _is_same(result: Any, given: Any) -> bool:
+    if isinstance(result, tuple) and isinstance(given, tuple):
+        return len(result) == len(given) and all(map(_is_same, result, given))
+    if isinstance(result, dict) and isinstance(given, dict):
+        return result.keys() == given.keys() and all(_is_same(result[x], given[x]) for x in given)
+    return result is given
+
+
+def note_replacing_hooks(model: Any, names: list[str]) -> None:
+    """Until the block ends, list the foreign hooks that return something else than they were given.
+
+    One that skips a layer, or returns a stored tensor, runs no operation that could be watched.
+    """
+
+    def watched(hook: Any, is_before: bool, module: Any, *given: Any) -> Any:
+        result = hook(module, *given)
+        usual = (given, given[0], *given[0][:1]) if is_before else given[-1:]
+        if result is not None and not any(_is_same(result, x) for x in usual):
+            names.append(foreign.name_of(hook))
+        return result
+
+    for module in wrappers.modules(model):
+        for table, is_before in ("_forward_pre_hooks", True), ("_forward_hooks", False):
+            if any(map(foreign.is_foreign, (hooks := vars(module)[table]).values())):
+                own = collections.OrderedDict(
+                    (key, functools.partial(watched, x, is_before) if foreign.is_foreign(x) else x)
+                    for key, x in hooks.items()
+                )
+                undo.replace(module, **{table: own})
+
+
 def why_no_twin(wrapper: Any) -> str | None:
     modules = wrappers.modules(wrapper)
+    for forward in map(_own_forward, wrappers.modules(wrappers.unwrapped(wrapper))[1:]):
+        if forward is not None and foreign.is_foreign(forward) and not _is_method(forward):
+            return f"a function of your own, {foreign.name_of(forward)}, replaces a layer's forward"
     weights = [x for module in modules for x in dict.values(module._parameters) if x is not None]
     if parallel.fsdp1_units(wrapper):
         return "it is sharded by FSDP1"
@@ -109,11 +155,8 @@ class Twin:
         own, fresh = vars(module), vars(twin)
         fresh.update({x: own[x] for x in own.keys() - fresh.keys() if x not in _WRAPPING})
         fresh.update(_buffers=dict(module._buffers), training=False)
-        forward: Any = own.get("_old_forward" if "_hf_hook" in own else "forward")
-        is_root = len(self._twins) == 1
-        # A method that stands in for the class's, as Liger's do, and that wraps no other.
-        is_method = inspect.ismethod(forward) and not hasattr(forward, "__wrapped__")
-        if is_method and not is_root and forward.__func__ is not type(twin).forward:
+        forward, is_root = _own_forward(module), len(self._twins) == 1
+        if _is_method(forward) and not is_root and forward.__func__ is not type(twin).forward:
             fresh["forward"] = types.MethodType(forward.__func__, twin)
         if "config" in own:
             fresh["config"] = copy.deepcopy(own["config"], self._configs)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from policyhead._hf import parallel, wrappers
 from policyhead._hf.layout import Layout, Positions
 from policyhead._hf.profile import Profile
 from policyhead._hf.runner import ForeignCodeChanged, Runner, claim
+from policyhead._hf.twin import note_replacing_hooks
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks, collectives, undo
 from policyhead._runtime.torch_modes import eager, working_on
-from policyhead._sample import budget, fast, generate
+from policyhead._sample import fast, generate
 from policyhead._sample.draw import Distribution
 from policyhead._sample.job import Completion, Job, Progress, prompt_digest, stream_of
 from policyhead._update.ragged import RaggedIds
@@ -33,10 +34,11 @@ def _listed(value: Any) -> Any:
 
 def _ids(name: str, value: Any, vocabulary: int) -> list[int]:
     ids = _listed(value)
-    if isinstance(ids, str | bytes) or not isinstance(ids, Sequence | set | frozenset):
+    if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
         raise TypeError(f"{name} must be a list of token ids, got {type(value).__name__}")
+    ids = [x if type(x) is int else _listed(x) for x in ids]
     for token in ids:
-        if type(token) is not int and (isinstance(token, bool) or not hasattr(token, "__index__")):
+        if type(token) is not int and (isinstance(token, bool) or not isinstance(token, int)):
             raise TypeError(f"{name} must be a list of token ids, but holds {token!r}")
         if not 0 <= token < vocabulary:
             raise ValueError(
@@ -118,23 +120,31 @@ def ranks_of(wrapper: Any) -> "collectives.ProcessGroup | None":
     return dist.group.WORLD if is_together else None
 
 
-def _layout_now(wrapper: Any, group: "collectives.ProcessGroup | None") -> Layout:
-    """The twin runs no hooks, so one pass of the model shows that they still only look."""
+def _layout_now(wrapper: Any, group: "collectives.ProcessGroup | None") -> tuple[Layout, list[str]]:
+    """The twin runs no hooks, so one pass of the model shows that they still only look.
+
+    Returns:
+        The layout, and the names of the hooks that put something else in place of what they get.
+    """
     profile = Profile.of(model := wrappers.unwrapped(wrapper))
     is_training = any(module.training for module in wrappers.modules(wrapper))
     layout = profile.layout(wrapper, group, evaluating=is_training)
-    runner, what = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True), ""
-    if any(collectives.gather(runner.has_foreign_code, group, layout.device)):
-        try:
-            with undo.block():
-                undo.on_exit(lambda: parallel.reshard(wrapper))
-                runner.hold().run(runner.empty_pack(), lambda states, _: LogProbs(states))
-        except ForeignCodeChanged as error:
-            what = error.what
-        if what := max(collectives.gather(what, group, layout.device)):
-            profile.distrust(what)
-            return profile.layout(wrapper, group, evaluating=is_training)
-    return layout
+    runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True)
+    may_change = runner.has_foreign_code and layout.kind != "alone"
+    if not any(collectives.gather(may_change, group, layout.device)):
+        return layout, []
+    change, hooks = "", list[str]()
+    try:
+        with undo.block():
+            undo.on_exit(lambda: parallel.reshard(wrapper))
+            note_replacing_hooks(model, hooks)
+            runner.hold().run(runner.empty_pack(), lambda states, _: LogProbs(states))
+    except ForeignCodeChanged as error:
+        change = error.what
+    if change := max(collectives.gather(change, group, layout.device)):
+        profile.distrust(change)
+        layout = profile.layout(wrapper, group, evaluating=is_training)
+    return layout, hooks
 
 
 @undo.restoring
@@ -147,44 +157,22 @@ def run_job(wrapper: Any, job: Job, may_generate: bool = True) -> str | None:
     model, group = wrappers.unwrapped(wrapper), ranks_of(wrapper)
     claim(model)
     undo.on_failure(lambda: parallel.end_forward(wrapper))
+    profile = Profile.of(model)
     with torch.inference_mode(False), torch.no_grad():
-        layout, profile = _layout_now(wrapper, group), Profile.of(model)
+        layout, hooks = _layout_now(wrapper, group)
         backend = backends.choose(job.compute.backend, layout.device, layout.dtype)
-        longest = max((len(x.prompt) + x.limit for x in job.completions), default=0)
-        reason = fast.why_not(wrapper, layout, longest)
-        if 2 * budget.Weights.of(model, layout).gathered > budget.memory_for(job, layout.device):
-            reason = reason or "a whole copy of its sharded weights would take over half the memory"
-        reason = max(collectives.gather(reason or "", group, layout.device))
-        if not reason:
-            path = profile.finding(
-                layout, ("twin", backend), lambda: fast.find_path(wrapper, layout, backend), group
-            )
-            reason = max(
-                collectives.gather(path if isinstance(path, str) else "", group, layout.device)
-            )
-        if not reason:
-            assert isinstance(path, fast.Path)
+        path = fast.path_for(job, wrapper, layout, hooks, backend, group)
+        if isinstance(path, fast.Path):
             if path.why_no_graph:
                 profile.warn_once(f"samples without CUDA graphs: {path.why_no_graph}")
-            planned = []
-
-            def plan() -> dict[str, str | None]:
-                planned.append(
-                    fast.plan(job, model, layout, path, backend) if job.completions else None
-                )
-                return {}
-
-            agreed(plan, group, layout.device)
             with working_on(layout.device):
-                fast.sample(job, model, layout, path, backend, planned[0])
-        elif may_generate:
-            profile.warn_once(f"samples through generate, and shares no prompt: {reason}")
-            generator = generate.Generator(wrapper, layout, group)
-            way = profile.finding(layout, "generate", generator.find_way, group)
-            generate.sample(job, generator, layout, way)
-        else:
-            return reason
-    return None
+                fast.complete(job, model, layout, path, backend, group)
+            return None
+        if not may_generate:
+            return path
+        profile.warn_once(f"samples through generate, and shares no prompt: {path}")
+        generate.Generator(wrapper, layout, group).complete(job)
+        return None
 
 
 def rollouts_of(job: Job) -> Rollouts:
@@ -227,7 +215,7 @@ def sample(
     top_k: int | None = None,
     top_p: float | None = None,
     min_p: float | None = None,
-    stop_ids: Sequence[int] | None = None,
+    stop_ids: Collection[int] | Tensor | None = None,
     seed: int | Sequence[int] | None = None,
     packing: Packing | None = None,
     compute: Compute | None = None,
@@ -276,7 +264,8 @@ def sample(
         if (how := compute_for(inner, compute)).round_logits and compute is not None:
             raise ValueError("sample never rounds a logit; leave out round_logits")
         vocabulary = wrappers.token_embedding(inner).num_embeddings
-        stops = end_ids(inner) if stop_ids is None else _ids("stop_ids", stop_ids, vocabulary)
+        given = list(stop_ids) if isinstance(stop_ids, Set) else stop_ids
+        stops = end_ids(inner) if given is None else _ids("stop_ids", given, vocabulary)
         distribution = distribution_of(temperature, top_k, top_p, min_p)
         completions = completions_for(inner, prompt_ids, max_new_tokens, n, seed)
         jobs.append(Job(completions, distribution, frozenset(stops), chosen, how))

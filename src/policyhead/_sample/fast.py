@@ -9,12 +9,13 @@ from torch import Tensor
 from policyhead._head.records import Compute, Head, LogProbs
 from policyhead._hf import parallel, trial, wrappers
 from policyhead._hf.layout import Layout
+from policyhead._hf.profile import Profile
 from policyhead._hf.recurrent import FollowingTrees
 from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._hf.twin import Twin, why_no_twin
 from policyhead._packing import packs
 from policyhead._packing.plan import Packing
-from policyhead._runtime import undo
+from policyhead._runtime import checks, collectives, undo
 from policyhead._runtime.operands import upload
 from policyhead._sample import budget, forest, graphs, schedule
 from policyhead._sample.budget import Sizes, Weights
@@ -22,6 +23,7 @@ from policyhead._sample.cache import Cache, Shapes
 from policyhead._sample.decode import Decoder
 from policyhead._sample.draw import Distribution, Drawn
 from policyhead._sample.job import Completion, Job
+from policyhead._update.request import agreed
 
 # The trial's prompts share a start, take two passes, and are followed by these many tokens.
 _SHARED, _OWN, _PASS, _STEPS = 5, (4, 7), 8, 3
@@ -35,17 +37,46 @@ class Path(NamedTuple):
     why_no_graph: str | None  # on a GPU, what keeps its steps out of a CUDA graph
 
 
-def why_not(wrapper: Any, layout: Layout, longest: int) -> str | None:
-    """What speaks against it before anything is run, for rows of up to that length."""
+def _why_not(job: Job, wrapper: Any, layout: Layout, hooks: list[str]) -> str | None:
+    """What speaks against it before anything is run."""
     if layout.kind != "tree":
         return layout.reason
     if layout.forms_logits:
         return layout.forms_logits
+    if hooks:
+        return f"a hook of your own, {hooks[0]}, changes its states"
     if layout.effects:
         return "a hook or a layer of your own changes its states"
-    if any(layout.regime(longest)):
+    if any(layout.regime(max((len(x.prompt) + x.limit for x in job.completions), default=0))):
         return "its rows may grow long enough to change its rotary frequencies"
+    gathered = Weights.of(wrappers.unwrapped(wrapper), layout).gathered
+    if 2 * gathered > budget.memory_for(job, layout.device):
+        return "a whole copy of its sharded weights would take over half the memory"
     return why_no_twin(wrapper)
+
+
+def path_for(
+    job: Job,
+    wrapper: Any,
+    layout: Layout,
+    hooks: list[str],
+    backend: str,
+    group: "collectives.ProcessGroup | None",
+) -> Path | str:
+    """A string says why there is none. If one rank of `group` has none, then none has.
+
+    Args:
+        hooks: the names of those that change the model's states.
+    """
+
+    def of_any_rank(reason: str | None) -> str:
+        return max(collectives.gather(reason or "", group, layout.device))
+
+    if reason := of_any_rank(_why_not(job, wrapper, layout, hooks)):
+        return reason
+    find = functools.partial(find_path, wrapper, layout, backend)
+    path = Profile.of(wrappers.unwrapped(wrapper)).finding(layout, ("twin", backend), find, group)
+    return of_any_rank(path if isinstance(path, str) else None) or path
 
 
 def _has_graphs(layout: Layout, backend: str) -> bool:
@@ -70,8 +101,20 @@ class _Forced(Decoder):
 
     def draw(self, hidden: Tensor, head: Head, uniforms: Tensor) -> Drawn:
         self.states.append(hidden[: len(_OWN)])
-        zeros = self._drawn[1].new_zeros(len(hidden))
+        zeros = hidden.new_zeros(len(hidden), dtype=checks.accum_dtype(self._layout.dtype))
         return Drawn(zeros.long() + self.token, zeros, None)
+
+
+def _own_states(wrapper: Any, layout: Layout, rows: list[list[int]]) -> Tensor:
+    """`[rows, _STEPS, H]`: what the model itself gives its head for each row's last tokens."""
+    model, found = wrappers.unwrapped(wrapper), []
+    with undo.block():
+        undo.on_exit(lambda: parallel.reshard(wrapper))
+        runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True).hold()
+        for row in rows:
+            pack = packs.as_rows([packs.entries_of(packs.integers(row), [0], [len(row)], [0])])
+            found.append(runner.run(pack, lambda states, _: LogProbs(states))[0].logp[0, -_STEPS:])
+    return torch.stack(found)
 
 
 def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
@@ -79,16 +122,7 @@ def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
     model = wrappers.unwrapped(wrapper)
     token, *ids = ordinary_ids(model, 1 + _SHARED + sum(_OWN)).tolist()
     prompts = sorted([ids[: _SHARED + _OWN[0]], ids[:_SHARED] + ids[-_OWN[1] :]])
-    expected = []
-    with undo.block():
-        undo.on_exit(lambda: parallel.reshard(wrapper))
-        runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True).hold()
-        for row in (prompt + [token] * (_STEPS - 1) for prompt in prompts):
-            pack = packs.as_rows([packs.entries_of(packs.integers(row), [0], [len(row)], [0])])
-            expected.append(
-                runner.run(pack, lambda states, _: LogProbs(states))[0].logp[0, -_STEPS:]
-            )
-
+    expected = _own_states(wrapper, layout, [x + [token] * (_STEPS - 1) for x in prompts])
     has_graphs = _has_graphs(layout, backend)
 
     def attempt(is_fused: bool) -> Path | str:
@@ -129,35 +163,34 @@ def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
     return outcome
 
 
-def plan(
-    job: Job, model: Any, layout: Layout, path: Path, backend: str
-) -> tuple[list[forest.Segment], Sizes]:
-    leaves = forest.own_segments(job.completions, job.packing.share)
-    return leaves, budget.sizes_for(
-        job, leaves, layout, path.shapes, Weights.of(model, layout), backend
-    )
-
-
-def sample(
+def complete(
     job: Job,
     model: Any,
     layout: Layout,
     path: Path,
     backend: str,
-    planned: tuple[list[forest.Segment], Sizes] | None,
+    group: "collectives.ProcessGroup | None",
 ) -> None:
-    """With nothing `planned`, this rank only lends its shards of the weights to the others."""
+    """Run all the job's completions to their ends. A rank with none only lends its shards."""
+    leaves = forest.own_segments(job.completions, job.packing.share) if job.completions else []
+    sizes: Sizes | None = None
+
+    def divide_memory() -> dict[str, str | None]:
+        nonlocal sizes
+        if leaves:
+            weights = Weights.of(model, layout)
+            sizes = budget.sizes_for(job, leaves, layout, path.shapes, weights, backend)
+        return {}
+
+    agreed(divide_memory, group, layout.device)
     with undo.block():
-        twin = _twin(
-            model, layout, backend, path.is_fused, planned is not None and planned[1].copies
-        )
-        if planned is None:
+        twin = _twin(model, layout, backend, path.is_fused, sizes is not None and sizes.copies)
+        if sizes is None:
             return
-        (leaves, sizes), device = planned, layout.device
         captures = _has_graphs(layout, backend) and path.why_no_graph is None
-        cache = Cache(path.shapes, sizes.pages, sizes.slots, device)
-        decoder = Decoder(twin, layout, cache, job, backend, sizes.rows, sizes.depth, captures)
-        # An exception's traceback would keep both alive through whatever handles it.
-        undo.on_exit(vars(decoder).clear)
+        # An exception's traceback would keep their tensors alive through whatever handles it.
+        cache = Cache(path.shapes, sizes.pages, sizes.slots, layout.device)
         undo.on_exit(vars(cache).clear)
+        decoder = Decoder(twin, layout, cache, job, backend, sizes.rows, sizes.depth, captures)
+        undo.on_exit(vars(decoder).clear)
         schedule.complete(job, leaves, twin, decoder, sizes, backend)

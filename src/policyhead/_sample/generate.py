@@ -5,17 +5,19 @@ So a trial finds the first of three ways that gives the model's own logits.
 """
 
 import contextlib
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from policyhead._head.records import Compute
-from policyhead._hf import adapters, overrides, parallel, trial, wrappers
-from policyhead._hf.layout import Layout
+from policyhead._hf import adapters, foreign, overrides, parallel, trial, wrappers
+from policyhead._hf.layout import Layout, Positions
+from policyhead._hf.profile import Profile
 from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._runtime import checks, collectives, undo
 from policyhead._runtime.operands import upload
@@ -23,13 +25,29 @@ from policyhead._sample import budget
 from policyhead._sample.draw import Drawer
 from policyhead._sample.job import Completion, Job, uniforms
 from policyhead._update.ragged import RaggedIds
+from policyhead._update.request import agreed
 
 # Left-padded batches; batches of equal prompts' lengths; and those with no cache at all.
 Way = Literal["padded", "by length", "uncached"]
-# Gets each row's next logits, and returns its token and whether it is done.
-Choose = Callable[[Tensor], tuple[Tensor, list[bool]]]
-_MOST_ROWS = 64
+# Gets each row's next logits, and returns their tokens and whether all the rows are done.
+Choose = Callable[[Tensor], tuple[Tensor, bool]]
+_MOST_ROWS, _TRIAL_STEPS = 64, 3
 _SETTINGS = overrides.constant("generation_config", when_compiled=None)
+
+
+def _steps_that_a_cache_lasts(positions: Positions, length: int) -> float:
+    """From a row of that length on. Other rotary frequencies make all its stored keys wrong."""
+    if positions.rescaled_above is None:
+        return math.inf
+    if length <= positions.rescaled_above:
+        return positions.rescaled_above - length + 1
+    return 1 if positions.is_dynamic else math.inf
+
+
+def _match_rescaling_to_mode(backbone: Any) -> None:
+    """RWKV divides its weights in its first forward in eval mode."""
+    if backbone.training == backbone.layers_are_rescaled:
+        backbone._rescale_layers()
 
 
 class Generator:
@@ -42,16 +60,13 @@ class Generator:
 
         self._wrapper, self._layout, self._group = wrapper, layout, group
         self._model, chain = wrappers.unwrapped(wrapper), list(wrappers.nested(wrapper))
+        self._idle: list[int] = ordinary_ids(self._model, 2).tolist()
         # PEFT's own `generate` brings in its prompts and its rows' offsets.
         self._outer = next(
             (x for x in chain if wrappers.is_a(x, "peft.peft_model", "PeftModel")), self._model
         )
-        if hasattr(backbone := self._model.base_model, "_rescale_layers"):  # RWKV's, by its mode
-            undo.on_exit(
-                lambda: (
-                    backbone.training == backbone.layers_are_rescaled and backbone._rescale_layers()
-                )
-            )
+        if hasattr(backbone := self._model.base_model, "_rescale_layers"):
+            undo.on_exit(lambda: _match_rescaling_to_mode(backbone))
         undo.on_exit(lambda: parallel.reshard(wrapper))
         self._runner = Runner(
             wrapper, self._model, Layout("alone"), Compute(backend="torch"), evaluating=True
@@ -70,36 +85,66 @@ class Generator:
             undo.on_exit(lambda: adapters.drop_replay_hooks(wrappers.modules(self._model)))
             return self._runner.call({"input_ids": ids, "use_cache": False}).logits[:, -1]
 
-    def run(self, way: Way, prompts: Sequence[list[int]], steps: int, choose: Choose) -> None:
-        """With several ranks, `steps` must be the same on all."""
-        width, pad, device = max(map(len, prompts)), prompts[0][-1], self._runner.device
-        rows = [
-            ([pad] * (width - len(x)) + x, [0] * (width - len(x)) + [1] * len(x)) for x in prompts
-        ]
-        ids, mask = upload(torch.tensor(rows, device="cpu"), device).unbind(1)
-        done = [False] * len(prompts)
+    def _uploaded(self, values: Any) -> Tensor:
+        return upload(torch.tensor(values, device="cpu"), self._runner.device)
 
-        def all_done() -> bool:
-            return all(collectives.gather(all(done), self._group, device))
+    def _generate(self, ids: Tensor, mask: Tensor, steps: int, choose: Choose) -> None:
+        done = [False]
 
         def process(_: Tensor, logits: Tensor) -> Tensor:
-            tokens, done[:] = choose(logits)
+            tokens, done[0] = choose(logits)
             return torch.full_like(logits, -math.inf).scatter(1, tokens[:, None], 0.0)
 
-        if way == "uncached":
-            while not all_done():
-                tokens = process(ids, self._last_logits(ids)).argmax(1, keepdim=True)
-                ids = torch.cat([ids, tokens.to(device)], 1)
-            return
         has_routers = hasattr(self._model.config.get_text_config(), "output_router_logits")
-        with undo.block(), self._autocast(), self._root_gathered():
+        with undo.block(), self._autocast():
+            undo.on_exit(lambda: adapters.drop_row_hooks(wrappers.modules(self._model)))
             self._runner.overrides.calling()
             self._outer.generate(
                 input_ids=ids, attention_mask=mask, max_new_tokens=steps, do_sample=False,
-                use_cache=True, pad_token_id=pad, synced_gpus=False, logits_processor=[process],
-                stopping_criteria=[lambda *_, **__: all_done()],
+                use_cache=True, pad_token_id=self._idle[0], synced_gpus=False,
+                logits_processor=[process], stopping_criteria=[lambda *_, **__: done[0]],
                 **{"output_router_logits": False} if has_routers else {},
             )  # fmt: skip
+
+    def run(self, way: Way, prompts: Sequence[list[int]], steps: int, choose: Choose) -> None:
+        """Go on until `choose` says that all are done, which must be within `steps`.
+
+        Every rank makes the same number of passes. One that is done, or has no prompts, runs idle
+        tokens, since its own rows might outgrow the model's positions.
+        """
+        (positions,), drawn = self._layout.positions, list[Tensor]()
+        is_done, all_are_done = not prompts, False
+
+        def step(logits: Tensor) -> tuple[Tensor, bool]:
+            nonlocal all_are_done
+
+            def draw() -> dict[str, str | None]:
+                nonlocal is_done
+                tokens, is_done = (logits.argmax(1), True) if is_done else choose(logits)
+                drawn.append(tokens.to(self._runner.device))
+                return {"goes on": None if is_done else "yes"}
+
+            all_are_done = agreed(draw, self._group, self._layout.device)["goes on"] is None
+            return drawn[-1].to(logits.device), is_done
+
+        def advance(ids: Tensor, mask: Tensor, most: int, then: Choose) -> None:
+            if way == "uncached":
+                then(self._last_logits(ids))
+            else:
+                self._generate(ids, mask, most, then)
+
+        idle, width = self._uploaded([self._idle]), max(map(len, prompts), default=0)
+        ids = self._uploaded([x[-1:] * (width - len(x)) + x for x in prompts])
+        mask = self._uploaded([[0] * (width - len(x)) + [1] * len(x) for x in prompts])
+        if positions.is_dynamic:  # a short call resets the frequencies that a longer one has left
+            self._last_logits(idle)
+        with contextlib.nullcontext() if way == "uncached" else self._root_gathered():
+            while not is_done:
+                rows = torch.column_stack([ids, *drawn])
+                most = min(steps - len(drawn), _steps_that_a_cache_lasts(positions, rows.shape[1]))
+                advance(rows, F.pad(mask, (0, len(drawn)), value=1), int(most), step)
+            while not all_are_done:
+                advance(idle, torch.ones_like(idle), 1, step)
 
     def _root_gathered(self) -> Any:
         """`generate` goes past the forward in which FSDP's root would gather its weights."""
@@ -109,87 +154,114 @@ class Generator:
             return unit.summon_full_params(unit, recurse=False, writeback=False)
         return contextlib.nullcontext()
 
-    def find_way(self) -> Way:
-        layout = self._layout
+    def _is_right(self, way: Way, prompts: list[list[int]]) -> bool:
+        """Whether a few steps of that way give the logits of the model's plain forward."""
+        token, found = self._idle[1], list[Tensor]()
+
+        def force(logits: Tensor) -> tuple[Tensor, bool]:
+            found.append(logits.clone())
+            return torch.full((len(prompts),), token, device="cpu"), len(found) == _TRIAL_STEPS
+
+        expected = [
+            torch.cat(
+                [self._last_logits(self._uploaded([x + [token] * i])) for i in range(_TRIAL_STEPS)]
+            )
+            for x in prompts
+        ]
+        try:
+            self.run(way, prompts, _TRIAL_STEPS, force)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return False
+        # Row by row, or the median of `agree` might pass over the one that is padded.
+        rows = zip(torch.stack(found, 1), expected, strict=True)
+        return all(trial.agree(*pair, self._layout.is_rounded) for pair in rows)
+
+    def _find_way(self) -> Way:
+        layout, ids = self._layout, ordinary_ids(self._model, 19).tolist()[3:]
         if layout.kind == "alone":
             return "uncached"
-        token, *ids = ordinary_ids(self._model, 20).tolist()
         cases: dict[Way, list[list[int]]] = {
-            "padded": [ids[:12], ids[12:16]],
+            "padded": [ids[:12], ids[12:]],
             "by length": [ids[:6], ids[6:12]],
         }
+        # In 16 bits, only the layout's exact trial can see a small leak from the padding.
+        if layout.is_rounded and layout.left_padding:
+            del cases["padded"]
         for way, prompts in cases.items():
-            found: list[Tensor] = []
-
-            def force(logits: Tensor, found: list[Tensor] = found) -> tuple[Tensor, list[bool]]:
-                found.append(logits.clone())
-                return torch.full((2,), token, device=logits.device), [len(found) >= 3] * 2
-
-            rows = [x + [token] * step for step in range(3) for x in prompts]
-            expected = [
-                self._last_logits(upload(torch.tensor([x], device="cpu"), self._runner.device))
-                for x in rows
-            ]
-            try:
-                self.run(way, prompts, 3, force)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:
-                continue
-            # The median of `agree` must not pass over the one row that is padded.
-            parts = zip(
-                torch.stack(found[:3], 1),
-                torch.cat(expected).unflatten(0, (3, 2)).unbind(1),
-                strict=True,
-            )
-            is_right = all(trial.agree(*pair, layout.is_rounded) for pair in parts)
-            # In 16 bits, only the layout's exact trial can see a small leak from the padding.
-            is_right &= not (way == "padded" and layout.is_rounded and layout.left_padding)
-            if all(collectives.gather(is_right, self._group, layout.device)):
+            if all(collectives.gather(self._is_right(way, prompts), self._group, layout.device)):
                 return way
         return "uncached"
 
+    def _way(self) -> Way:
+        """Foreign code may act otherwise in each call, so no earlier trial holds for it."""
+        is_foreign = bool(foreign.code_in(wrappers.modules(self._wrapper)))
+        if any(collectives.gather(is_foreign, self._group, self._layout.device)):
+            return self._find_way()
+        return Profile.of(self._model).finding(self._layout, "way", self._find_way, self._group)
 
-def _batches(job: Job, model: Any, layout: Layout, way: Way) -> Iterator[list[Completion]]:
-    config, memory = model.config.get_text_config(), budget.memory_for(job, layout.device)
-    hidden = wrappers.token_embedding(model).embedding_dim
-    per_token = 2 * getattr(config, "num_hidden_layers", 1) * hidden * layout.dtype.itemsize
-    per_token += budget.Weights.of(model, layout).per_token + 4 * layout.outputs * (
-        way == "uncached"
-    )
-    by_length = sorted(job.completions, key=lambda x: len(x.prompt))
-    for _, group in itertools.groupby(by_length, lambda x: 0 if way == "padded" else len(x.prompt)):
-        members = list(group)
-        width = len(members[-1].prompt)
-        per_row = per_token * (width + max(x.limit for x in members))
-        per_row += job.distribution.bytes_per_logit() * layout.outputs
-        limits = memory // per_row, (job.packing.max_tokens or _MOST_ROWS * width) // width
-        size = 1 if layout.kind == "alone" else max(1, min(*limits, job.most_rows or _MOST_ROWS))
-        yield from (members[first : first + size] for first in range(0, len(members), size))
+    def _batches(self, job: Job, way: Way) -> Iterator[list[Completion]]:
+        model, layout, (positions,) = self._model, self._layout, self._layout.positions
+        layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+        per_token = 2 * layers * wrappers.token_embedding(model).embedding_dim
+        per_token = per_token * layout.dtype.itemsize + budget.Weights.of(model, layout).per_token
+        per_token += 4 * layout.outputs * (way == "uncached")
+        per_row = job.distribution.bytes_per_logit() * layout.outputs
+        memory = budget.memory_for(job, layout.device)
+        most_rows = 1 if layout.kind == "alone" else job.most_rows or _MOST_ROWS
+        # A finished row runs on with its batch, but must not pass the model's last position.
+        most_asked = max((len(x.prompt) + x.limit for x in job.completions), default=0)
 
+        def fit_together(batch: list[Completion]) -> bool:
+            width = len(batch[-1].prompt)
+            longest = width + max(x.limit for x in batch) - 1  # the last token is never run
+            # Padding counts towards the length by which a model treats its positions.
+            may_pad = way == "padded" and not positions.regime(longest)
+            return (
+                len(batch) <= most_rows
+                and (may_pad or len(batch[0].prompt) == width)
+                and longest < most_asked
+                and len(batch) * width <= (job.packing.max_tokens or math.inf)
+                and len(batch) * (per_row + per_token * longest) <= memory
+            )
 
-def sample(job: Job, generator: Generator, layout: Layout, way: Way) -> None:
-    model, group, device = generator._model, generator._group, layout.device
-    drawer, batches = (
-        Drawer(job.distribution, device, "torch"),
-        list(_batches(job, model, layout, way)),
-    )
-    for number in range(max(collectives.gather(len(batches), group, device))):
+        batch: list[Completion] = []
+        for completion in sorted(job.completions, key=lambda x: len(x.prompt)):
+            if batch and not fit_together([*batch, completion]):
+                yield batch
+                batch = []
+            batch.append(completion)
+        if batch:
+            yield batch
+
+    def complete(self, job: Job) -> None:
+        """Run all the job's completions to their ends."""
+        device, way = self._layout.device, self._way()
+        batches = list(self._batches(job, way))
+        drawer = Drawer(job.distribution, device, "torch")
         # A rank that has run out of prompts still has shards that the others need.
-        idle = Completion(0, ordinary_ids(model, 2).tolist(), limit=0, stream=0)
-        batch = batches[number] if number < len(batches) else [idle]
+        batches += [[]] * (
+            max(collectives.gather(len(batches), self._group, device)) - len(batches)
+        )
+        for batch in batches:
+            steps = max((x.limit for x in batch), default=0)
+            choose = functools.partial(_draw_next, job, drawer, batch)
+            self.run(way, [x.prompt for x in batch], steps, choose)
+        if self._layout.positions[0].is_dynamic:
+            self._last_logits(self._uploaded([self._idle]))
 
-        def choose(logits: Tensor, batch: list[Completion] = batch) -> tuple[Tensor, list[bool]]:
-            wide = logits.to(checks.accum_dtype(logits.dtype), copy=True)
-            drawn = drawer(wide, upload(uniforms(batch, 1)[0], logits.device))
-            ids, logp = drawn.tokens.tolist(), drawn.logp.tolist()
-            for row, completion in enumerate(batch):
-                if completion.remaining:
-                    kept = None if drawn.kept is None else drawn.kept[row].nonzero().T.cpu()
-                    support = None if kept is None else RaggedIds.of_padded(kept)
-                    job.extend(completion, ids[row : row + 1], logp[row : row + 1], support)
-            job.report()
-            return drawn.tokens, [not x.remaining for x in batch]
 
-        steps = max(collectives.gather(max(x.limit for x in batch), group, device))
-        generator.run(way, [x.prompt for x in batch], steps, choose)
+def _draw_next(
+    job: Job, drawer: Drawer, batch: list[Completion], logits: Tensor
+) -> tuple[Tensor, bool]:
+    wide = logits.to(checks.accum_dtype(logits.dtype), copy=True)
+    drawn = drawer(wide, upload(uniforms(batch, 1)[0], logits.device))
+    ids, logp = drawn.tokens.tolist(), drawn.logp.tolist()
+    for row, completion in enumerate(batch):
+        if completion.remaining:
+            kept = None if drawn.kept is None else drawn.kept[row].nonzero().T.cpu()
+            support = None if kept is None else RaggedIds.of_padded(kept)
+            job.extend(completion, ids[row : row + 1], logp[row : row + 1], support)
+    job.report()
+    return drawn.tokens, not any(x.remaining for x in batch)

@@ -18,7 +18,7 @@ def step_sizes(raw: Tensor, options: dict[str, Any]) -> Tensor:
     if options.get("dt_bias") is not None:
         sizes = sizes + options["dt_bias"]
     sizes = F.softplus(sizes) if options.get("dt_softplus") else sizes
-    return sizes.clamp(*options.get("dt_limit", GIVEN_STEPS["dt_limit"]))
+    return sizes.clamp(*options.get("dt_limit", (0.0, math.inf)))
 
 
 def step(states: Tensor, slots: Tensor, *operands: Tensor, **options: Any) -> Tensor:
