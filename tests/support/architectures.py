@@ -162,25 +162,30 @@ def check_samples(model, **options):
     return path, max(error, growing.gap(model, drawn))
 
 
-def _update_of(model, truth):
+def _update_of(_, model, truth):
     work = check(model, truth).work
     return work.layout, work.reason
 
 
-def _samples_of(model, _):
+def _own_rounding(model, **options):
+    """Of its forward on its samples, against float64, in which the model is left."""
+    rollouts, _ = sampled(model, **options)
+    narrow = growing.logps(model, rollouts)
+    model.double().set_experts_implementation("eager")
+    return float((narrow - growing.logps(model, rollouts)).abs().max())
+
+
+def _samples_of(name, model, _):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         path, error = check_samples(model)
     detail = f"error {error:.1e}"
     if error > 1e-5:
-        # The fault is the model's if its own logits move as much with the length of the call.
-        rollouts, _ = sampled(model)
-        data = {"prompt_ids": rollouts.prompt_ids, "completion_ids": rollouts.completion_ids}
-        with torch.no_grad():
-            whole = growing.flat(alone.logps(model, data))
-        own = float((whole - growing.logps(model, rollouts)).abs().max())
-        path = f"{path}, above 1e-5" if error < min(3 * own, 1e-3) else "WRONG"
-        detail += f", and {own:.1e} between its own whole and growing rows"
+        # It is rounding if it goes away in float64, and the model's own fp32 is about as far off.
+        own = max(_own_rounding(build(name), n=8), _own_rounding(model, n=8))
+        wide = growing.gap(model, sampled(model)[0])
+        path = f"{path}, above 1e-5 by rounding" if wide <= 1e-5 and error < 10 * own else "WRONG"
+        detail += f", and {wide:.1e} in float64, from which its own fp32 forward is {own:.1e} off"
     notes = [str(x.message).partition("prompt: ")[2] for x in caught]
     return path, ". ".join([detail, *filter(None, notes)])
 
@@ -199,7 +204,7 @@ def main(arguments):
                 model = build(name)
                 truth = alone.update(model, DATA)
                 outcome = "WRONG"
-                outcome, detail = examine(model, truth)
+                outcome, detail = examine(name, model, truth)
             except Exception as error:
                 detail = " ".join(repr(error).split())
             print(f"{name}, {title}: {outcome}. {detail[:200]}", flush=True)
