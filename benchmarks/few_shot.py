@@ -60,7 +60,7 @@ def train(patched: bool) -> tuple[list[float], float, float]:
 
         trainer._generate = timed
         trainer.add_callback(Clock())
-        (ph.patch(trainer) if patched else trainer).train()
+        (ph.patch(trainer, sampling=False) if patched else trainer).train()
     steps = [end - start for start, end in itertools.pairwise(ends)]
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
     return rewards, statistics.median(steps), statistics.median(sampling[1:])

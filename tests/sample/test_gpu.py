@@ -161,6 +161,7 @@ def test_an_interrupt_inside_a_capture_leaves_the_gpu_usable(monkeypatch):
 
 def test_nan_logits_raise():
     model = build()
+    ph.sample(model, [[5, 7]], max_new_tokens=4)
     model.get_input_embeddings().weight.data[7] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         ph.sample(model, [[5, 6], [5, 7]], max_new_tokens=4)

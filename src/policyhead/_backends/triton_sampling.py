@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from policyhead._kernels import decode, draw, layers, tuning
-from policyhead._kernels.tuning import cdiv, launch
+from policyhead._kernels.tuning import cdiv, launch, launch_early
 
 _power_of_2 = triton.next_power_of_2
 
@@ -67,12 +67,12 @@ def attend(
     tiling = tuning.decoding_tiling(
         tuning.describe(query.device), sum(blocks) * keys.element_size()
     )
-    launch(decode.parts_kernel, (2 * attention_programs(query.device),))(
+    launch_early(decode.parts_kernel, (2 * attention_programs(query.device),), out.device)(
         query, query.stride()[:2], keys, values, work.positions, work.tasks, work.pages, parts,
         log_sums, scale, window, cap, QUERIES=_queries_in_a_task(heads // key_heads), **sizes,
         KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    launch(decode.merge_kernel, (rows, heads))(
+    launch_early(decode.merge_kernel, (rows, heads), out.device)(
         query, query.stride()[:2], key, key.stride()[:2], value, value.stride()[:2], keys, values,
         work.slots, work.part_counts, parts, log_sums, sinks, out, scale, cap, **sizes, num_warps=2,
     )  # fmt: skip
@@ -89,7 +89,7 @@ def delta_step(operands: list[Tensor], states: Tensor, slots: Tensor, normalises
         for x in operands
         for step, size in zip(x.stride(), (2, *x.shape[1:]), strict=True)
     )
-    launch(decode.delta_kernel, (rows, heads, cdiv(width, blocks[1])))(
+    launch_early(decode.delta_kernel, (rows, heads, cdiv(width, blocks[1])), out.device)(
         *operands, strides, states, slots, out, HEADS=heads, GROUP=heads // query.shape[1],
         KEY_WIDTH=depth, VALUE_WIDTH=width, KEY_BLOCK=blocks[0], VALUE_BLOCK=blocks[1],
         NORMALISES=normalises,
@@ -125,7 +125,7 @@ def rms_norm(states: Tensor, weight: Tensor, offset: int, eps: float, dtype: tor
     states = _rows(states)
     (tokens, vectors, width), out = states.shape, states.new_empty(states.shape, dtype=dtype)
     blocks = _power_of_2(vectors), _power_of_2(width)
-    launch(layers.norm_kernel, (tokens,))(
+    launch_early(layers.norm_kernel, (tokens,), out.device)(
         states, states.stride()[:2], weight, out, eps, VECTORS=vectors, WIDTH=width, OFFSET=offset,
         VECTOR_BLOCK=blocks[0], BLOCK=blocks[1],
         num_warps=max(1, min(16, blocks[0] * blocks[1] // 256)),
@@ -137,7 +137,7 @@ def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
     """Both are `[tokens, width]`."""
     gate, up = _rows(gate), _rows(up)
     (tokens, width), out = gate.shape, gate.new_empty(gate.shape)
-    launch(layers.gate_kernel, (tokens, cdiv(width, 1024)))(
+    launch_early(layers.gate_kernel, (tokens, cdiv(width, 1024)), out.device)(
         gate, up, (gate.stride(0), up.stride(0)), out, WIDTH=width, BLOCK=1024
     )
     return out

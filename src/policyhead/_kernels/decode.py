@@ -12,7 +12,7 @@ from the device, so that one CUDA graph serves whatever completions are running.
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import LOG2E, capped, dot, round_to
+from policyhead._kernels.elementwise import LOG2E, capped, dot, round_to, wait_if
 
 _LOWEST = tl.constexpr(-1e30)  # stands in for a score of -inf, less which another is not NaN
 
@@ -41,8 +41,10 @@ def parts_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     most_parts: tl.tensor,
+    EARLY: tl.constexpr,
 ) -> None:
     """`tasks` holds their count, and then six numbers for each."""
+    wait_if(EARLY)
     lanes, inside = tl.arange(0, QUERIES), tl.arange(0, KEYS)
     key_columns, value_columns = (
         tl.arange(0, KEY_BLOCK)[None, :],
@@ -119,8 +121,10 @@ def merge_kernel(
     VALUE_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
     most_parts: tl.tensor,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program for each row and head."""
+    wait_if(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     key_head = head // GROUP
     dtype: tl.constexpr = keys.dtype.element_ty
@@ -179,11 +183,13 @@ def delta_kernel(
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     NORMALISES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program for each row, head and block of the state's columns.
 
     `strides` has three for each of the five operands, as `[rows, heads, width]`.
     """
+    wait_if(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lines, columns = (
         tl.arange(0, KEY_BLOCK),

@@ -123,6 +123,8 @@ def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
     token, *ids = ordinary_ids(model, 1 + _SHARED + sum(_OWN)).tolist()
     prompts = sorted([ids[: _SHARED + _OWN[0]], ids[:_SHARED] + ids[-_OWN[1] :]])
     expected = _own_states(wrapper, layout, [x + [token] * (_STEPS - 1) for x in prompts])
+    if not expected.isfinite().all():
+        return "its own states are not finite, so nothing can be compared with them"
     has_graphs = _has_graphs(layout, backend)
 
     def attempt(is_fused: bool) -> Path | str:
@@ -141,10 +143,7 @@ def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
         schedule.complete(job, leaves, twin, decoder, sizes, backend)
         found = torch.stack(decoder.states, 1)
         own = torch.stack([expected[x.completion.group] for x in leaves if x.completion])
-        # A model whose own states are NaN is found out, and refused, in its first step.
-        if own.isfinite().all() and not trial.agree(
-            found.flatten(0, 1), own.flatten(0, 1), layout.is_rounded
-        ):
+        if not trial.agree(found.flatten(0, 1), own.flatten(0, 1), layout.is_rounded):
             return "its layers give other results on our cache"
         step = functools.partial(decoder.step, sizes.rows)
         return Path(shapes, is_fused, graphs.fault_in(step, layout.device) if has_graphs else None)
