@@ -29,6 +29,7 @@ MODELS = {
     "sinks": lambda: build("gpt_oss", head_dim=64, sliding_window=128, num_local_experts=4),
     "experts": lambda: build("qwen3_moe", **_EXPERTS),
     "a hybrid": lambda: architectures.build("qwen3_5_text", **HYBRIDS["qwen3_5_text"]),
+    "Mamba 2": lambda: architectures.build("bamba"),
     "LoRA": lambda: models.with_lora(build()),
 }
 
@@ -129,14 +130,18 @@ def test_many_calls_reserve_no_more_than_two():
     assert reserved[-1] == reserved[1]
 
 
+_WAITING = """
+class Waiting(torch.nn.SiLU):
+    def forward(self, x):
+        return super().forward(x) if x.sum().item() != 0.123 else x
+"""
+
+
 def test_a_layer_that_waits_for_the_gpu_runs_without_graphs(replays):
     model = build().eval()
-
-    class Waiting(torch.nn.SiLU):
-        def forward(self, x):
-            return super().forward(x) if x.isfinite().all() else x
-
-    model.model.layers[1].mlp.act_fn = Waiting()
+    hub = {"__name__": "transformers_modules.tiny", "torch": torch}  # as a model's own code
+    exec(_WAITING, hub)
+    model.model.layers[1].mlp.act_fn = hub["Waiting"]()
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert gaps(model, ph.sample(model, PROMPTS, **SETTINGS)).max() < 2e-4
     assert not replays

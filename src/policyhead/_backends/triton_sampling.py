@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from policyhead._kernels import decode, draw, layers, tuning
-from policyhead._kernels.tuning import cdiv, launch, launch_early
+from policyhead._kernels.tuning import cdiv, launch
 
 _power_of_2 = triton.next_power_of_2
 
@@ -67,14 +67,15 @@ def attend(
     tiling = tuning.decoding_tiling(
         tuning.describe(query.device), sum(blocks) * keys.element_size()
     )
-    launch_early(decode.parts_kernel, (2 * attention_programs(query.device),), out.device)(
+    launch(decode.parts_kernel, (2 * attention_programs(query.device),))(
         query, query.stride()[:2], keys, values, work.positions, work.tasks, work.pages, parts,
         log_sums, scale, window, cap, QUERIES=_queries_in_a_task(heads // key_heads), **sizes,
         KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    launch_early(decode.merge_kernel, (rows, heads), out.device)(
+    launch(decode.merge_kernel, (rows, heads))(
         query, query.stride()[:2], key, key.stride()[:2], value, value.stride()[:2], keys, values,
-        work.slots, work.part_counts, parts, log_sums, sinks, out, scale, cap, **sizes, num_warps=2,
+        work.slots, work.part_counts, parts, log_sums, sinks, out, scale, cap, **sizes,
+        PARTS=tiling.parts, num_warps=tiling.merge_warps,
     )  # fmt: skip
     return out
 
@@ -89,7 +90,7 @@ def delta_step(operands: list[Tensor], states: Tensor, slots: Tensor, normalises
         for x in operands
         for step, size in zip(x.stride(), (2, *x.shape[1:]), strict=True)
     )
-    launch_early(decode.delta_kernel, (rows, heads, cdiv(width, blocks[1])), out.device)(
+    launch(decode.delta_kernel, (rows, heads, cdiv(width, blocks[1])))(
         *operands, strides, states, slots, out, HEADS=heads, GROUP=heads // query.shape[1],
         KEY_WIDTH=depth, VALUE_WIDTH=width, KEY_BLOCK=blocks[0], VALUE_BLOCK=blocks[1],
         NORMALISES=normalises,
@@ -125,7 +126,7 @@ def rms_norm(states: Tensor, weight: Tensor, offset: int, eps: float, dtype: tor
     states = _rows(states)
     (tokens, vectors, width), out = states.shape, states.new_empty(states.shape, dtype=dtype)
     blocks = _power_of_2(vectors), _power_of_2(width)
-    launch_early(layers.norm_kernel, (tokens,), out.device)(
+    launch(layers.norm_kernel, (tokens,))(
         states, states.stride()[:2], weight, out, eps, VECTORS=vectors, WIDTH=width, OFFSET=offset,
         VECTOR_BLOCK=blocks[0], BLOCK=blocks[1],
         num_warps=max(1, min(16, blocks[0] * blocks[1] // 256)),
@@ -137,7 +138,7 @@ def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
     """Both are `[tokens, width]`."""
     gate, up = _rows(gate), _rows(up)
     (tokens, width), out = gate.shape, gate.new_empty(gate.shape)
-    launch_early(layers.gate_kernel, (tokens, cdiv(width, 1024)), out.device)(
+    launch(layers.gate_kernel, (tokens, cdiv(width, 1024)))(
         gate, up, (gate.stride(0), up.stride(0)), out, WIDTH=width, BLOCK=1024
     )
     return out

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from policyhead._hf import adapters, fusion, wrappers
 from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import own_class
+from policyhead._runtime import graphs
 from policyhead._runtime.torch_modes import autocast_dtype
 
 # Layers of one parent that are given the same input.
@@ -34,6 +35,13 @@ def _is_linear(layer: Any) -> bool:
     is_plain = own_class(base).forward is nn.Linear.forward and "forward" not in vars(base)
     weight: Any = base._parameters.get("weight") if is_plain else None
     return type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
+
+
+def _linear(states: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(states, weight.to(states.dtype).T, out=out)
+    else:
+        torch.addmm(bias, states, weight.to(states.dtype).T, out=out)
 
 
 class _Projections:
@@ -80,17 +88,18 @@ class _Projections:
 
     def _project(self, states: Tensor) -> Sequence[Tensor]:
         x = states.flatten(0, -2).to(self._dtype)
-        if len(self._weights) == 1:
-            out = F.linear(x, self._weights[0].to(self._dtype), self._bias)
-        else:
-            out = x.new_empty(len(x), sum(self._widths))
-            for weight, part in zip(self._weights, out.split(self._widths, 1), strict=True):
-                torch.mm(x, weight.to(self._dtype).T, out=part)
-            if self._bias is not None:
-                out += self._bias
+        out = x.new_empty(len(x), sum(self._widths))
+        widths = list(map(len, self._weights))
+        biases = [None] * len(widths) if self._bias is None else self._bias.split(widths)
+        products = list(zip(self._weights, biases, out.split(widths, 1), strict=True))
         if self._adapter is not None:
             down, up = self._adapter
-            out.addmm_(x @ down.T, up.T)
+            products.append((down, None, low := x.new_empty(len(x), len(down))))
+        jobs = [functools.partial(_linear, x, *product) for product in products]
+        # Weights that are rounded in every step take turns, so that one copy exists at a time.
+        graphs.side_by_side(jobs, x.is_cuda and self._weights[0].dtype == self._dtype)
+        if self._adapter is not None:
+            out.addmm_(low, up.T)
         return out.unflatten(0, states.shape[:-1]).split(self._widths, -1)
 
 

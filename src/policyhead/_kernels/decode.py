@@ -12,7 +12,7 @@ from the device, so that one CUDA graph serves whatever completions are running.
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import LOG2E, capped, dot, round_to, wait_if
+from policyhead._kernels.elementwise import LOG2E, capped, dot, round_to
 
 _LOWEST = tl.constexpr(-1e30)  # stands in for a score of -inf, less which another is not NaN
 
@@ -41,10 +41,8 @@ def parts_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     most_parts: tl.tensor,
-    EARLY: tl.constexpr,
 ) -> None:
     """`tasks` holds their count, and then six numbers for each."""
-    wait_if(EARLY)
     lanes, inside = tl.arange(0, QUERIES), tl.arange(0, KEYS)
     key_columns, value_columns = (
         tl.arange(0, KEY_BLOCK)[None, :],
@@ -120,11 +118,10 @@ def merge_kernel(
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    PARTS: tl.constexpr,
     most_parts: tl.tensor,
-    EARLY: tl.constexpr,
 ) -> None:
     """One program for each row and head."""
-    wait_if(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     key_head = head // GROUP
     dtype: tl.constexpr = keys.dtype.element_ty
@@ -146,8 +143,8 @@ def merge_kernel(
         top, _ = capped(top, cap)
     top, total, mixed = top * (scale * LOG2E), 1.0, v.to(tl.float32)
     place = row * (KEY_HEADS * GROUP) + head
-    for first in range(0, count.to(tl.int32), 16):
-        numbers = first + tl.arange(0, 16)
+    for first in range(0, count.to(tl.int32), PARTS):
+        numbers = first + tl.arange(0, PARTS)
         scores = tl.load(log_sums + place * most_parts + numbers, numbers < count, _LOWEST)
         at_parts = (place * most_parts + numbers)[:, None] * VALUE_WIDTH + value_columns[None, :]
         part = tl.load(parts + at_parts, (numbers < count)[:, None] & in_value[None, :], 0.0)
@@ -183,13 +180,11 @@ def delta_kernel(
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     NORMALISES: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One program for each row, head and block of the state's columns.
 
     `strides` has three for each of the five operands, as `[rows, heads, width]`.
     """
-    wait_if(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lines, columns = (
         tl.arange(0, KEY_BLOCK),

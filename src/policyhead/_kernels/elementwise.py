@@ -35,14 +35,6 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor
 
 
 @triton.jit
-def wait_if(EARLY: tl.constexpr) -> None:
-    """A kernel that `launch_early` starts must call this before it touches any memory."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def capped(raw: tl.tensor, cap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`cap * tanh(raw / cap)` and its derivative."""
     u = raw * (1.0 / cap)

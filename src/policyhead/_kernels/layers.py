@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import dot, round_to, wait_if
+from policyhead._kernels.elementwise import dot, round_to
 
 
 @triton.jit
@@ -18,10 +18,8 @@ def norm_kernel(
     OFFSET: tl.constexpr,
     VECTOR_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One program for each token, whose `VECTORS` are its heads or its one hidden state."""
-    wait_if(EARLY)
     token = tl.program_id(0).to(tl.int64)
     vectors, columns = tl.arange(0, VECTOR_BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (vectors < VECTORS) & (columns < WIDTH)
@@ -42,10 +40,8 @@ def gate_kernel(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """`silu(gate) * up`."""
-    wait_if(EARLY)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     g = tl.load(gate + token * strides[0] + columns, columns < WIDTH).to(tl.float32)
     u = tl.load(up + token * strides[1] + columns, columns < WIDTH).to(tl.float32)

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from policyhead._kernels.elementwise import round_to, wait_if
-from policyhead._kernels.tuning import launch_early
+from policyhead._kernels.elementwise import round_to
+from policyhead._kernels.tuning import launch
 from policyhead._runtime.torch_modes import first_order, working_on
 
 _HEADS_AT_ONCE = tl.constexpr(8)
@@ -72,10 +72,8 @@ def rotary_kernel(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One program per token, for all its heads."""
-    wait_if(EARLY)
     place, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     row, token = place // tokens, place % tokens
     at, inside = row * angle_row_stride + token * 2 * HALF + columns, columns < HALF
@@ -108,7 +106,7 @@ def _rotate(
         out = torch.empty_like(x, dtype=dtype, memory_format=layout)
         operands += x, x.stride()[:3], out, out.stride()[:3]
     with working_on(query.device):
-        launch_early(rotary_kernel, (rows * tokens,), query.device)(
+        launch(rotary_kernel, (rows * tokens,))(
             *operands, cos, sin, cos.stride(0) * (len(cos) > 1), tokens,
             QUERY_HEADS=query_heads, KEY_HEADS=key.shape[1], WIDTH=width, HALF=half,
             BLOCK=1 << (half - 1).bit_length(), TRANSPOSED=transposed,

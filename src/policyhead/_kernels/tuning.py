@@ -19,13 +19,6 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., object]:
     return functools.partial(kernel[grid], enable_fp_fusion=True)
 
 
-def launch_early(kernel: Any, grid: tuple[int, ...], device: torch.device) -> Callable[..., object]:
-    """From Hopper on, a kernel may start while the one before it ends, which hides its launch."""
-    if describe(device).has_tma and not INTERPRETED:
-        return functools.partial(launch(kernel, grid), EARLY=True, launch_pdl=True)
-    return functools.partial(launch(kernel, grid), EARLY=False)
-
-
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)  # triton.cdiv takes microseconds, and the GPU is waiting
 
@@ -128,6 +121,8 @@ class DecodingTiling(NamedTuple):
     keys: int  # that a program takes at a time
     warps: int
     stages: int
+    parts: int = 8  # that the merge takes at a time
+    merge_warps: int = 1
 
 
 def decoding_tiling(gpu: Gpu, bytes_per_key: int) -> DecodingTiling:

@@ -1,4 +1,4 @@
-"""Runs a small function of `[B, T]` tensors as one CUDA graph.
+"""CUDA graphs: branches within one, and a small function of `[B, T]` tensors as one.
 
 A loss and its derivative are about a hundred operations. Launched one by one, they take the host
 longer than the GPU takes to read the logits.
@@ -11,7 +11,35 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from policyhead._runtime import undo
+
 Function = Callable[[Tensor], Sequence[Tensor]]  # must be pure and hashable, and never wait
+
+
+@functools.cache
+def _branch(stream: torch.cuda.Stream, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream.device)
+
+
+def side_by_side(jobs: Sequence[Callable[[], object]], may_branch: bool) -> None:
+    """Run independent jobs, which allocate nothing. In a capture, each gets a branch of the graph.
+
+    A small matmul leaves most of the GPU idle, and so hides behind a larger one.
+    """
+    if not (may_branch and len(jobs) > 1 and torch.cuda.is_current_stream_capturing()):
+        for job in jobs:
+            job()
+        return
+    main = torch.cuda.current_stream()
+    with undo.block():
+        undo.on_exit(lambda: torch.cuda.set_stream(main))
+        for number, job in enumerate(jobs[1:]):
+            (branch := _branch(main, number)).wait_stream(main)
+            undo.on_exit(functools.partial(main.wait_stream, branch))
+            torch.cuda.set_stream(branch)
+            job()
+        torch.cuda.set_stream(main)
+        jobs[0]()
 
 
 class _Replay:

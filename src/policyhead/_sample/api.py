@@ -163,7 +163,8 @@ def run_job(wrapper: Any, job: Job, may_generate: bool = True) -> str | None:
         backend = backends.choose(job.compute.backend, layout.device, layout.dtype)
         path = fast.path_for(job, wrapper, layout, hooks, backend, group)
         if isinstance(path, fast.Path):
-            if path.why_no_graph:
+            # A patched trainer must go on working in a program that turns warnings into errors.
+            if path.why_no_graph and may_generate:
                 profile.warn_once(f"samples without CUDA graphs: {path.why_no_graph}")
             with working_on(layout.device):
                 fast.complete(job, model, layout, path, backend, group)
