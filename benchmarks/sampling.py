@@ -77,9 +77,11 @@ def bytes_to_read(model: Any, samples: Sequence[Sample]) -> int:
     return int(2 * weights * max(lengths)) + keys * per_key + 8 * recurrent * state * sum(lengths)
 
 
+@functools.cache
 def _bytes_per_second(device: torch.device) -> float:
+    """The best of many reads, since a low reading would flatter every sampler."""
     data = torch.ones(1 << 30 if device.type == "cuda" else 1 << 22, device=device)
-    return data.nbytes / min(measure.seconds(data.sum, device) for _ in range(10))
+    return data.nbytes / min(measure.seconds(data.sum, device) for _ in range(300))
 
 
 class Samplers:

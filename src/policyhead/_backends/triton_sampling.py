@@ -75,7 +75,7 @@ def attend(
     launch(decode.merge_kernel, (rows, heads))(
         query, query.stride()[:2], key, key.stride()[:2], value, value.stride()[:2], keys, values,
         work.slots, work.part_counts, parts, log_sums, sinks, out, scale, cap, **sizes,
-        PARTS=tiling.parts, num_warps=tiling.merge_warps,
+        PARTS=8, num_warps=1,
     )  # fmt: skip
     return out
 
