@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import policyhead as ph
 from benchmarks import step
@@ -19,6 +20,8 @@ from benchmarks.timing import Contest, Run
 from benchmarks.workloads import WORKLOADS, Sample, Workload
 from policyhead._runtime import measure
 
+# cuDNN plans anew for each length, which would slow a first `generate` of that length.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _HYBRID = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _UNTIED = {"head_dim": 128, "tie_word_embeddings": False}
@@ -127,18 +130,19 @@ class Samplers:
 
         left = max(map(len, self.prompts))
         ids = torch.tensor([[0] * (left - len(x)) + x for x in self.prompts], device=self.device)
-        out = self.rounded.generate(
-            input_ids=ids,
-            attention_mask=(ids != 0).long(),
-            generation_config=self._settings(**settings),
-            stopping_criteria=transformers.StoppingCriteriaList(
-                [
-                    lambda rows, _: rows.new_full(
-                        [len(rows)], rows.shape[1] >= left + max(lengths)
-                    ).bool()
-                ]
-            ),
-        )
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            out = self.rounded.generate(
+                input_ids=ids,
+                attention_mask=(ids != 0).long(),
+                generation_config=self._settings(**settings),
+                stopping_criteria=transformers.StoppingCriteriaList(
+                    [
+                        lambda rows, _: rows.new_full(
+                            [len(rows)], rows.shape[1] >= left + max(lengths)
+                        ).bool()
+                    ]
+                ),
+            )
         return [row[:n] for row, n in zip(out[:, left:].tolist(), lengths, strict=True)]
 
     def continuous_batching(self) -> Run:

@@ -131,7 +131,7 @@ def test_many_calls_reserve_no_more_than_two():
 
 
 _WAITING = """
-class Waiting(torch.nn.SiLU):
+class Waiting(torch.nn.GELU):
     def forward(self, x):
         return super().forward(x) if x.sum().item() != 0.123 else x
 """

@@ -252,3 +252,17 @@ def test_foreign_code_that_changes_states_even_if_switched_on_later(change, at_f
         assert (path == "fast") == (change not in (_on_logits, _as_a_forward))
         is_on.append(True)
     assert path_of_right_samples(model, prompts, max_new_tokens=2) != "fast"
+
+
+def test_an_adapter_that_was_merged_and_then_disabled_is_not_in_the_16_bit_copies():
+    model, autocast = (
+        models.with_lora(tiny()).eval(),
+        torch.autocast(models.DEVICE.type, torch.bfloat16),
+    )
+    with autocast, model.disable_adapter():
+        expected = sample(model, seed=0)
+    for _ in range(2):  # the second time, no trial runs the model's own forward first
+        model.merge_adapter()
+        with autocast, model.disable_adapter():
+            found = sample(model, seed=0)
+        assert list(found.completion_ids) == list(expected.completion_ids)

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import policyhead as ph
+from policyhead._runtime.measure import peak_bytes
 from policyhead._sample import budget
 from tests.sample.common import (
+    TORCH,
     assert_equal,
     both_paths,
     least_memory,
@@ -20,7 +22,7 @@ from tests.sample.common import (
 )
 from tests.support import architectures, growing, models
 from tests.support.growing import PROMPTS
-from tests.support.marks import slow
+from tests.support.marks import cases, slow
 
 pytestmark = quiet
 
@@ -200,3 +202,31 @@ def test_the_result_keeps_its_form():
     assert (part.temperature, part.truncated) == (0.7, (True,) * 3)
     assert [x.tolist() for x in part.support] == [x.tolist() for x in rollouts.support[2:5]]
     assert sample(model, temperature=0).temperature is None
+
+
+def test_prompts_that_fit_one_at_a_time_fit_however_many_branch_off_them():
+    model, text = tiny(max_position_embeddings=200), [3 + i % 50 for i in range(150)]
+    prompts = [text[:end] for end in range(1, 151)]
+    packing = ph.Packing(memory_bytes=least_memory(model, [text], max_new_tokens=1))
+    settings = {"max_new_tokens": 1, "n": 1, "seed": 0}
+    assert_equal(
+        sample(model, prompts, packing=packing, **settings), sample(model, prompts, **settings)
+    )
+
+
+@cases(
+    "length, adapter",
+    {
+        "a long prompt": (1200, None),
+        "DoRA": (3, {"use_dora": True, "target_modules": ["up_proj"]}),
+        "trainable tokens": (3, {"trainable_token_indices": [5]}),
+    },
+)
+def test_the_peak_is_within_the_least_budget(length, adapter):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "max_position_embeddings": 2000}
+    model = tiny("qwen2", vocab_size=8000, **sizes)
+    model = (models.with_lora(model, **adapter) if adapter else model).eval()
+    prompts = [[5 + i % 40 for i in range(length)]]
+    least = least_memory(model, prompts, max_new_tokens=2, n=1)
+    options = {"max_new_tokens": 2, "packing": ph.Packing(memory_bytes=least), "compute": TORCH}
+    assert peak_bytes(lambda: ph.sample(model, prompts, **options), models.DEVICE)[0] <= least

@@ -32,7 +32,7 @@ def turn(trainer, prompts=PROMPTS, **fields):
     {
         "GRPO, evaluated": older_trl({"eval_strategy": "steps", "eval_steps": 2}),
         "LoRA, checkpointing": {"lora": True, "gradient_checkpointing": True},
-        "RLOO, top-k of 1": {"kind": "RLOO", "generation_kwargs": None, "top_k": 1},
+        "RLOO, top-k of 1": {"kind": "RLOO", "top_k": 1, **SAMPLED},
         "distillation": slow({"kind": "Distillation"}),
     },
 )
@@ -86,7 +86,8 @@ def test_the_rows_are_those_of_generate(tmp_path):
 
 
 def test_a_shared_prompt_is_run_once_and_memory_bytes_bounds_the_sampler(tmp_path):
-    trainer = ph.patch(trl_runs.trainer(tmp_path, max_completion_length=3, **SAMPLED))
+    trainer = trl_runs.trainer(tmp_path, max_completion_length=3, **SAMPLED)
+    ph.patch(trainer, compute=ph.Compute(backend="torch"))  # a graph would hide its steps
     trainer.generation_config.suppress_tokens, prompts = [2], [list(range(10, 50))] * 4
     turn(trainer, prompts)  # the first call makes the trials
     with mock.patch("torch.nn.functional.embedding", wraps=torch.nn.functional.embedding) as spy:

@@ -52,6 +52,8 @@ class _Projections:
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype, copies: bool) -> None:
         self._layers, self._dtype = layers, dtype
+        # This comes before any copy, since it unmerges an adapter that has been disabled.
+        factors = list(map(adapters.lora_factors, layers))
         bases = list(map(adapters.base_of, layers))
         self._widths = [len(base.weight) for base in bases]
         self._weights = [base.weight for base in bases]
@@ -68,7 +70,6 @@ class _Projections:
             )
             self._bias = torch.cat(list(biases)).to(dtype)
         self._adapter = None
-        factors = list(map(adapters.lora_factors, layers))
         if downs := [down for down, _ in factors if len(down)]:
             up = torch.block_diag(*(up for _, up in factors))
             self._adapter = torch.cat(downs).to(dtype), up.to(dtype)

@@ -21,7 +21,7 @@ from policyhead._runtime import checks
 from policyhead._runtime.operands import AttentionRules, upload
 from policyhead._runtime.torch_modes import autocast_dtype, first_order, working_on
 
-_TILE = 256  # queries
+PLAIN_TILE = 256  # queries
 _KERNELS_WIDEST = 512
 
 
@@ -49,7 +49,7 @@ def _tiles(
     `query` is `[key heads, group, tokens, width]` and `key` is `[key heads, 1, tokens, width]`.
     """
     ends, positions = rules.ends, rules.positions
-    for rows in spans(len(ends), _TILE):
+    for rows in spans(len(ends), PLAIN_TILE):
         keys = (ends[: rows.stop] > rows.start).nonzero()[:, 0]
         if rules.window is not None:
             keys = keys[positions[rows].min() - positions[keys] < rules.window]

@@ -263,7 +263,7 @@ def sample(
         if not (isinstance(progress, bool) or callable(progress)):
             raise TypeError(f"progress must be True, False or a function, got {progress!r}")
         if (how := compute_for(inner, compute)).round_logits and compute is not None:
-            raise ValueError("sample never rounds a logit; leave out round_logits")
+            raise ValueError("sample does not take round_logits; leave it out")
         vocabulary = wrappers.token_embedding(inner).num_embeddings
         given = list(stop_ids) if isinstance(stop_ids, Set) else stop_ids
         stops = end_ids(inner) if given is None else _ids("stop_ids", given, vocabulary)

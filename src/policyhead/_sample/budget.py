@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from policyhead._hf import parallel, wrappers
+from policyhead._hf import adapters, parallel, wrappers
 from policyhead._hf.layout import Layout
+from policyhead._packing.attention import PLAIN_TILE
 from policyhead._runtime import checks
 from policyhead._sample import attention
 from policyhead._sample.cache import RESERVED_STATES, Shapes, pages_for
@@ -33,12 +34,25 @@ def memory_for(job: Job, device: torch.device) -> int:
     return int(_SHARE_OF_FREE * (usable - torch.cuda.memory_allocated(device)))
 
 
+def _adapter_scratch(module: Any) -> int:
+    """PEFT's layers other than plain LoRA form whole weights in each forward."""
+    base = module._modules.get("base_layer")
+    if base is None or adapters.is_plain_lora(module):
+        return 0
+    weights = (x for x in dict.values(base._parameters) if x is not None)
+    largest = max((getattr(x, "ds_numel", x.numel()) for x in weights), default=0)
+    if hasattr(module, "trainable_tokens_delta"):
+        return 3 * largest * base.weight.element_size()
+    return 0 if isinstance(base, nn.Embedding) else 6 * 4 * largest
+
+
 class Weights(NamedTuple):
     """In bytes."""
 
     gathered: int  # a whole copy of those that are sharded
     rounded: int  # 16-bit copies of those that autocast would round in every step
     largest: int  # one such copy, which a step makes if they are not kept
+    scratch: int  # what an adapter's forward takes, however few the tokens
     per_token: int  # the activations of one token in a pass, at their peak
 
     @classmethod
@@ -66,9 +80,9 @@ class Weights(NamedTuple):
             else 0
         )
         width = 8 * hidden + 4 * max(widest, hidden) + 3 * experts
-        return cls(
-            gathered, sum(rounded), max(rounded), width * checks.accum_dtype(layout.dtype).itemsize
-        )
+        scratch = max(map(_adapter_scratch, wrappers.modules(model)))
+        per_token = width * checks.accum_dtype(layout.dtype).itemsize
+        return cls(gathered, sum(rounded), max(rounded), scratch, per_token)
 
 
 class Sizes(NamedTuple):
@@ -100,6 +114,9 @@ def sizes_for(
     wide = checks.accum_dtype(layout.dtype).itemsize
     layers = shapes.attention or [(0, 0, 0, 0, layout.dtype)]
     per_key = wide * max((heads + 2 * keys) * (a + b) for heads, keys, a, b, _ in layers)
+    # Without its kernels, which take only 16 bits, the tree's attention forms tiles of scores.
+    has_kernels = backend == "triton" and all(x[4].itemsize == 2 for x in layers)
+    per_score = 0 if has_kernels else 3 * wide * max(x[0] for x in layers) + 8
     per_logit = job.distribution.bytes_per_logit() * wide // 4
     per_logit += steps_in_a_round(backend) * job.distribution.has_support
     parts = attention.most_parts(depth) * wide * max(x[0] * x[3] for x in layers)
@@ -107,14 +124,14 @@ def sizes_for(
 
     def beside_the_pages(copies: bool, rows: int, prefill: int) -> int:
         gathered_keys = longest + prefill
+        scores = per_score * gathered_keys * min(gathered_keys, PLAIN_TILE)
         if backend != "triton":
             gathered_keys = max(gathered_keys, min(attention.PLAIN_TOKENS, rows * longest))
         scans = 4 * prefill * weights.per_token * bool(shapes.states)
         passes = rows * per_row + prefill * weights.per_token + gathered_keys * per_key + scans
         reserved = shapes.page_bytes + (RESERVED_STATES + depth) * shapes.state_bytes
-        return (
-            weights.gathered + (weights.rounded if copies else weights.largest) + passes + reserved
-        )
+        rounded = weights.rounded if copies else weights.largest
+        return weights.gathered + rounded + weights.scratch + passes + scores + reserved
 
     def needs(copies: bool, rows: int, prefill: int) -> int:
         return beside_the_pages(copies, rows, prefill) + least * shapes.page_bytes

@@ -1,5 +1,6 @@
 """The sampler's own path: a twin of the model, on a paged cache. A trial comes first."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -171,14 +172,21 @@ def complete(
     group: "collectives.ProcessGroup | None",
 ) -> None:
     """Run all the job's completions to their ends. A rank with none only lends its shards."""
-    leaves = forest.own_segments(job.completions, job.packing.share) if job.completions else []
+    leaves: list[forest.Segment] = []
     sizes: Sizes | None = None
 
+    def plan(share: bool) -> None:
+        nonlocal leaves, sizes
+        leaves, weights = forest.own_segments(job.completions, share), Weights.of(model, layout)
+        sizes = budget.sizes_for(job, leaves, layout, path.shapes, weights, backend)
+
     def divide_memory() -> dict[str, str | None]:
-        nonlocal sizes
-        if leaves:
-            weights = Weights.of(model, layout)
-            sizes = budget.sizes_for(job, leaves, layout, path.shapes, weights, backend)
+        # Each branch starts a new page, so a prompt with very many may fit only by itself.
+        if job.completions and job.packing.share:
+            with contextlib.suppress(ValueError):
+                plan(share=True)
+        if job.completions and sizes is None:
+            plan(share=False)
         return {}
 
     agreed(divide_memory, group, layout.device)

@@ -40,7 +40,7 @@ class Job:
     stop_ids: frozenset[int]
     packing: Packing
     compute: Compute
-    progress: Progress = lambda done, total: None
+    progress: Progress | None = None
     most_rows: int | None = None  # completions at once; None leaves it to the memory
 
     def extend(
@@ -60,7 +60,8 @@ class Job:
             completion.support.append(support)
 
     def report(self) -> None:
-        self.progress(sum(not x.remaining for x in self.completions), len(self.completions))
+        if self.progress is not None:
+            self.progress(sum(not x.remaining for x in self.completions), len(self.completions))
 
 
 def prompt_digest(seed: int, prompt: Sequence[int]) -> bytes:
