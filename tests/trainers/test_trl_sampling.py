@@ -185,7 +185,7 @@ def setting(**values):
             {},
             "has no_repeat_ngram_size",
         ),
-        "no limit": (setting(max_new_tokens=None, max_length=9), {}, "no max_completion_length"),
+        "no limit": (setting(max_new_tokens=None, max_length=130), {}, "no max_completion_length"),
         "another input": (setting(), {"position_ids": [[0, 1, 2, 3]] * 3}, "given position_ids"),
         "another generate": (with_its_own_generate, {}, "a generate of its own"),
         "FSDP1": (under_fsdp1, {}, "FSDP1"),
