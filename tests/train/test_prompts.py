@@ -84,7 +84,6 @@ def if_short(value):
         ("p.jsonl", JSONL.replace('"prompt"', '"Prompt"').replace('"answer"', '"ANSWER"', 1)),
         ("p.jsonl", json.dumps(ROWS)),
         ("p.txt", JSONL),
-        ("p.csv", f"```csv\n{CSV}```\n"),
         ("p.json", JSONL),
         ("p.JSON", json.dumps(ROWS, indent=2)),
         ("p.json", json.dumps({"version": 1, "data": ROWS})),
@@ -93,7 +92,6 @@ def if_short(value):
         ("p.csv", CSV),
         ("p.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("p.csv", CSV.replace("\n", "\r")),
-        ("p.csv", CSV.encode("cp1252")),
         ("p.csv", delimited(";")),
         ("p.csv", "sep=;\n" + delimited(";")),
         ("p.csv", delimited(", ")),
@@ -231,14 +229,52 @@ def test_a_compressed_file_is_refused_once_it_has_passed_the_limit(tmp_path, mon
         read(tmp_path, "p.jsonl.gz", gzip.compress(JSONL.encode() * 100))
 
 
-def test_text_that_is_not_utf_8_is_shown_as_it_was_read(tmp_path, capsys):
-    read(tmp_path, "p.csv", "prompt\nпривет".encode("cp1251"))  # noqa: RUF001
-    assert "read as windows-1252. If line 2 should not have 'ïðèâåò'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("p.csv", "prompt\nпривет".encode("cp1251"), 2),  # noqa: RUF001
+        ("p.csv", CSV.replace("\n", "\r").encode("cp1252"), 2),
+        ("p.jsonl", JSONL.encode() + b'{"prompt": "\xff"}', 3),
+        ("p.csv", CSV.encode("utf-8-sig") + b"\x92", 5),
+        ("p.csv", CSV.encode("utf-16") + b"a", 5),
+    ],
+)
+def test_text_that_is_not_unicode_is_refused_with_its_line(tmp_path, name, content, line):
+    with pytest.raises(TrainError, match=f"line {line}: .* save the file as UTF-8"):
+        read(tmp_path, name, content)
 
 
-def test_a_row_of_totals_is_kept_with_a_note(tmp_path, capsys):
-    assert len(read(tmp_path, "p.csv", CSV + "Total,10")) == 3
-    assert "line 5 counts as a prompt" in capsys.readouterr().err
+@pytest.mark.parametrize("row", ["Total,10", 'Subtotal:,"1,200.5"\nmore,1', "GRAND TOTAL,"])
+def test_a_row_of_totals_is_refused(tmp_path, row):
+    with pytest.raises(TrainError, match="line 5 is a row of totals"):
+        read(tmp_path, "p.csv", CSV + row)
+    assert len(read(tmp_path, "p.csv", CSV + "Total,Gesamt\nTotal of 1 and 2?,3")) == 4
+
+
+def test_a_messages_text_parts_are_its_text():
+    parts = [{"type": "text", "text": "What is "}, {"type": "text", "text": "this?", "image": None}]
+    (prompt,) = prompts_of([{"prompt": [{"role": "user", "content": parts}]}])
+    assert prompt.content == [{"role": "user", "content": "What is this?"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "a", "images": ["a.png"]},
+        {"prompt": "a", "Image": {"bytes": b"1"}},
+        {"prompt": "a", "video": "clips/a.MP4"},
+        {
+            "prompt": [
+                {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}
+            ]
+        },
+    ],
+)
+def test_a_row_with_more_than_text_is_refused(row):
+    fine = {"prompt": "a", "images": [], "image": "python:3.12", "audio": None}
+    assert len(prompts_of([fine])) == 1
+    with pytest.raises(TrainError, match=r"prompts\[1\]: only text"):
+        prompts_of([fine, row])
 
 
 def test_values_keep_their_types(tmp_path):

@@ -286,6 +286,44 @@ def test_a_run_is_never_overwritten_unasked(model, whole, tmp_path):
     assert names == {"notes.txt", "step-000001.md", "step-000001.jsonl"}
 
 
+@pytest.mark.parametrize("flags", [{}, {"overwrite": True}, {"resume": True}])
+@pytest.mark.parametrize("name", ["checkpoint-500/a", "final/a", "samples/eval-000100.jsonl"])
+def test_what_another_tool_wrote_is_never_deleted(model, tmp_path, name, flags):
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_text("theirs")
+    with pytest.raises(TrainError, match="no run of policyhead has left there"):
+        run(model, tmp_path, **flags)
+    assert (tmp_path / name).read_text() == "theirs"
+
+
+def test_another_tools_checkpoint_within_a_run_stays(model, whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    (folder / "checkpoint-0").mkdir()
+    with pytest.raises(TrainError, match="holds checkpoint-0, which no run"):
+        run(model, folder, overwrite=True)
+    run(model, folder, resume=True, steps=5, keep_checkpoints=1)
+    assert saved(folder) == ["checkpoint-0", "checkpoint-5"]
+
+
+@pytest.mark.parametrize("name", ["samples/step-000001.jsonl", "samples/*.jsonl", "samples"])
+def test_a_run_never_deletes_its_own_prompts(model, whole, tmp_path, name):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    with pytest.raises(TrainError, match="would replace its own prompts"):
+        run(model, folder, overwrite=True, prompts=folder / name)
+
+
+def test_the_old_run_stays_until_the_new_one_has_finished_a_step(model, whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    settings = {"overwrite": True, "eval_prompts": training.ROWS, "eval_on_start": True, "steps": 1}
+    before = contents(folder)
+    with pytest.raises(TrainError, match="no step was finished"):
+        run(model, folder, reward=training.Recorder(lambda calls: 1 / (1 - calls)), **settings)
+    assert contents(folder) == before
+    run(model, folder, **settings)
+    assert [row["step"] for row in training.metrics(folder)] == [0, 1, 1]
+    assert (folder / "samples/eval-000000.md").exists()
+
+
 def test_a_checkpoint_that_lands_before_the_lock_is_not_run_over(model, whole, tmp_path):
     locked = Folder.locked
 

@@ -58,7 +58,7 @@ class Checkpoints:
         def finish() -> None:
             progress.write(draft, config)
             folder.publish(path)
-            for old in self.out.checkpoints()[: -config.keep_checkpoints]:
+            for old in self.out.own_checkpoints()[: -config.keep_checkpoints]:
                 folder.remove(old)
 
         self.ranks.on_first(guarded(draft.mkdir))

@@ -17,7 +17,6 @@ _MAX_MESSAGE = 1000
 # Control characters but for tab and newline, line and paragraph separators, the marks that reverse
 # the direction of text, and surrogates, which no encoding can write.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_PIP_NAMES = {"bs4": "beautifulsoup4"}
 
 
 def printable(text: str) -> str:
@@ -60,7 +59,7 @@ def listed(names: Iterable[object], most: int = 20) -> str:
 
 def require(*modules: str, extra: str | None = "train") -> None:
     """Raises unless the modules are installed. `extra` is the one of ours that brings them."""
-    missing = [_PIP_NAMES.get(x, x) for x in modules if importlib.util.find_spec(x) is None]
+    missing = [x for x in modules if importlib.util.find_spec(x) is None]
     if missing:
         other = f', or `pip install ".[{extra}]"` in a clone of policyhead' if extra else ""
         raise TrainError(f"this needs more packages: run `pip install {' '.join(missing)}`{other}")

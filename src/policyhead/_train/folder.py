@@ -6,6 +6,7 @@ it is renamed again before it is deleted. So a kill at any moment leaves a folde
 
 import contextlib
 import dataclasses
+import glob
 import os
 import re
 import shutil
@@ -19,7 +20,7 @@ import filelock
 
 from policyhead._train import settings
 from policyhead._train.config import Config
-from policyhead._train.errors import TrainError, note, reason
+from policyhead._train.errors import TrainError, listed, note, reason
 
 REPLICATED = "replicated"  # the layout of one process, and of DDP
 _PARTIAL = ".partial-"
@@ -145,6 +146,18 @@ class Folder:
     def _exports(self) -> list[Path]:
         return [path for _, path in _numbered(self.path, r"export-(\d+)")]
 
+    def _samples(self) -> list[tuple[int, Path]]:
+        return _numbered(self.samples, r"(?:step|eval)-(\d{6,})\.(?:md|jsonl)")
+
+    def _results(self) -> list[Path]:
+        """All that is here under a name that a run writes, but for the samples."""
+        named = (self.final, self.plot, self.tensorboard, *self._exports(), *self.checkpoints())
+        return [path for path in (*named, self.metrics) if path.exists()]
+
+    def own_checkpoints(self) -> list[Path]:
+        """Other trainers name theirs as we do, but write no such file."""
+        return [path for path in self.checkpoints() if (path / _PROGRESS).exists()]
+
     def newest(self) -> Path | None:
         return next(reversed(self.checkpoints()), None)
 
@@ -207,7 +220,7 @@ class Folder:
             except OSError as error:
                 raise self.damaged(checkpoint, f"cannot read {name}: {error.strerror}") from error
 
-    def _holds_a_run(self) -> bool:
+    def holds_a_run(self) -> bool:
         """One that failed before its first step does not count."""
         if self.checkpoints() or self._exports() or self.final.exists() or self.plot.exists():
             return True
@@ -219,21 +232,43 @@ class Folder:
         if os.path.exists(self.path) and not self.path.is_dir():
             raise TrainError(f"output_dir: {self.path} is a file")
         with writing(self.path):
-            if not self._holds_a_run():
+            self._check_ownership(config)
+            self._check_inputs(config)
+            if not self.holds_a_run():
                 return
         if not (config.resume or config.overwrite):
             raise TrainError(
                 f"{self.path} already holds a run; add --resume to go on with it or --overwrite to "
                 "delete it, or choose another --output-dir"
             )
-        if config.resume and not self.checkpoints():
-            if self.final.exists() or not self.record.exists():
-                raise TrainError(f"{self.path} holds results, but no checkpoint to resume from")
-            return
-        ours = [path.resolve() for path in (self.final, *self.checkpoints(), *self._exports())]
-        for model in filter(None, (config.model, config.teacher)):
-            if Path(model).expanduser().resolve() in ours:
-                raise TrainError(f"this run would replace its own model, {model}; move that")
+        has_results = self.final.exists() or not self.record.exists()
+        if config.resume and has_results and not self.checkpoints():
+            raise TrainError(f"{self.path} holds results, but no checkpoint to resume from")
+
+    def _check_ownership(self, config: Config) -> None:
+        own = self.own_checkpoints()
+        if self.record.exists() or own:
+            # A run that resumes says for itself what is wrong with a checkpoint.
+            others = [x for x in self.checkpoints() if x not in own and not config.resume]
+        else:
+            others = [*self._results(), *(path for _, path in self._samples())]
+        if others:
+            names = listed([x.relative_to(self.path).as_posix() for x in others], 3)
+            raise TrainError(
+                f"{self.path} holds {names}, which no run of policyhead has left there and this "
+                "one would replace; move that, or choose another --output-dir"
+            )
+
+    def _check_inputs(self, config: Config) -> None:
+        replaced = {x.resolve() for x in (*self._results(), *(x for _, x in self._samples()))}
+        for name in "model", "teacher", "prompts", "eval_prompts":
+            if not isinstance(given := getattr(config, name), str):
+                continue
+            given = os.path.expanduser(given)
+            for found in [given] if os.path.exists(given) else glob.glob(given, recursive=True):
+                path = Path(found).resolve()
+                if path == self.samples.resolve() or replaced.intersection((path, *path.parents)):
+                    raise TrainError(f"this run would replace its own {name}, {found}; move that")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -251,15 +286,14 @@ class Folder:
             lock.release()
 
     def begin(self, config: Config, step: int) -> None:
-        """The first change to the folder, made once everything has loaded."""
+        """The first change to the folder. It comes once everything has loaded, or later."""
         with writing(self.path):
             for leftover in [*self.path.glob(_PARTIAL + "*"), *self.samples.glob(_PARTIAL + "*")]:
                 _delete(leftover)
             if config.overwrite:
-                ours = (self.final, self.plot, self.tensorboard, *self._exports())
-                for path in filter(Path.exists, (*ours, *self.checkpoints(), self.metrics)):
+                for path in self._results():
                     remove(path)
-            for number, path in _numbered(self.samples, r"(?:step|eval)-(\d{6,})\.(?:md|jsonl)"):
+            for number, path in self._samples():
                 if number > step or not step:  # those steps will be run again
                     path.unlink()
         write_text(self.record, settings.saved_text(config))

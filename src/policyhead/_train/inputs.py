@@ -31,7 +31,7 @@ class Inputs:
 
 
 def read(given: Config) -> Inputs:
-    packages = ("accelerate", "bs4", "matplotlib", "tqdm", "transformers")
+    packages = ("accelerate", "matplotlib", "tqdm", "transformers")
     require(*packages, *["peft"] * bool(given.lora_rank))
     require(*given.log_with, extra=None)
     config = settings.with_whole_paths(given)  # before any of the user's code has run

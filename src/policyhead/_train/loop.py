@@ -36,7 +36,6 @@ def run(inputs: Inputs) -> list[Row]:
         this = _Run(inputs, ranks)
         name = config.push_to_hub
         repository = ranks.on_first(lambda: name and checkpoints.open_repository(name))
-        ranks.on_first(lambda: out.begin(config, this.progress.step))
         log = Report(out, config, ranks, this.progress.step)
         with this.signals:
             with contextlib.closing(log), this.saving_on_an_error():
@@ -134,6 +133,7 @@ class _Run:
         progress.prompts_seen += groups + skipped
         self.learner.is_half_updated = False
 
+        log.start_writing()
         step = progress.step
         if step in (1, config.steps) or _is_multiple(step, config.log_samples_every):
             log.samples("step", step, replies, scores, size)

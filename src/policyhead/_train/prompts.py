@@ -37,6 +37,8 @@ _ROLES = ("system", "user", "assistant", "tool")
 _QUOTED_CHAT = re.compile(
     r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["'](?i:human|gpt|system|user))["']"""
 )
+_MEDIA_COLUMNS = {f"{kind}{end}" for kind in ("image", "video", "audio") for end in ("", "s")}
+_MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|wav|flac)\b", re.I)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Messages = list[dict[str, Any]]
@@ -96,7 +98,36 @@ def _message(given: Any, where: str) -> dict[str, Any]:
     has_body = isinstance(message.get("content"), str | list) or "tool_calls" in message
     if not (isinstance(message.get("role"), str) and has_body):
         raise TrainError(f"{where}: a message needs a role and text as content, got {given!r:.80}")
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(_text_of(part, where) for part in message["content"])
     return message | {"role": message["role"].strip().lower()}
+
+
+def _text_of(part: Any, where: str) -> str:
+    """Of a part of a message. A template that expects plain text would drop a list in silence."""
+    text = (
+        part.get("text")
+        if isinstance(part, Mapping) and part.get("type") in ("text", None)
+        else part
+    )
+    if not isinstance(text, str):
+        raise TrainError(f"{where}: only text can be trained on, but a message holds {part!r:.80}")
+    return text
+
+
+def _refuse_media(cells: Mapping[str, Any], where: str) -> None:
+    """Text in such a column may be something else, such as a container's image."""
+    for name in _MEDIA_COLUMNS.intersection(cells):
+        value = cells[name]
+        if (
+            _MEDIA_FILE.search(value)
+            if isinstance(value, str)
+            else not _is_blank(value) and value != []
+        ):
+            raise TrainError(
+                f"{where}: only text can be trained on, but this row has {name}. If the prompts "
+                "are whole without that column, remove or rename it"
+            )
 
 
 def _unquoted(text: str, where: str) -> Any:
@@ -220,6 +251,7 @@ class Prompts:
         cells = {_plain(name): value for name, value in row.items()}
         if len(cells) < len(row):
             raise TrainError(f"{where}: two columns are called {tables.repeated(map(_plain, row))}")
+        _refuse_media(cells, where)
         if not cells.keys() & candidates:
             raise TrainError(f"{where}: this row has no {' or '.join(candidates)}, as others do")
         column = next((name for name in candidates if cells.get(name) is not None), candidates[0])

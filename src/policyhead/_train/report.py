@@ -5,7 +5,7 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -98,19 +98,36 @@ def _line(row: Row) -> str:
 
 
 class Report:
-    """Every rank calls it with the same rows, and the first writes them."""
+    """Every rank calls it with the same rows, and the first writes them.
+
+    A run that overwrites another leaves the folder alone until it has finished a step of its own.
+    """
 
     def __init__(self, out: Folder, config: Config, ranks: Distributed, step: int) -> None:
         self.out, self.config, self.ranks = out, config, ranks
-        self.rows = ranks.on_first(lambda: self._open(step))
+        self.rows: list[Row] = ranks.on_first(lambda: _rows_until(out, step) if step else [])
+        kept = list(self.rows)
+        self._held: list[Callable[[], None]] | None = [lambda: self._open(step, kept)]
+        if not ranks.on_first(lambda: config.overwrite and out.holds_a_run()):
+            self.start_writing()
         self.bar = tqdm(total=config.steps, initial=step, unit="step", disable=ranks.rank > 0)
 
-    def _open(self, step: int) -> list[Row]:
-        rows = _rows_until(self.out, step) if step else []
+    def start_writing(self) -> None:
+        held, self._held = self._held or [], None
+        for write in held:
+            self._write(write)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        if self._held is None:
+            self.ranks.on_first(write)
+        else:
+            self._held.append(write)
+
+    def _open(self, step: int, rows: list[Row]) -> None:
+        self.out.begin(self.config, step)
         folder.write_text(self.out.metrics, "".join(map(_line, rows)))
         if self.config.log_with:
             self._start_trackers(step)
-        return rows
 
     def _start_trackers(self, step: int) -> None:
         from accelerate import tracking
@@ -145,7 +162,7 @@ class Report:
                 os.fsync(file.fileno())  # a checkpoint must not outlive its steps' metrics
             self.ranks.accelerator.log(known, step=step)
 
-        self.ranks.on_first(write)
+        self._write(write)
         if "reward" in values:
             shown = {x: f"{known[x]:.3f}" for x in ("reward", "divergence") if x in known}
             self.bar.set_postfix(shown, refresh=False)
@@ -184,7 +201,7 @@ class Report:
                 folder.write_text(path.with_suffix(".jsonl"), "".join(map(_line, rows)))
 
         if rows:
-            self.ranks.on_first(write)
+            self._write(write)
 
     def has_only_ties(self) -> bool:
         return all(row.get("tied_fraction", 1) == 1 for row in self.rows)

@@ -31,7 +31,8 @@ _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _METHODS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _HELD_OUT = r"(?<![A-Za-z])(test(ing)?|eval(uation)?|val(id(ation)?)?|dev)(?![A-Za-z])"
 _DELIMITERS = "\x1f,;\t|"  # no text holds the first, so it reads a file of one column
-_TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"\W*((grand |sub[ -]?)?totals?|sum)\W*", re.IGNORECASE)
+_LETTER = re.compile(r"[^\W\d]")
 _SPACE = re.compile(r"\s*")
 
 NumberedRows = Iterator[tuple[int, Any]]
@@ -212,9 +213,14 @@ def _file(path: Path, source: Source) -> Shard:
         unit, numbered = _json_rows(text, path, source)
     else:
         numbered = list(_csv_rows(text, path, source))
-        for line, row in numbered[-1:]:
-            if any(source.holds_prompts(k) and _TOTAL.fullmatch(x) for k, x in row.items()):
-                note(f"{path}, line {line} counts as a prompt; delete it if it is a row of totals")
+        for line, row in numbered:
+            words = [(name, x) for name, x in row.items() if _LETTER.search(x)]
+            if (
+                len(words) == 1
+                and source.holds_prompts(words[0][0])
+                and _TOTAL.fullmatch(words[0][1])
+            ):
+                raise TrainError(f"{path}, line {line} is a row of totals, not a prompt; delete it")
     numbers, rows = [number for number, _ in numbered], [row for _, row in numbered]
     return Shard(rows, lambda i: f"{path}, {unit} {numbers[i]}", digest)
 
@@ -243,29 +249,20 @@ def read_bytes(path: Path, limit: int | None) -> bytes:
 
 
 def decode(data: bytes, path: Path) -> str:
-    """The text, with every line end as a newline, and with no byte-order marks or code fence."""
-    if not data:
-        return ""
-    require("bs4")
-    from bs4 import UnicodeDammit
-
-    # It takes the first of these that fits. Statistical detectors misread short files.
-    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
+    """Unicode text, with every line end as a newline, and with no byte-order marks."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start].decode(error.encoding) + ".").splitlines())
+        raise TrainError(
+            f"{path}, line {line}: this is not UTF-8, and a guess could garble it; save the file "
+            'as UTF-8 (in Excel, "CSV UTF-8")'
+        ) from None
     if "\0" in text:
         raise TrainError(f"{path} holds a NUL character, so it is not a text file")
-    if not encoding.startswith("utf") and (odd := re.search(r"[^\x00-\x7f].{0,20}", text)):
-        line = text.count("\n", 0, odd.start()) + 1
-        note(
-            f"{path} is not UTF-8, so it is read as {encoding}. If line {line} should not have "
-            f"{odd[0]!r}, save the file as UTF-8"
-        )
     if "\r" in text:
         text = re.sub("(?<!\r)\r+\n|\r", "\n", text)
-    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # files joined with `cat` keep theirs
-    # A fence's own lines stay as blank ones, so that the others keep their numbers.
-    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] + fenced[2] if fenced else text
+    return text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # files joined with `cat` keep theirs
 
 
 def _arrow(data: bytes, path: Path, digest: str) -> Shard:
