@@ -10,11 +10,10 @@ def last_number(text):
     return float(numbers[-1].replace(",", "")) if numbers else None
 
 
-def correct(completions, answer):
-    """A question goes to a chat model as a message, so each completion is a list of one."""
-    pairs = zip(completions, answer, strict=True)
-    return [last_number(reply[0]["content"]) == last_number(gold) for reply, gold in pairs]
+def correct(completion_texts, answer):
+    pairs = zip(completion_texts, answer, strict=True)
+    return [last_number(text) == last_number(gold) for text, gold in pairs]
 
 
-def marks_its_answer(completions):
-    return [bool(re.search(rf"####\s*{NUMBER}\s*$", reply[0]["content"])) for reply in completions]
+def marks_its_answer(completion_texts):
+    return [bool(re.search(rf"####\s*{NUMBER}\s*$", text)) for text in completion_texts]

@@ -222,8 +222,11 @@ def test_a_mistake_ends_in_one_line_before_any_model_loads(words, toml, message,
 
 
 def test_a_flag_that_replaces_an_earlier_one_says_so(capsys):
-    assert parsed(*TASK, "--prompts", "q.csv").prompts == "q.csv"
-    assert "--prompts is given twice, so q.csv replaces p.jsonl" in capsys.readouterr().err
+    assert parsed(*TASK, "--steps", "3", "--steps", "4").steps == 4
+    assert "--steps is given twice, so 4 replaces 3" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        parsed(*TASK, "--prompts", "q.csv")
+    assert "--prompts: given twice; name several files with a glob" in capsys.readouterr().err
 
 
 def test_a_files_rewards_and_glob_are_found_next_to_it(tmp_path):
@@ -439,6 +442,12 @@ def test_the_hub_gets_the_model_only_if_asked_and_a_failed_upload_can_be_retried
 
         api.create_repo.side_effect = None
         api.create_repo.return_value.repo_id = "me/it"
+        api.repo_info.return_value.private = False
+        assert main(tiny(model, push_to_hub="it")) == 1
+        assert "me/it is public" in capsys.readouterr().err
+        assert not api.upload_folder.called
+
+        api.repo_info.return_value.private = True
         api.upload_folder.side_effect = [OSError("timed out"), None]
         assert main(tiny(model, push_to_hub="it")) == 1
         assert "timed out); --resume retries" in capsys.readouterr().err
@@ -448,6 +457,19 @@ def test_the_hub_gets_the_model_only_if_asked_and_a_failed_upload_can_be_retried
         repo_id="me/it", folder_path=Path.cwd() / "policyhead-run/final"
     )
     assert len(training.metrics(Path("policyhead-run"))) == 2
+
+
+def test_an_adapter_goes_to_the_hub_without_a_local_path(model):
+    sent = {}
+    with mock.patch("huggingface_hub.HfApi", autospec=True) as client:
+        client.return_value.create_repo.return_value.repo_id = "me/it"
+        client.return_value.upload_folder.side_effect = lambda repo_id, folder_path: sent.update(
+            {file.name: file.read_bytes() for file in folder_path.iterdir()}
+        )
+        assert main(tiny(model, push_to_hub="it", lora_rank=2, steps=1)) == 0
+    assert json.loads(sent["adapter_config.json"])["base_model_name_or_path"] == Path(model).name
+    assert not any(str(model).encode() in content for content in sent.values())
+    assert str(model) in Path("policyhead-run/final/adapter_config.json").read_text()
 
 
 def die_while_saving(words):

@@ -352,7 +352,7 @@ def test_a_glob_and_a_folder_with_its_splits(shards):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (("prompts.csv", "test.csv"), "no split train, only test"),
+        (("prompts.csv", "test.csv"), "no split holds prompts.csv"),
         (("Train.csv", "Test.csv"), "lower case; rename Test.csv"),
     ],
 )
@@ -364,10 +364,10 @@ def test_a_folders_test_file_is_not_trained_on_unasked(names, message, tmp_path)
 
 
 def test_files_that_are_in_no_split_get_a_note(shards, capsys):
-    Path("data/more.jsonl").write_text(JSONL, "utf-8")
+    Path("data/about.json").write_text("{}", "utf-8")
     Path("link").symlink_to("data")
     assert pairs(prompts_of("link")) == TRUTH
-    assert "link: no split holds more.jsonl;" in capsys.readouterr().err
+    assert "link: no split holds about.json;" in capsys.readouterr().err
 
 
 def test_a_dataset_that_is_set_to_give_arrays(tmp_path):
@@ -442,6 +442,60 @@ def test_a_chat_template_gets_its_arguments(tokenizer):
     assert encoded(tokenizer, "a", chat_template_kwargs=off)[0] == "user a assistant k"
 
 
+@pytest.mark.parametrize("form", ["list", "table", "text"])
+def test_a_rows_tools_and_template_arguments_reach_the_template_as_written(form, tokenizer):
+    tokenizer.chat_template += (
+        "{% for x in tools or [] %} {{ x | join(' ') }}{% endfor %} {{ last }}"
+    )
+    rows = [
+        {"question": "a", "tools": [{"b": 1}, {"c": 2}], "chat_template_kwargs": {"last": "d"}},
+        {"question": "a", "tools": None, "chat_template_kwargs": None},
+    ]
+    if form == "text":
+        rows = [
+            {k: x if k == "question" else x and json.dumps(x) for k, x in row.items()}
+            for row in rows
+        ]
+    settings = config(
+        datasets.Dataset.from_list(rows) if form == "table" else rows,
+        chat_template_kwargs={"last": "e"},
+    )
+    found, _ = prompts.Encoder(tokenizer, settings, None).first(prompts.read(settings)[0], 2)
+    assert [tokenizer.decode(x.ids) for x in found] == [
+        "user a assistant b c d",
+        "user a assistant e",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "a", "tools": [{"b": 1}]}, "drops the row's tools"),
+        ({"question": "a", "chat_template_kwargs": {"last": 1}}, "does not use last"),
+        ({"question": "a", "tools": "a hammer"}, "tools must be JSON"),
+        ({"prompt": "a", "tools": [{"b": 1}]}, "--text-prompts chat or raw"),
+    ],
+)
+def test_what_a_row_says_is_never_left_out(row, message, tokenizer):
+    with pytest.raises(TrainError, match=message):
+        encoded(tokenizer, row)
+
+
+def test_sharegpts_function_call_is_a_tool_call():
+    call = {"name": "look", "arguments": {"up": 1}}
+    turns = {"human": "a", "function_call": json.dumps(call), "observation": "b"}
+    (prompt,) = prompts_of([{"conversations": [{"from": k, "value": x} for k, x in turns.items()]}])
+    assert [x["role"] for x in prompt.content] == ["user", "assistant", "tool"]
+    assert prompt.content[1]["tool_calls"] == [{"type": "function", "function": call}]
+
+
+def test_a_row_that_holds_a_columns_name_is_no_header(tmp_path):
+    with pytest.raises(TrainError, match=r"no prompt column.*text, kind"):
+        read(tmp_path, "p.csv", "text,kind,answer\nWhy?,question,a\nWhat is it?,riddle,b")
+    with pytest.raises(TrainError, match="no prompt column"):
+        read(tmp_path, "p.csv", "text,kind,answer\nHm,riddle,\nWhy?,question,a\nIt?,riddle,b")
+
+
 def test_a_template_that_is_missing_or_drops_a_message_is_refused(tokenizer):
     tokenizer.chat_template = "{% for m in messages if m.role == 'user' %}{{m.content}}{% endfor %}"
     with pytest.raises(TrainError, match=r"prompts\[0\]: .* drops the role 'human'"):
@@ -467,3 +521,10 @@ def test_every_turn_through_the_prompts_has_each_once_in_a_new_order():
     turns = [taken[:20], taken[20:40], taken[40:], [prompts.row_at(i, 20, 1) for i in range(20)]]
     assert all(sorted(turn) == list(range(20)) for turn in turns)
     assert len(set(map(tuple, turns))) == 4
+
+
+def test_a_shard_that_fits_no_split_is_refused(tmp_path):
+    for name in "train-1.jsonl", "part-2.jsonl":
+        (tmp_path / name).write_text(JSONL, "utf-8")
+    with pytest.raises(TrainError, match=r"no split holds part-2\.jsonl"):
+        prompts_of(tmp_path)

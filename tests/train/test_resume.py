@@ -64,7 +64,10 @@ def contents(folder):
         (4, signal.SIGHUP, [2]),
     ],
 )
-def test_a_signal_saves(call, number, kept, model, whole, tmp_path):
+def test_a_signal_saves(call, number, kept, model, whole, tmp_path, request):
+    if signal.getsignal(number) is signal.SIG_IGN:  # as under nohup, which a run respects
+        signal.signal(number, signal.SIG_DFL)
+        request.addfinalizer(lambda: signal.signal(number, signal.SIG_IGN))
     handler, reward = signal.getsignal(number), on_call(call, lambda: signal.raise_signal(number))
     with pytest.raises(KeyboardInterrupt):
         run(model, tmp_path, reward=reward, **BUSY | {"checkpoint_every": 0})

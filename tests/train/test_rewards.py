@@ -294,3 +294,7 @@ def test_the_built_in_task():
     replies = list(map(Reply, rows[:1] * 6, texts, ids, truncated))
     result = Rewards(config, user_code.Loader())(replies, None, Interrupts())
     assert [each.total for each in result.each] == [1, 0, 0, 0, 0, 0]
+
+
+def test_completion_texts_are_text_for_messages_too():
+    assert score(lambda completion_texts: [ord(x) for x in completion_texts]) == [120, 121]

@@ -217,6 +217,20 @@ def test_a_teacher_with_another_vocabulary_is_refused(model, tmp_path):
         run(model, tmp_path / "run", teacher=folder, objective="distill")
 
 
+def test_a_teacher_is_cut_to_a_student_that_lacks_its_tokenizers_last_id_and_ends_its_rows(
+    tmp_path,
+):
+    student = training.save_model(tmp_path / "student", vocab_size=15)
+    teacher = training.save_model(tmp_path / "teacher", vocab_size=20, eos_token_id=7)
+    file, recorder = teacher / "generation_config.json", Recorder()
+    file.write_text('{"eos_token_id": 7}')
+    rows = [{"prompt": "a", "wanted": "b"}]
+    run(student, tmp_path / "run", prompts=rows, reward=recorder, teacher=teacher, teacher_coef=1)
+    completions = [ids for call in recorder.calls for _, ids, _ in call]
+    assert any(ids[-1] == 7 for ids in completions)
+    assert not any(7 in ids[:-1] for ids in completions)
+
+
 def watch_updates(model, folder, **settings):
     """The rollouts and the `Work` of each update."""
     seen = []

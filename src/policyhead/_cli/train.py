@@ -23,6 +23,8 @@ class _LastWins(argparse.Action):
 
     def __call__(self, _: object, options: argparse.Namespace, value: Any, *__: object) -> None:
         if self.dest in options and (earlier := getattr(options, self.dest)) != value:
+            if self.dest in ("prompts", "eval_prompts"):
+                raise argparse.ArgumentError(self, "given twice; name several files with a glob")
             note(f"{flag(self.dest)} is given twice, so {value} replaces {earlier}")
         setattr(options, self.dest, value)
 

@@ -1,6 +1,8 @@
 """Saves and restores the state of a run, and exports the model to a folder and to the Hub."""
 
 import json
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -132,14 +134,34 @@ class Checkpoints:
 def open_repository(name: str) -> str:
     """Before training, so that a missing login costs no work. Returns the repository's id."""
     try:
-        return huggingface_hub.HfApi().create_repo(name, private=True, exist_ok=True).repo_id
+        api = huggingface_hub.HfApi()
+        repository = api.create_repo(name, private=True, exist_ok=True).repo_id
+        is_private = api.repo_info(repository).private
     except Exception as error:
         raise TrainError(f"push_to_hub: cannot create {name}: {reason(error)}") from error
+    if not is_private:
+        raise TrainError(f"push_to_hub: {repository} is public; make it private, or name another")
+    return repository
 
 
-def upload(path: Path, repository: str) -> None:
+def _without_local_path(adapter: Path, model: str, copy: Path) -> Path:
+    """PEFT writes down where the base model was loaded from. Only that folder's name may leave."""
+    shutil.copytree(adapter, copy)
+    for file in (*copy.glob("*config.json"), *copy.glob("*.md")):
+        text = file.read_text("utf-8")
+        for spelling in json.dumps(model)[1:-1], model:
+            text = text.replace(spelling, json.dumps(Path(model).name)[1:-1])
+        file.write_text(text, "utf-8")
+    return copy
+
+
+def upload(path: Path, repository: str, model: str) -> None:
     try:
-        huggingface_hub.HfApi().upload_folder(repo_id=repository, folder_path=path)
+        with tempfile.TemporaryDirectory() as scratch:
+            sent = path
+            if (path / "adapter_config.json").exists() and Path(model).is_absolute():
+                sent = _without_local_path(path, model, Path(scratch, "adapter"))
+            huggingface_hub.HfApi().upload_folder(repo_id=repository, folder_path=sent)
     except Exception as error:
         raise TrainError(
             f"the model is in {path}, but its upload failed ({reason(error)}); --resume retries"

@@ -4,11 +4,12 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object, patch_environment
 from torch import Tensor, nn
@@ -47,6 +48,8 @@ def _accelerator(config: Config) -> Any:
     has_device = torch.accelerator.current_accelerator(check_available=True) is not None
     return Accelerator(
         mixed_precision=_precision(config.dtype),
+        # The others wait while one rank runs a slow reward or uploads. NCCL allows 10 minutes.
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=12))],
         # Without this, processes on the CPU would each train alone.
         cpu=not (has_device or _is_on("ACCELERATE_USE_DEEPSPEED")),
     )

@@ -43,7 +43,7 @@ def run(inputs: Inputs) -> list[Row]:
             this.checkpoints.export(out.final)
             ranks.on_first(log.plot)
         if repository:
-            ranks.on_first(lambda: checkpoints.upload(out.final, repository))
+            ranks.on_first(lambda: checkpoints.upload(out.final, repository, str(config.model)))
     return log.rows
 
 
@@ -82,7 +82,12 @@ class _Run:
             note(f"resuming from {inputs.checkpoint}")
         self.learner.check_model()
         self.sampler = Sampler(
-            self.learner.model, source.tokenizer, config, ranks, lambda: self.signals.stop_asked
+            self.learner.model,
+            source.tokenizer,
+            config,
+            ranks,
+            lambda: self.signals.stop_asked,
+            teacher,
         )
 
     def _held_out(self) -> list[EncodedPrompt]:

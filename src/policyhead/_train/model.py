@@ -120,7 +120,7 @@ def teacher(source: Pretrained, student: Pretrained, ranks: Distributed) -> Any:
             "another token to it"
         )
     size, own_size = student.vocab_size or 0, source.vocab_size or 0
-    if size != own_size and not len(theirs) <= size < own_size:
+    if size != own_size and not (size < own_size and len(theirs) <= max(size, len(ours))):
         raise TrainError(
             f"the teacher {source.name} predicts {own_size} ids, but {student.name} predicts {size}"
         )

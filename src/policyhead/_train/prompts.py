@@ -11,7 +11,7 @@ import math
 import random
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,13 +32,16 @@ _MAX_SKIPPED_IN_A_ROW = 1000
 _OWN_COLUMNS = ("prompt", "prompts", "messages")
 _OTHER_COLUMNS = ("conversations", "question", "problem", "instruction")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+_SHAREGPT_ROLES |= dict.fromkeys(
+    ("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"
+)
 _ROLES = ("system", "user", "assistant", "tool")
 _QUOTED_CHAT = re.compile(
     r"""\s*\[\s*\{\s*["'](role|content|from["']\s*:\s*["'](?i:human|gpt|system|user))["']"""
 )
 _MEDIA_COLUMNS = {f"{kind}{end}" for kind in ("image", "video", "audio") for end in ("", "s")}
 _MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|wav|flac)\b", re.I)
+_TEMPLATE_COLUMNS = ("chat_template_kwargs", "tools")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Messages = list[dict[str, Any]]
@@ -51,6 +54,7 @@ class Prompt:
     columns: dict[str, Any]  # for the rewards; a column that the row lacks is None
     where: str
     is_raw: bool  # text from a `prompt` column, which is taken to be ready for the model
+    template_options: dict[str, Any]  # the row's own, its tools among them
 
 
 class EncodedPrompt(NamedTuple):
@@ -85,6 +89,33 @@ def _check_text(content: Any, where: str) -> None:
         raise TrainError(f"{where}: the prompt holds {half[0]}, which is half of a character")
 
 
+def _parsed(value: Any, name: str, where: str) -> Any:
+    """A CSV holds a list or a mapping as JSON text, and so do many datasets."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise TrainError(f"{where}: {name} must be JSON, got {value!r:.80}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """In a table, every mapping has the keys of all in its column, with None for those it lacks."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _template_options(cells: Mapping[str, Any], where: str) -> dict[str, Any]:
+    options, tools = (
+        None if _is_blank(cells.get(name)) else _parsed(cells[name], name, where)
+        for name in _TEMPLATE_COLUMNS
+    )
+    if options is not None and not isinstance(options, Mapping):
+        raise TrainError(f"{where}: chat_template_kwargs must be a mapping, got {options!r:.80}")
+    options = {**(options or {}), **({"tools": tools} if tools else {})}
+    _check_text(options, where)
+    return options
+
+
 def _message(given: Any, where: str) -> dict[str, Any]:
     # Parquet gives every message the keys of all of them, with None for those it lacked.
     items = given.items() if isinstance(given, Mapping) else ()
@@ -95,6 +126,13 @@ def _message(given: Any, where: str) -> dict[str, Any]:
             known = listed([*_SHAREGPT_ROLES, *_ROLES])
             raise TrainError(f"{where}: a message is from {speaker!r:.80}; use one of {known}")
         message = {"role": role, "content": message.get("value")}
+        if speaker == "function_call":
+            calls = _parsed(message["content"], "a function_call", where)
+            calls = calls if isinstance(calls, list) else [calls]
+            message |= {
+                "content": "",
+                "tool_calls": [{"type": "function", "function": x} for x in calls],
+            }
     has_body = isinstance(message.get("content"), str | list) or "tool_calls" in message
     if not (isinstance(message.get("role"), str) and has_body):
         raise TrainError(f"{where}: a message needs a role and text as content, got {given!r:.80}")
@@ -156,7 +194,8 @@ def _content(value: Any, where: str) -> tuple[str | Messages, Any]:
         raise TrainError(f"{where}: a prompt is text or a list of messages, got {value!r:.80}")
     messages, answer = [_message(message, where) for message in value], None
     if messages[-1]["role"] == "assistant":
-        answer = messages.pop().get("content", "")
+        last = messages.pop()
+        answer = last.get("content") or last.get("tool_calls", "")
     if all(_is_blank(message.get("content")) for message in messages):
         but = "" if answer is None else ", but for the assistant's answer"
         raise TrainError(f"{where}: the prompt is empty{but}")
@@ -255,7 +294,10 @@ class Prompts:
         if not cells.keys() & candidates:
             raise TrainError(f"{where}: this row has no {' or '.join(candidates)}, as others do")
         column = next((name for name in candidates if cells.get(name) is not None), candidates[0])
-        content, answer = _content(cells.get(column), where)
+        written = {name: cells.get(name) for name in (column, *_TEMPLATE_COLUMNS)}
+        if hasattr(shard.rows, "column_names"):
+            written = _without_nulls(written)
+        content, answer = _content(written.get(column), where)
         if column in _OWN_COLUMNS:
             cells.pop(column)
             for name in {"prompt", "prompts"}.intersection(candidates):
@@ -266,7 +308,9 @@ class Prompts:
         columns = {self._spellings[name]: value for name, value in cells.items()}
         columns |= self._answers(cells, answer, where)
         self.columns.update(dict.fromkeys(columns))
-        return Prompt(content, columns, where, is_raw=column in _OWN_COLUMNS)
+        return Prompt(
+            content, columns, where, column in _OWN_COLUMNS, _template_options(written, where)
+        )
 
     def _answers(self, cells: dict[str, Any], last_message: Any, where: str) -> dict[str, Any]:
         """Columns for the answers that verl's layout and conversations hold further in."""
@@ -330,10 +374,16 @@ class Encoder:
         template = getattr(tokenizer, "chat_template", None)
         # Mistral's own tokenizer formats a chat in code, and has no template.
         self._has_template = bool(template) or "MistralCommon" in type(tokenizer).__name__
-        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
-        for name in config.chat_template_kwargs:
-            if name not in parameters and not re.search(rf"\b{re.escape(name)}\b", str(template)):
-                raise TrainError(f"chat_template_kwargs: the model's template does not use {name}")
+        self._parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._template = str(template)
+        self._check_options(config.chat_template_kwargs, "chat_template_kwargs")
+
+    def _check_options(self, names: Iterable[str], where: str) -> None:
+        for name in names:
+            if name not in self._parameters and not re.search(
+                rf"\b{re.escape(name)}\b", self._template
+            ):
+                raise TrainError(f"{where}: the model's template does not use {name}")
 
     def first(self, prompts: Prompts, count: int) -> tuple[list[EncodedPrompt], int]:
         """The first `count` rows but for those that are skipped, and how many those are."""
@@ -381,9 +431,20 @@ class Encoder:
         if self._is_chat(prompt):
             messages = _with_system(prompt.content, self._config.system_prompt)
             prompt = dataclasses.replace(prompt, content=messages)
-        content = prompt.content
+        elif prompt.template_options and self._config.text_prompts != "raw":
+            raise TrainError(
+                f"{prompt.where}: this row has {listed(prompt.template_options)} for a chat "
+                "template, but its text goes through none; choose --text-prompts chat or raw"
+            )
+        content, options = prompt.content, prompt.template_options
+        if not isinstance(content, str):
+            self._check_options(options, prompt.where)
         try:
-            ids = self._text_ids(content) if isinstance(content, str) else self._chat_ids(content)
+            ids = (
+                self._text_ids(content)
+                if isinstance(content, str)
+                else self._chat_ids(content, options)
+            )
         except Exception as error:  # a chat template is a program, and raises what it likes
             raise TrainError(f"{prompt.where}: {reason(error)}") from error
         if not ids:
@@ -410,15 +471,18 @@ class Encoder:
             ids = ids[:-1]
         return ids
 
-    def _chat_ids(self, messages: Messages) -> list[int]:
+    def _chat_ids(self, messages: Messages, own: Mapping[str, Any]) -> list[int]:
         if not self._has_template:
             raise ValueError("the model has no chat template; use text prompts, or a chat model")
 
-        def ids_of(messages: Messages) -> list[int]:
-            options = {"add_generation_prompt": True, **self._config.chat_template_kwargs}
-            return self._tokenizer.apply_chat_template(messages, **options)["input_ids"]
+        options = {"add_generation_prompt": True, **self._config.chat_template_kwargs, **own}
+
+        def ids_of(messages: Messages, **changes: Any) -> list[int]:
+            return self._tokenizer.apply_chat_template(messages, **options | changes)["input_ids"]
 
         ids = ids_of(messages)
+        if options.get("tools") and ids_of(messages, tools=None) == ids:
+            raise ValueError("the chat template drops the row's tools")
         # Many templates skip a role that they do not know, in silence.
         for i, message in enumerate(messages):
             is_in_doubt = message["role"] not in _ROLES or (i == 0 and self._config.system_prompt)

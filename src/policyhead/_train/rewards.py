@@ -21,7 +21,7 @@ from policyhead._train.errors import TrainError, listed, note
 from policyhead._train.prompts import Messages, Prompt, Prompts
 from policyhead._train.tables import plain
 
-_PER_COMPLETION = ("prompts", "completions", "completion_ids", "truncated")
+_PER_COMPLETION = ("prompts", "completions", "completion_texts", "completion_ids", "truncated")
 _PER_CALL = ("trainer_state", "log_metric", "log_extra")
 # Datasets and rewards disagree on what the right answer is called.
 _ANSWERS = ("answer", "solution", "ground_truth", "output")
@@ -136,6 +136,7 @@ class Reward:
             **{name: [reply.prompt.columns.get(name) for reply in replies] for name in columns},
             "prompts": [reply.prompt.content for reply in replies],
             "completions": [reply.completion for reply in replies],
+            "completion_texts": [reply.text for reply in replies],
             "completion_ids": [reply.ids for reply in replies],
             "truncated": [reply.truncated for reply in replies],
         }

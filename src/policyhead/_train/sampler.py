@@ -27,6 +27,7 @@ class Sampler:
         config: Config,
         ranks: Distributed,
         stop: Callable[[], bool],
+        teacher: Any = None,
     ) -> None:
         """`model` is the prepared policy. Sampling is cut short as soon as `stop()` holds."""
         self.config, self.ranks, self.stop, self.tokenizer = config, ranks, stop, tokenizer
@@ -34,6 +35,8 @@ class Sampler:
         self.model = model if ranks.shards_weights else ranks.unwrapped(model)
         self.base = wrappers.unwrapped(model)
         self.ends = frozenset({*end_ids(self.base), tokenizer.eos_token_id} - {None})
+        if teacher is not None:  # the student learns to say its end token, and would then run on
+            self.ends |= set(end_ids(teacher))
         top_k = config.top_k or (None if config.top_p in (None, 1) else MAX_TOP_K)
         self.distribution = distribution_of(config.temperature, top_k, config.top_p, None)
 

@@ -192,7 +192,13 @@ def _check_splits(folder: str, splits: dict[str, list[str]]) -> None:
     kinds = {*_JSON, *_CSV, *_ARROW} - {".txt"}
     others = set(glob.glob("**", root_dir=folder, recursive=True)) - used
     if left_out := sorted(x for x in others if _format_suffix(Path(x)) in kinds):
-        note(f"{folder}: no split holds {listed(left_out, 5)}; a glob can name any files")
+        fault = f"no split holds {listed(left_out, 5)}; a glob can name any files"
+        formats = {_format_suffix(Path(x)) for x in used}
+        card = Path(folder, "README.md")
+        is_declared = card.exists() and b"data_files" in card.read_bytes()
+        if not is_declared and any(_format_suffix(Path(x)) in formats for x in left_out):
+            raise ValueError(fault)
+        note(f"{folder}: {fault}")
 
 
 def _format_suffix(path: Path) -> str:
@@ -423,6 +429,16 @@ def _csv_header(lines: list[str], path: Path, source: Source) -> tuple[int, str]
 
     for index, (delimiter, _) in headers.items():
         if not any(is_title(index, later) for later in headers if later > index):
+            start = index
+            while start - 1 in filled and start - 1 not in headers:
+                start -= 1
+            above, names = cells(start, delimiter) if start < index else [], headers[index][1]
+            if 1 < len(names) <= sum(map(bool, above)):
+                # That line is as likely the header, and this one a row that holds such a word.
+                raise TrainError(
+                    f"{source.lacks_prompts(path, above)}. If line {start + 1} is a title, "
+                    "put a blank line below it"
+                )
             return index, delimiter
     splits = [cells(i, delimiter) for i in filled[:5] for delimiter in _DELIMITERS]
     raise source.lacks_prompts(path, max(splits, key=lambda x: len(x) > 1, default=[]))
