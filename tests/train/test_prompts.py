@@ -251,6 +251,11 @@ def test_a_row_of_totals_is_refused(tmp_path, row):
     assert len(read(tmp_path, "p.csv", CSV + "Total,Gesamt\nTotal of 1 and 2?,3")) == 4
 
 
+def test_a_code_fence_is_named(tmp_path):
+    with pytest.raises(TrainError, match="Markdown code fence"):
+        read(tmp_path, "p.csv", f"```csv\n{CSV}```\n")
+
+
 def test_a_messages_text_parts_are_its_text():
     parts = [{"type": "text", "text": "What is "}, {"type": "text", "text": "this?", "image": None}]
     (prompt,) = prompts_of([{"prompt": [{"role": "user", "content": parts}]}])

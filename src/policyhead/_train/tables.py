@@ -266,6 +266,8 @@ def decode(data: bytes, path: Path) -> str:
         ) from None
     if "\0" in text:
         raise TrainError(f"{path} holds a NUL character, so it is not a text file")
+    if re.match(r"\s*```", text):
+        raise TrainError(f"{path} starts with a Markdown code fence; delete the lines with ```")
     if "\r" in text:
         text = re.sub("(?<!\r)\r+\n|\r", "\n", text)
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # files joined with `cat` keep theirs
