@@ -51,6 +51,7 @@ def test_a_reward_gets_what_trl_would_pass_and_cannot_spoil_the_prompts():
         assert callable(others.pop("log_metric"))
         assert callable(others.pop("log_extra"))
         assert others == {
+            "completion_texts": ["x", "y"],
             "trainer_state": "the state",
             "completion_ids": [[5, 0], [6]],
             "truncated": [False, True],
