@@ -219,14 +219,6 @@ def _file(path: Path, source: Source) -> Shard:
         unit, numbered = _json_rows(text, path, source)
     else:
         numbered = list(_csv_rows(text, path, source))
-        for line, row in numbered:
-            words = [(name, x) for name, x in row.items() if _LETTER.search(x)]
-            if (
-                len(words) == 1
-                and source.holds_prompts(words[0][0])
-                and _TOTAL.fullmatch(words[0][1])
-            ):
-                raise TrainError(f"{path}, line {line} is a row of totals, not a prompt; delete it")
     numbers, rows = [number for number, _ in numbered], [row for _, row in numbered]
     return Shard(rows, lambda i: f"{path}, {unit} {numbers[i]}", digest)
 
@@ -463,6 +455,7 @@ def _csv_rows(text: str, path: Path, source: Source) -> NumberedRows:
         named = {i: name for i, name in enumerate(header) if name.strip()}
         if twice := repeated(map(plain, named.values())):
             raise TrainError(f"{path}, line {line}: two columns are called {twice}")
+        of_prompts = [i for i, name in named.items() if source.holds_prompts(name)]
         width, line = max(named) + 1, start + reader.line_num + 1
         for cells in reader:
             if cells != header and any(map(str.strip, cells)):
@@ -471,6 +464,11 @@ def _csv_rows(text: str, path: Path, source: Source) -> NumberedRows:
                     raise TrainError(
                         f"{path}, line {line}: {len(cells)} cells, but the header has {width}"
                         + advice * (len(cells) > width)
+                    )
+                is_titled_total = any(_TOTAL.fullmatch(cells[i]) for i in of_prompts)
+                if is_titled_total and sum(bool(_LETTER.search(cells[i])) for i in named) == 1:
+                    raise TrainError(
+                        f"{path}, line {line} is a row of totals, not a prompt; delete it"
                     )
                 yield line, {name: cells[i] for i, name in named.items()}
             line = start + reader.line_num + 1
