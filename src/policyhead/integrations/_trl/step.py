@@ -137,13 +137,10 @@ def _set_syncing(accelerator: Any, flag: bool) -> None:
     accelerator.sync_gradients = flag
 
 
-def _agreed(
-    reason: str | None, tokens: int, group: collectives.Group, device: torch.device
-) -> tuple[str | None, int]:
-    """Any rank's reason not to use the tree, and the most tokens that any runs at once."""
-    everyone = collectives.gather((reason, tokens), collectives.resolve(group, ""), device)
-    reasons, sizes = zip(*everyone, strict=True)
-    return next(filter(None, reasons), None), max(sizes)
+def _agreed(reason: str | None, group: collectives.Group, device: torch.device) -> str | None:
+    """Any rank's reason not to use the tree."""
+    everyone = collectives.gather(reason, collectives.resolve(group, ""), device)
+    return next(filter(None, everyone), None)
 
 
 def _on_host(inputs: Inputs) -> Inputs:
@@ -208,11 +205,9 @@ class Regrouping:
         return None
 
     def _request(
-        self, model: Any, rollouts: Rollouts, tokens: int, entropy: bool, group: collectives.Group
+        self, model: Any, rollouts: Rollouts, entropy: bool, group: collectives.Group
     ) -> Request:
-        trainer = self.trainer
-        # No pass is larger than TRL's largest, so that the memory does not rise.
-        packing = dataclasses.replace(self.packing, max_tokens=self.packing.max_tokens or tokens)
+        trainer, packing = self.trainer, self.packing
         if packing.ties == "skip" and getattr(trainer, "use_adaptive_entropy", False):
             packing = dataclasses.replace(packing, ties="score")
             note = "scores its ties all the same: adaptive entropy reads every token's entropy"
@@ -244,17 +239,15 @@ class Regrouping:
             host["sampling_mask"] = support.cpu()
         understood = (*_SCORER_ARGUMENTS, "sampling_mask")
         others = [x for x, value in options.items() if x not in understood and is_set(value)]
-        rows = min(options.get("batch_size") or len(ids), len(ids))
         # Only if stock TRL's call would need all ranks too, since one rank alone may be asking.
         group = self._group(together=parallel.is_sharded(model))
         reason = self._why_results_differ(model, [host], group) or next(iter(others), None)
-        reason, tokens = _agreed(reason, rows * ids.shape[1], group, ids.device)
-        if reason is not None:
+        if _agreed(reason, group, ids.device) is not None:
             return self._sharing_within_calls(model, own)
         rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
         with_entropy = bool(options.get("compute_entropy"))
         with self.trainer.accelerator.autocast():
-            found = run_scoring(self._request(model, rollouts, tokens, with_entropy, group))
+            found = run_scoring(self._request(model, rollouts, with_entropy, group))
         logp, entropy = _padded(found, kept, ids)
         return trl_loss.scorer_result(self.trainer, logp, entropy if with_entropy else None)
 
@@ -309,16 +302,15 @@ class Regrouping:
             loss, *_ = (TrlLoss(trainer, inputs, self._known) for inputs in kinds.values())
         except Irregular as irregular:
             reason = str(irregular)
-        longest, device = max(map(_padded_tokens, batches)), batches[0]["prompt_ids"].device
-        reason, tokens = _agreed(reason, longest, self._group(), device)
-        if reason is not None:
+        device = batches[0]["prompt_ids"].device
+        if (reason := _agreed(reason, self._group(), device)) is not None:
             self._warn(reason)
             return self._by_micro_batch(
                 batches, _ByAccelerate(trainer.accelerator, model, backward)
             )
 
         rollouts, kept = trl_loss.rollouts_of(on_host)
-        request = self._request(model, rollouts, tokens, entropy=True, group=self._group())
+        request = self._request(model, rollouts, entropy=True, group=self._group())
         # Our loss is made to be summed over the ranks. TRL's is made to be averaged.
         accumulation = _ByAccelerate(
             trainer.accelerator, model, lambda x: backward(x / request.ranks)
