@@ -27,7 +27,7 @@ def first_tree(workload: Workload) -> packs.Tree:
     starts = [0, *itertools.accumulate(lengths)][:-1]
     ids = packs.integers(itertools.chain(*sequences))
     trie = packs.Trie.of(packs.entries_of(ids, starts, lengths, [0] * len(lengths)))
-    tree = plan.cut(plan.cut_trees, trie, None, ranks=1)[0].pack().tree
+    tree = plan.cut_trees(trie, 12_288 if sum(lengths) > 16_384 else 16_384, ranks=1)[0].pack().tree
     assert tree is not None
     return tree
 

@@ -24,6 +24,9 @@ def table(title: str, results: list[Result]) -> str:
             cells += [f"{r.spread:.0%}", f"{r.peak_gib:.2f}"]
             rows.append([r.name, *cells, *(_error(name, r.errors.get(name)) for name in errors)])
     lines = [f"### {title}", "", *(f"| {' | '.join(row)} |" for row in rows)]
+    for r in (r for r in results if r.kernels):
+        kinds = ", ".join(f"{kind} {time:.0f}" for kind, time in r.kernels.items())
+        lines += ["", f"Kernel ms of {r.name}: {kinds}."]
     if missing := [f"{r.name} ({r.failure})" for r in results if r.failure]:
         lines += ["", f"Did not run: {'; '.join(missing)}."]
     return "\n".join(lines)
@@ -31,7 +34,8 @@ def table(title: str, results: list[Result]) -> str:
 
 def speed_ups(results: list[Result]) -> dict[str, float]:
     """Of each contender that ran, over the first."""
-    return {r.name: 1 / r.ratio for r in results if r.failure is None}
+    ran = [r for r in results if r.failure is None and not r.name.startswith("floor")]
+    return {r.name: ran[0].ratio / r.ratio for r in ran}
 
 
 def plot_updates(workloads: Mapping[str, Mapping[str, float]], subtitle: str, path: Path) -> None:

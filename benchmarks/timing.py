@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,12 @@ from policyhead._runtime import measure as measuring
 Run = Callable[[], Mapping[str, Tensor]]
 _SETTLING_SECONDS = 0.3
 _TIMED_ONCE_ABOVE = 30.0  # seconds, against which a first call's compiling does not show
+_KINDS = {  # by the names of their kernels
+    "attention": "^forward_kernel|(query|key)_grad_kernel|flash|cudnn|fmha",
+    "matmuls": "nvjet|gemm|cutlass|xmma|splitK|odds|matmul",
+    "optimizer": "[aA]dam",
+    "all else": "",
+}
 
 
 @dataclass
@@ -28,6 +35,7 @@ class Contest:
     kernel_time: bool = False  # for work so short that wall time would show only the host
     takes_seconds: bool = False  # so the clock settles within a call, and a turn is one call
     floor: tuple[str, float] | None = None  # the name and seconds of one that is worked out
+    by_kind: bool = False  # on a GPU, report policyhead's kernel time by `_KINDS`
     # For contenders that cannot be called one by one: takes the rounds, and times them itself.
     measure: "Callable[[int], list[Result]] | None" = None
 
@@ -40,6 +48,7 @@ class Result:
     spread: float = 0.0  # between rounds, as a share of the time
     peak_gib: float = 0.0
     errors: dict[str, float] = field(default_factory=dict)
+    kernels: dict[str, float] = field(default_factory=dict)  # milliseconds, by kind
     failure: str | None = None
 
 
@@ -49,13 +58,25 @@ def _error(name: str, value: Tensor, truth: Tensor) -> float:
     return float((value.detach() - truth).abs().max())
 
 
-def _kernel_seconds(run: Run, device: torch.device, calls: int = 10) -> float:
+def _kernels(run: Run, device: torch.device, calls: int) -> list[tuple[str, float]]:
+    """Each launch's name, and its share of one call's seconds."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             run()
         torch.cuda.synchronize(device)
     kernels = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    return sum(event.time_range.elapsed_us() for event in kernels) / 1e6 / calls
+    return [(event.name, event.time_range.elapsed_us() / 1e6 / calls) for event in kernels]
+
+
+def _kernel_seconds(run: Run, device: torch.device) -> float:
+    return sum(seconds for _, seconds in _kernels(run, device, calls=10))
+
+
+def _by_kind(run: Run, device: torch.device) -> dict[str, float]:
+    sums = dict.fromkeys(_KINDS, 0.0)
+    for name, seconds in _kernels(run, device, calls=1):
+        sums[next(kind for kind, x in _KINDS.items() if re.search(x, name))] += 1000 * seconds
+    return sums
 
 
 @contextlib.contextmanager
@@ -109,6 +130,9 @@ def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -
                 warmed += measuring.seconds(run, device)
             calls = 1 if contest.takes_seconds else repeats
             times.append(statistics.median(clock(run, device) for _ in range(calls)))
+    for result, run, _ in runs if contest.by_kind and device.type == "cuda" else ():
+        if run is not None and result.name.startswith("policyhead"):
+            result.kernels = _by_kind(run, device)
     # Few long turns are taken, and a busy host can only add to one.
     typical = min if contest.takes_seconds else statistics.median
     if contest.floor is not None:

@@ -1,4 +1,4 @@
-"""A whole update, from lists of token ids to AdamW's step, beside the usual ways to make it.
+"""A whole update, from lists of token ids to AdamW's step, beside its floor and the usual ways.
 
 The settings are TRL's defaults: fp32 weights, bf16 autocast, activation checkpointing and SDPA.
 Every contender makes an on-policy DAPO step and reports the entropy.
@@ -7,6 +7,7 @@ Every contender makes an on-policy DAPO step and reports the entropy.
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,12 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import policyhead as ph
-from benchmarks import peers, step
+from benchmarks import peers, sampling, step
 from benchmarks.inputs import surrogate
 from benchmarks.timing import Contest, Run
 from benchmarks.workloads import WORKLOADS, Sample, Workload
+from policyhead._runtime import measure
 
-MAX_TOKENS = 16_384  # in one pass, for every contender
+MAX_TOKENS = 16_384  # in one pass, for the other contenders
 _LONGEST_IN_FP32 = 8192  # above this, the fp32 update would take many minutes
 _STRIDE = 101  # errors are taken over every so-manyth entry of the gradient
 
@@ -48,8 +50,9 @@ class Update:
         self.tensor = functools.partial(torch.tensor, device=self.device)
         self.autocast = functools.partial(torch.autocast, self.device.type, torch.bfloat16)
         # All the work of an update, but every contender meets the same weights.
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-        for parameter in model.parameters():
+        trained = [x for x in model.parameters() if x.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+        for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
         self.optimizer.step()  # allocates its moments, which no peak should include
         self.optimizer.zero_grad()
@@ -69,6 +72,9 @@ class Update:
 
     def exact(self) -> dict[str, Tensor]:
         """Each rollout alone in fp32, through the model's own logits. A tie would add 0."""
+        dtypes = {x: x.dtype for x in self.model.parameters()}
+        for parameter in dtypes:
+            parameter.data = parameter.data.float()
         for prompt, completion, advantage in (x for x in self.samples if x.advantage):
             ids = self.tensor([prompt + completion[:-1]])
             logits = self.model(ids, logits_to_keep=len(completion)).logits[0]
@@ -76,6 +82,8 @@ class Update:
             (advantage * losses / self.live).backward()
         gradient = {"d model": sampled_gradient(self.model)}
         self.optimizer.zero_grad()
+        for parameter, dtype in dtypes.items():
+            parameter.data = parameter.data.to(dtype)
         return gradient
 
     def _trls_loss(self, hidden: Tensor, samples: Sequence[Sample]) -> Tensor:
@@ -149,13 +157,14 @@ class Update:
                 del hidden
                 loss.backward()
 
-    def ours(self, ties: Any = "score") -> ph.StepOutput:
+    def ours(self, ties: Any = "score", memory_bytes: int | None = None) -> ph.StepOutput:
         prompts, completions, advantages = zip(*self.samples, strict=True)
         rollouts = ph.Rollouts(
             prompt_ids=prompts, completion_ids=completions, advantages=advantages
         )
-        limit = None if self.max_tokens == MAX_TOKENS else self.max_tokens  # that is its default
-        options = {"entropy": True, "packing": ph.Packing(max_tokens=limit, ties=ties)}
+        limit = None if self.max_tokens == MAX_TOKENS else self.max_tokens
+        packing = ph.Packing(max_tokens=limit, memory_bytes=memory_bytes, ties=ties)
+        options = {"entropy": True, "packing": packing}
         with self.autocast():
             return ph.forward_backward(self.model, rollouts, ph.objectives.dapo(), **options)
 
@@ -165,33 +174,83 @@ class Update:
             "no padding, as in verl": self.unpadded,
             "policyhead": self.ours,
             'policyhead, ties="skip"': functools.partial(self.ours, "skip"),
+            "policyhead, in 5 GiB": functools.partial(self.ours, memory_bytes=5 << 30),
         }
         return {name: functools.partial(self.run, way) for name, way in ways.items()}
 
 
 def build(shape: step.Shape, device: torch.device) -> Any:
-    torch.manual_seed(0)
-    with device:
-        model = shape.model().train()
+    return _checkpointed(sampling.Model(shape).build(device))
+
+
+def _checkpointed(model: Any) -> Any:
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    return model
+    return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
-def contest(name: str, workload: Workload, shape: step.Shape, device: torch.device) -> Contest:
-    samples = workload.samples(shape.vocab)
-    update = Update(build(shape, device), samples)
-    work = update.ours().work
+def _matrices(config: Any) -> list[tuple[int, int]]:
+    """The inputs and outputs of a layer's four matmuls."""
+    width, inner = config.hidden_size, config.intermediate_size
+    heads, keys = (
+        x * config.head_dim for x in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    return [(width, heads + 2 * keys), (heads, width), (width, 2 * inner), (inner, width)]
+
+
+def matmul_rate(config: Any, device: torch.device) -> float:
+    """The FLOP/s that the device sustains on a layer's matmuls and their gradients, in bf16."""
+    tokens, rounds = (8192, 2 * config.num_hidden_layers) if device.type == "cuda" else (64, 1)
+    randn = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
+    operands = [(randn(tokens, i), randn(o, i), randn(tokens, o)) for i, o in _matrices(config)]
+
+    def multiply() -> None:
+        for states, weight, grad in operands * rounds:
+            torch.mm(states, weight.T), torch.mm(grad, weight), torch.mm(grad.T, states)
+
+    multiply()  # the clock settles
+    work = 6 * tokens * rounds * sum(i * o for i, o in _matrices(config))
+    return work / measure.seconds(multiply, device)
+
+
+def least_flops(config: Any, samples: Sequence[Sample], is_frozen: bool) -> float:
+    """Of each distinct token once: a forward, and a backward unless it is only in ties."""
+    layers, weights = config.num_hidden_layers, sum(i * o for i, o in _matrices(config))
+
+    def forward(samples: Sequence[Sample]) -> tuple[float, float]:
+        tokens, pairs, before = 0, 0.0, list[int]()
+        for row in sorted(x.prompt + x.completion[:-1] for x in samples):
+            shared, before = sum(itertools.takewhile(bool, map(operator.eq, before, row))), row
+            tokens, pairs = tokens + len(row) - shared, pairs + (len(row) ** 2 - shared**2) / 2
+        head = sum(len(x.completion) for x in samples) * config.hidden_size * config.vocab_size
+        attention = 4 * pairs * config.num_attention_heads * config.head_dim * layers
+        return 2 * (tokens * weights * layers + head), attention
+
+    linear, attention = forward([x for x in samples if x.advantage])
+    return sum(forward(samples)) + linear * (1 if is_frozen else 2) + 2.5 * attention
+
+
+def contest(name: str, workload: Workload, model: sampling.Model, device: torch.device) -> Contest:
+    samples = workload.samples(model.shape.vocab)
+    update = Update(_checkpointed(model.build(device)), samples)
+    work, config = update.ours().work, update.model.config
     update.optimizer.zero_grad()
     title = (
-        f"Update, {name} ({shape.name}; {work.given:,} tokens given, {work.run:,} run, "
-        f"{work.backpropagated:,} backpropagated)"
+        f"Update, {name} ({model.shape.name}{' with LoRA' * model.lora}; {work.given:,} tokens "
+        f"given, {work.run:,} run, {work.backpropagated:,} backpropagated; {work.passes} passes)"
     )
     longest = max(len(x.prompt) + len(x.completion) for x in samples)
     truth = update.exact() if longest <= _LONGEST_IN_FP32 else None
-    return Contest(title, update.contenders(), truth, takes_seconds=True)
+    rate = matmul_rate(config, device)
+    least = least_flops(config, samples, model.lora) / rate
+    floor = f"floor: matmuls at {rate / 1e12:.0f} TFLOP/s", least
+    return Contest(title, update.contenders(), truth, takes_seconds=True, floor=floor, by_kind=True)
 
 
-CASES = {
-    f"update-{name}": functools.partial(contest, name, workload, step.SHAPES["step-1.7b"])
-    for name, workload in WORKLOADS.items()
+_QWEN3_SMALL = step.Shape("Qwen3-0.6B", "qwen3", 1024, 3072, 28, 16, 8, options={"head_dim": 128})
+_USUAL = sampling.Model(step.SHAPES["step-1.7b"])
+SETTINGS = {
+    **{name: (workload, _USUAL) for name, workload in WORKLOADS.items()},
+    "8b-lora": (WORKLOADS["short"], sampling.MODELS["8b-lora"]),
+    "0.6b": (WORKLOADS["short"], sampling.Model(_QWEN3_SMALL)),
 }
+CASES = {f"update-{name}": functools.partial(contest, name, *x) for name, x in SETTINGS.items()}

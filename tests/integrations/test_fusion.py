@@ -19,8 +19,7 @@ pytest.importorskip("triton")
 
 from transformers.models.llama import modeling_llama
 
-from policyhead._hf import fusion
-from policyhead._kernels.rotary import Rotary
+from policyhead._hf import formulas
 
 TRITON = ph.Compute(backend="triton")
 
@@ -169,8 +168,8 @@ def test_a_model_that_takes_kernels_from_the_hub_keeps_its_rotary():
 
 
 def test_selective_checkpointing_never_sees_a_probe():
-    fusion._norm_rule.cache_clear()
-    fusion._rotary_dtype.cache_clear()
+    formulas.norm_rule.cache_clear()
+    formulas.rotary_dtype.cache_clear()
     model, saved = models.build("qwen3").train(), [torch.ops.aten.mul.Tensor]
     contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, saved)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
@@ -213,33 +212,3 @@ def test_a_compiled_layer_is_not_compiled_again_in_every_pass():
     first = len(graphs)
     architectures.check(model, truth, alone.FIXTURE, compute=TRITON)
     assert len(graphs) == first > 0
-
-
-@cases(
-    ("heads", "width", "rotated", "angle_rows"),
-    {
-        "whole heads": ((16, 8), 128, 128, 1),
-        "odd sizes": ((9, 1), 20, 20, 2),
-        "a quarter of each head": ((3, 3), 40, 10, 2),
-    },
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_the_rotary_kernel_matches_float64(heads, width, rotated, angle_rows, dtype):
-    randn = functools.partial(torch.randn, device=models.DEVICE, dtype=dtype)
-    # The query is a slice of a joint projection, and the key's features are not adjacent.
-    query = randn(2, 5, heads[0], 2 * width)[..., width:].transpose(1, 2).requires_grad_()
-    key = randn(2, heads[1], width, 5).mT.requires_grad_()
-    cos, sin = randn(2, angle_rows, 5, rotated)
-    turn = torch.zeros(angle_rows, 5, width, width, device=models.DEVICE).double() + torch.eye(
-        width, device=models.DEVICE
-    )
-    for i in range(rotated):
-        turn[..., i, i] = cos[..., i]
-        turn[..., i, (i + rotated // 2) % rotated] = sin[..., i] * (-1 if 2 * i < rotated else 1)
-    ours = Rotary.apply(query, key, cos, sin, dtype)
-    exact = [(turn[:, None] @ x.double()[..., None])[..., 0] for x in (query, key)]
-    upstream = [randn(x.shape) for x in ours]
-    ours += torch.autograd.grad(ours, (query, key), upstream)
-    exact += torch.autograd.grad(exact, (query, key), [x.double() for x in upstream])
-    for found, expected in zip(ours, exact, strict=True):
-        torch.testing.assert_close(found, expected.to(dtype))

@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from policyhead._backends import triton as backend
-from policyhead._backends import triton_attention, triton_sampling
-from policyhead._kernels import ratio_clip, rotary, tuning
+from policyhead._backends import triton_attention, triton_layers, triton_sampling
+from policyhead._kernels import ratio_clip, tuning
 from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
     AttentionRules,
@@ -106,16 +106,23 @@ def launch_attention(width, full, n=2000):
     triton_attention.backward(query, key, key, out, log_sums, out, rules)
 
 
-def launch_rotary(n=256):
-    query, key = (torch.empty(1, n, heads, 128).transpose(1, 2) for heads in (4, 2))
-    for angles in torch.empty(1, n, 128), torch.empty(1, n, 32):
-        rotary.Rotary.apply(query, key, angles, angles, torch.float32)
+def launch_layers(n=256):
+    gain, weight = triton_layers.Gain(1, 1e-6), torch.empty(128, requires_grad=True)
+    joint = torch.empty(1, n, 32, 128, dtype=torch.bfloat16, requires_grad=True)
+    query, key = (x.transpose(1, 2) for x in joint.split([16, 8, 8], 2)[:2])
+    results = [triton_layers.gate(joint.flatten(2), (1.6, 0.07))]
+    for rotated, norms in (128, (weight, weight, gain)), (32, None):
+        angles = torch.empty(1, n, rotated)
+        results += triton_layers.rotate(query, key, (angles, angles), query.dtype, norms)
+    states, weight = joint.flatten(2), torch.empty(4096, requires_grad=True)
+    results += triton_layers.rms_norm(states.float(), states, weight, gain, joint.dtype)
+    torch.autograd.backward(results, [torch.empty_like(x) for x in results])
 
 
 def launch_sampling(width=128, dtype=torch.bfloat16, full=False, n=48):
     ids, small = torch.zeros(n, dtype=torch.int64), torch.zeros(n, dtype=torch.int32)
     query, key = (torch.empty(n, heads, width, dtype=dtype) for heads in (16, 2))
-    cache, states = torch.empty(3, 2, 64, width, dtype=dtype), torch.empty(n, 512, dtype=dtype)
+    cache = torch.empty(3, 2, 64, width, dtype=dtype)
     rules = (5, 0.1, 3.0, torch.ones(16)) if full else (None, 0.1, None, None)
     work = triton_sampling.Tasks(small, small, ids, ids, small, 32)
     triton_sampling.attend((query, key, key), (cache, cache), work, *rules)
@@ -124,8 +131,6 @@ def launch_sampling(width=128, dtype=torch.bfloat16, full=False, n=48):
     rates = torch.empty(n, 16, 1)
     triton_sampling.delta_step([key, key, query, rates, rates], query.float(), ids, True)
     triton_sampling.draw_tokens(torch.empty(n, 5000), 0.7, torch.empty(n, 2), 1024)
-    triton_sampling.rms_norm(query, torch.empty(width), 1, 1e-6, dtype)
-    triton_sampling.silu_gate(states, states)
     for choices in 1, 600:  # few tokens for each expert, and many
         routes = triton_sampling.Routes(torch.zeros(2, choices, dtype=torch.int64), 8)
         routes.linear(torch.empty(2, 512, dtype=dtype), torch.empty(8, 256, 512, dtype=dtype), None)
@@ -137,7 +142,7 @@ def main(name):
     launch_all(torch.float16, full=False)
     launch_all(torch.float32, full=False)
     launch_aggregate()
-    launch_rotary()
+    launch_layers()
     launch_attention(128, full=False)
     launch_sampling()
     if name in ("sm_86", "sm_90"):  # the least shared memory, and the largest tiles
@@ -149,7 +154,7 @@ def main(name):
     for n in (1, 49, 4096):
         launch_all(torch.bfloat16, full=True, n=n)
         launch_attention(128, full=False, n=n)
-        launch_rotary(n)
+        launch_layers(n)
         launch_sampling(n=n)
     assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
     report = {

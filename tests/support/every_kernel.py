@@ -6,8 +6,8 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m tests.support.every
 import torch
 
 import policyhead as ph
+from policyhead._backends import triton_layers
 from policyhead._head import plan
-from policyhead._kernels.rotary import Rotary
 from policyhead.compat import fla
 from tests.packing.test_tree_attention import errors
 from tests.support import architectures
@@ -49,8 +49,12 @@ def main():
         sequences = [[0] * 140 + [i] * 45 for i in range(1, 20)]
         errors(place, torch.bfloat16, sequences, widths=widths, window=170, sinks=True)
     query = torch.randn(2, 9, 7, 20, device=place.device, requires_grad=True)
+    norms = query[0, 0, 0], query[0, 0, 1], triton_layers.Gain(0, 1e-6)
     for angles in query.detach()[:, 0], query.detach()[:1, 0, :, :6]:
-        sum(Rotary.apply(query, query[:, :1], angles, angles, query.dtype)).sum().backward()
+        turned = triton_layers.rotate(query, query[:, :1], (angles, angles), query.dtype, norms)
+        sum(turned).sum().backward()
+    normed, total = triton_layers.rms_norm(query, query, *norms[1:], query.dtype)
+    triton_layers.gate(normed + total, (1.0, 0.0)).sum().backward()
     for name in "gpt_oss", "qwen3_5_text":
         model, prompts = architectures.build(name), [[5] * 70, [5] * 65 + [6], [7]]
         ph.sample(model, prompts, n=3, max_new_tokens=[2, 19, 67], compute=place.compute())

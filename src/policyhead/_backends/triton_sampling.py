@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from policyhead._kernels import decode, draw, layers, tuning
+from policyhead._kernels import decode, draw, experts, tuning
 from policyhead._kernels.tuning import cdiv, launch
 
 _power_of_2 = triton.next_power_of_2
@@ -121,37 +121,14 @@ def draw_tokens(
     return tokens, logp
 
 
-def rms_norm(states: Tensor, weight: Tensor, offset: int, eps: float, dtype: torch.dtype) -> Tensor:
-    """`states` is `[tokens, vectors, width]`."""
-    states = _rows(states)
-    (tokens, vectors, width), out = states.shape, states.new_empty(states.shape, dtype=dtype)
-    blocks = _power_of_2(vectors), _power_of_2(width)
-    launch(layers.norm_kernel, (tokens,))(
-        states, states.stride()[:2], weight, out, eps, VECTORS=vectors, WIDTH=width, OFFSET=offset,
-        VECTOR_BLOCK=blocks[0], BLOCK=blocks[1],
-        num_warps=max(1, min(16, blocks[0] * blocks[1] // 256)),
-    )  # fmt: skip
-    return out
-
-
-def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
-    """Both are `[tokens, width]`."""
-    gate, up = _rows(gate), _rows(up)
-    (tokens, width), out = gate.shape, gate.new_empty(gate.shape)
-    launch(layers.gate_kernel, (tokens, cdiv(width, 1024)))(
-        gate, up, (gate.stride(0), up.stride(0)), out, WIDTH=width, BLOCK=1024
-    )
-    return out
-
-
 class Routes:
-    """The tokens of each expert, from the `[tokens, choices]` experts of each token."""
+    """The tokens of each of `count` experts, from the `[tokens, choices]` experts of each token."""
 
-    def __init__(self, chosen: Tensor, experts: int) -> None:
+    def __init__(self, chosen: Tensor, count: int) -> None:
         self._tokens, self._count = len(chosen), chosen.numel()
-        self._members = chosen.new_empty(experts, self._tokens, dtype=torch.int32)
-        self._sizes = chosen.new_empty(experts, dtype=torch.int32)
-        launch(layers.route_kernel, (experts,))(
+        self._members = chosen.new_empty(count, self._tokens, dtype=torch.int32)
+        self._sizes = chosen.new_empty(count, dtype=torch.int32)
+        launch(experts.route_kernel, (count,))(
             chosen.contiguous(), self._count, self._tokens, self._members, self._sizes, BLOCK=1024
         )
 
@@ -160,10 +137,10 @@ class Routes:
 
         `weight` is `[experts, outputs, inputs]`, with any strides.
         """
-        experts, outputs, inputs = weight.shape
+        count, outputs, inputs = weight.shape
         out, depth = states.new_empty(self._count, outputs), 256 // weight.element_size()
-        tile = (16, 64, depth) if self._count <= 32 * experts else (64, 64, depth // 2)
-        launch(layers.experts_kernel, (cdiv(outputs, tile[1]), experts))(
+        tile = (16, 64, depth) if self._count <= 32 * count else (64, 64, depth // 2)
+        launch(experts.experts_kernel, (cdiv(outputs, tile[1]), count))(
             states.contiguous(), weight, weight.stride(), bias, self._members, self._sizes,
             self._tokens, out, CHOICES=self._count // len(states), OUTPUTS=outputs, INPUTS=inputs,
             ROWS=tile[0], COLUMNS=tile[1], DEPTH=tile[2], num_stages=3,

@@ -11,6 +11,7 @@ from policyhead._hf.transform import UnsupportedModel
 from policyhead._runtime import checks
 
 _LORA = "peft.tuners.lora.layer.Linear.forward"
+_LORA_ON_FOUR_BITS = "peft.tuners.lora.bnb.Linear4bit.forward"
 _TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer.forward"
 REMEDY = "Take the head out of target_modules; to train it, list it in modules_to_save"
 _SPLIT_MESSAGE = (
@@ -58,7 +59,7 @@ def drop_row_hooks(modules: list[Any]) -> None:
             del hooks[key]
 
 
-def _forward_of(layer: nn.Module) -> str:
+def forward_of(layer: nn.Module) -> str:
     """By name, since PEFT may not be installed. FSDP2 changes a layer's class, but not this."""
     forward = own_class(layer).forward
     return f"{forward.__module__}.{forward.__qualname__}"
@@ -66,12 +67,13 @@ def _forward_of(layer: nn.Module) -> str:
 
 def base_of(layer: Any) -> Any:
     """The linear layer inside LoRA or trainable tokens, or else `layer` itself."""
-    return layer.base_layer if _forward_of(layer) in (_LORA, _TOKENS) else layer
+    return layer.base_layer if forward_of(layer) in (_LORA, _TOKENS) else layer
 
 
 def is_plain_lora(layer: Any) -> bool:
     """Whether it is LoRA on a linear layer, with no bias and no variant such as DoRA."""
-    return _forward_of(layer) == _LORA and not (layer.lora_variant or any(layer.lora_bias.values()))
+    is_lora = forward_of(layer) in (_LORA, _LORA_ON_FOUR_BITS)
+    return is_lora and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
 def _active(layer: Any, parts: Any) -> list[str]:
@@ -83,20 +85,15 @@ def _active(layer: Any, parts: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in parts]
 
 
-def lora_factors(layer: Any) -> tuple[Tensor, Tensor]:
-    """`[r, inputs]` and `[outputs, r]`, whose product a linear layer adds without dropout."""
-    base = base_of(layer)
-    names = [] if base is layer else _active(layer, layer.lora_A)
-    if not names:
-        return base.weight[:0], base.weight[:, :0]
-    downs = [layer.lora_A[name].weight * layer.scaling[name] for name in names]
-    return torch.cat(downs), torch.cat([layer.lora_B[name].weight for name in names], 1)
+def active_loras(layer: Any) -> list[str]:
+    """The names of those that a linear layer, by itself or under plain LoRA, adds."""
+    return _active(layer, layer.lora_A) if "lora_A" in layer._modules else []
 
 
 def check(layer: Any) -> None:
     """Raise unless `operands_of` can read this adapter's weights without calling its parts."""
     parts = [layer.base_layer]
-    if _forward_of(layer) == _LORA:
+    if forward_of(layer) == _LORA:
         if not is_plain_lora(layer):
             raise UnsupportedModel(
                 f"its head carries a LoRA adapter with a bias or a variant, such as DoRA. {REMEDY}"
@@ -110,7 +107,7 @@ def check(layer: Any) -> None:
 
 def operands_of(layer: Any) -> tuple[Tensor, Adapter | None]:
     """The weight and the adapter of a `Head` that gives what the layer's forward would give."""
-    base, kind = base_of(layer), _forward_of(layer)
+    base, kind = base_of(layer), forward_of(layer)
     if base is layer:
         return layer.weight, None
     names = _active(layer, layer.lora_A if kind == _LORA else layer.trainable_tokens_delta)

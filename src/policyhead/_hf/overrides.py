@@ -147,6 +147,7 @@ def current(target: object, member: Member) -> list[Any]:
     return [x._values[key][member] for x in holders if member in x._values.get(key, ())]
 
 
+@functools.cache
 def method(name: str) -> Member:
     """Wraps a method of the class. A value is called with the object's own, and the arguments.
 
@@ -179,7 +180,8 @@ def _own_attribute(target: Any, name: str) -> Any:
     """What `target` has under this name when it is not overridden."""
     if name in target.__dict__:
         return target.__dict__[name]
-    return getattr(own_class(target), name).__get__(target)
+    found = getattr(own_class(target), name)
+    return found.__get__(target) if hasattr(found, "__get__") else found
 
 
 def constant(name: str, when_compiled: Any) -> Member:

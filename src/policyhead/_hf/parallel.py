@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from policyhead._hf.wrappers import find, modules, token_embedding, trained_parameters, unwrapped
+from policyhead._hf.wrappers import find, parameters, token_embedding, trained_parameters, unwrapped
 from policyhead._runtime import checks, collectives
+
+_MOST_FOR_WHOLE_GRADIENTS = 0.25  # of a GPU's memory
 
 
 def engine_of(wrapper: Any) -> Any:
@@ -36,9 +38,8 @@ def is_sharded(wrapper: Any) -> bool:
 
 def shards_weights(wrapper: Any) -> bool:
     """Whether a forward needs the other ranks."""
-    weights = (x for module in modules(wrapper) for x in dict.values(module._parameters))
     return bool(fsdp1_units(wrapper) or fsdp2_units(wrapper)) or any(
-        hasattr(x, "ds_status") and is_shard(x) for x in weights
+        hasattr(x, "ds_status") and is_shard(x) for x in parameters(wrapper)
     )
 
 
@@ -87,14 +88,29 @@ def unreduced_parameters(wrapper: Any) -> list[Any]:
     """The trained ones whose gradients no wrapper averages over the ranks."""
     if engine_of(wrapper) is not None:
         return []
-    parameters = trained_parameters(wrapper)
-    if any(hasattr(x, "ds_id") for x in parameters):
+    trained = trained_parameters(wrapper)
+    if any(hasattr(x, "ds_id") for x in trained):
         raise ValueError("this model's weights are sharded by ZeRO-3, so pass its engine")
     served = {
         id(x) for part in replicas(wrapper) + fsdp1_units(wrapper) for x in trained_parameters(part)
     }
     by_fsdp = bool(fsdp2_units(wrapper))
-    return [x for x in parameters if id(x) not in served and not (by_fsdp and checks.is_dtensor(x))]
+    return [x for x in trained if id(x) not in served and not (by_fsdp and checks.is_dtensor(x))]
+
+
+def whole_gradient_bytes(wrapper: Any) -> int:
+    """Of a sharded model's gradients in fp32, before they are reduced."""
+    count = sum(getattr(x, "ds_numel", x.numel()) for x in trained_parameters(wrapper))
+    # FSDP1's parameters know only their shards.
+    return 4 * count * (collectives.world_size() if fsdp1_units(wrapper) else 1)
+
+
+def may_hold_whole(wrapper: Any, size: int) -> bool:
+    """Whether gradients of this size may wait for the step's end, and be reduced only once."""
+    device = device_of(wrapper)
+    if device.type != "cuda":
+        return True
+    return size <= _MOST_FOR_WHOLE_GRADIENTS * torch.cuda.get_device_properties(device).total_memory
 
 
 def is_shard(weight: Any) -> bool:

@@ -10,8 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from policyhead._hf import adapters, foreign, parallel, trial, wrappers
+from policyhead._backends import interface as backends
+from policyhead._head.records import Compute
+from policyhead._hf import adapters, foreign, fusion_trial, parallel, trial, wrappers
 from policyhead._hf.attention import own_attention
+from policyhead._hf.fusion import Reach
 from policyhead._hf.head import head_of, linear_layers
 from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import own_class
@@ -24,6 +27,7 @@ from policyhead._runtime.torch_modes import autocast_in_force
 
 T = TypeVar("T")
 _STATES_KEPT = 16  # a trainer goes back and forth between modes and adapters
+_FINDINGS_KEPT = 8 * _STATES_KEPT
 Measure = Callable[[Any, nn.Module, nn.Linear], LogitTransform]
 _PROFILES: "weakref.WeakKeyDictionary[nn.Module, Profile]" = weakref.WeakKeyDictionary()
 
@@ -86,6 +90,8 @@ class Profile:
         self._distrusted: dict[frozenset[str], str] = {}  # by the names of its foreign code
         self._findings: dict[object, Any] = {}
         self._notes: set[str] = set()
+        # Of the default budget. It falls whenever a step runs out of memory all the same.
+        self.share_of_memory = 1.0
 
     @classmethod
     def of(cls, model: Any) -> "Profile":
@@ -179,8 +185,34 @@ class Profile:
         key = id(layout), question
         if any(collectives.gather(key not in self._findings, group, layout.device)):
             # With the layout, so that no other can take its id.
-            self._findings = _with_newest(self._findings, key, (find(), layout))
+            self._findings = _with_newest(self._findings, key, (find(), layout), _FINDINGS_KEPT)
         return self._findings[key][0]
+
+    @undo.restoring
+    def reach(
+        self,
+        wrapper: Any,
+        layout: Layout,
+        compute: Compute,
+        group: "collectives.ProcessGroup | None",
+    ) -> dict[type, Reach] | None:
+        """How far its layers can be fused, if at all. `wrapper` is as for a `Runner`."""
+        model, is_whole = self._model(), isinstance(wrapper, nn.Module)
+        device = parallel.device_of(wrapper) if is_whole else layout.device
+        if not backends.runs_triton(compute.backend, device, model.dtype):
+            return None
+
+        def find() -> dict[type, Reach] | str:
+            if not is_whole:
+                return fusion_trial.examine(wrapper, model.base_model, layout, compute, device)
+            undo.on_exit(lambda: parallel.reshard(wrapper))
+            undo.on_exit(lambda: parallel.end_forward(wrapper))
+            return fusion_trial.examine(wrapper, model, layout, compute, device)
+
+        if isinstance(found := self.finding(layout, "reach", find, group), str):
+            self.warn_once(f"runs its own layers in place of fused ones: {found}")
+            return None
+        return found
 
     def _foreign_code(self) -> frozenset[str]:
         return foreign.code_in(wrappers.modules(self._model()))
@@ -208,5 +240,7 @@ class Profile:
             self.warn_once(". It also ".join(notes))
 
 
-def _with_newest(known: dict[object, Any], key: object, value: Any) -> dict[object, Any]:
-    return dict([*known.items(), (key, value)][-_STATES_KEPT:]) | {key: value}
+def _with_newest(
+    known: dict[object, Any], key: object, value: Any, most: int = _STATES_KEPT
+) -> dict[object, Any]:
+    return dict([*known.items(), (key, value)][-most:]) | {key: value}

@@ -27,6 +27,7 @@ from policyhead._runtime.torch_modes import eager
 
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
 Function = Callable[..., Any]
+_thread = threading.local()
 
 
 def is_available() -> bool:
@@ -105,7 +106,16 @@ def _on_tree(name: str, own: Function, tree: Any, *args: Any, **options: Any) ->
             return _unfused()
         return tree.recur(KINDS[name], own, *args, **options)
     count_read()
-    return _ON_TREES[KINDS[name]](own, tree, *args, **options)
+    _thread.is_scanning = KINDS[name] != "convolution"
+    try:
+        return _ON_TREES[KINDS[name]](own, tree, *args, **options)
+    finally:
+        _thread.is_scanning = False
+
+
+def is_scanning() -> bool:
+    """Whether this thread is in a scan, which reads a shared prefix once for each of its paths."""
+    return getattr(_thread, "is_scanning", False)
 
 
 @functools.cache  # or torch.compile would meet a new function in every pass

@@ -201,12 +201,15 @@ class Sharing:
     ) -> tuple[Runner, _Shared | None]:
         profile, shared, ids = Profile.of(model), None, inputs.get("input_ids")
         device = parallel.device_of(model) if ids is None else ids.device
+        reach, forward = None, compiled_as_before(own)
         if adapters.is_chosen_by_row(parts := modules(model)):  # so not even a trial can run now
             layout = Layout("alone", "its adapter treats each row in its own way")
             if not torch.is_grad_enabled():
                 adapters.drop_replay_hooks(parts)
         else:  # whatever the inputs are, since a sharded model needs its trial on all ranks
             layout = profile.layout_of_backbone(own, device)
+            if forward is own:  # or else the compiler does the fusing
+                reach = profile.reach(own, layout, compute, None)
         try:
             if layout.kind != "tree":
                 raise Unshareable(layout.reason)
@@ -219,6 +222,5 @@ class Sharing:
             layout = Layout("alone")
         if self.report is not None and ids is not None and torch.is_grad_enabled():
             self.report(ids.numel(), (ids if shared is None else shared.pack.ids).numel())
-        return Runner(
-            compiled_as_before(own), model.base_model, layout, compute, device=device
-        ), shared
+        runner = Runner(forward, model.base_model, layout, compute, device=device, reach=reach)
+        return runner, shared

@@ -60,7 +60,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", 
 _PLAIN = Compute(backend="torch")  # so that the trial compiles no kernel
 _TAPPED = overrides.method("__call__")
 # The compiler's stance and transformers' table of attention functions are the whole process's.
-_one_at_a_time = threading.RLock()
+one_at_a_time = threading.RLock()
 
 
 class Subject(NamedTuple):
@@ -354,6 +354,17 @@ def _confirmed_router(trial: _Trial, router: RouterLoss | None, outputs: Any) ->
     )
 
 
+def begin(device: torch.device) -> None:
+    """Until the block ends, passes build no graph, compile nothing and use up no random numbers."""
+    from torch._dynamo import eval_frame
+
+    undo.on_exit(functools.partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
+    torch._C._set_grad_enabled(False)
+    undo.on_exit(functools.partial(eval_frame._set_stance, eval_frame._stance))
+    torch.compiler.set_stance("force_eager")
+    undo.enter(forked_random_state(device))
+
+
 def examine(subject: Subject, transform: LogitTransform | None) -> Layout:
     """Try a model. With no `transform`, its first output is taken as it is.
 
@@ -362,12 +373,8 @@ def examine(subject: Subject, transform: LogitTransform | None) -> Layout:
     """
     if getattr(subject.model.config, "attention_type", None) == "block_sparse":  # BigBird
         raise ValueError("block-sparse attention is not causal; set attention_type='original_full'")
-    with _one_at_a_time, undo.block(), torch.no_grad():
-        from torch._dynamo import eval_frame
-
-        undo.on_exit(functools.partial(eval_frame._set_stance, eval_frame._stance))
-        torch.compiler.set_stance("force_eager")
-        undo.enter(forked_random_state(subject.device))
+    with one_at_a_time, undo.block():
+        begin(subject.device)
         return _examine(subject, transform)
 
 

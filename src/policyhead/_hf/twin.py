@@ -11,14 +11,15 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Head
-from policyhead._hf import attention, foreign, parallel, twin_layers, wrappers
+from policyhead._hf import attention, experts, foreign, parallel, recomputation, wrappers
+from policyhead._hf.fusion import Fusion, Reach
 from policyhead._hf.head import head_of, linear_layers
 from policyhead._hf.intercept import head_from
 from policyhead._hf.layout import Layout
@@ -116,12 +117,17 @@ class Twin:
     Args:
         layout: the model's, which must be a tree with a head that is served.
         backend: with `"triton"`, its norms, rotary embedding, gates and experts run as kernels.
-        is_fused: False keeps every layer's own forward.
+        reach: of its `Fusion`. None keeps every layer's own forward.
         copies: keep 16-bit copies of the weights that autocast would round in every step.
     """
 
     def __init__(
-        self, model: Any, layout: Layout, backend: str, is_fused: bool, copies: bool
+        self,
+        model: Any,
+        layout: Layout,
+        backend: str,
+        reach: Mapping[type, Reach] | None,
+        copies: bool,
     ) -> None:
         self.device, self._layout = layout.device, layout
         self._configs: dict[int, Any] = {}
@@ -137,13 +143,27 @@ class Twin:
                     {x: False for x in vars(config) if x.startswith("output_router")}
                 )
         heads = [self._twins[id(x)] for x in linear_layers(head_of(model))]
-        if is_fused:
+        self._fusion: Fusion | None = None
+        if reach is not None:
             inside_head = {id(x) for head in heads for x in wrappers.modules(head)}
             others = [x for x in self.modules if id(x) not in inside_head]
-            twin_layers.fuse(others, layout, backend, copies)
+            self._fuse(others, backend, reach, copies)
         for layer in heads:
             head = functools.cache(functools.partial(self._head, layer, copies))
             layer.forward = functools.partial(_stop, head)
+
+    def _fuse(
+        self, modules: list[Any], backend: str, reach: Mapping[type, Reach], copies: bool
+    ) -> None:
+        layers = recomputation.decoder_layers(self._model)
+        self._fusion = Fusion(modules, layers, backend, reach, decodes=True)
+        if copies:
+            self._fusion.keep_copies()
+        for name, methods in self._fusion.methods.items():
+            for module, method in methods.items():
+                setattr(module, name, functools.partial(method, getattr(module, name)))
+        if backend == "triton":
+            experts.fuse(modules, self._layout.autocast if copies else None)
 
     def _twin(self, module: Any) -> Any:
         while inner := next((module._modules[x] for x in _INSIDE if x in module._modules), None):
@@ -204,6 +224,8 @@ class Twin:
 
     def release(self) -> None:
         """Free the copies now. The twin's modules refer to each other, so a `del` would not."""
+        if self._fusion is not None:
+            self._fusion.release()
         for module in self.modules:
             vars(module).clear()
         vars(self).clear()

@@ -27,9 +27,31 @@ _KERNELS_WIDEST = 512
 
 class _Reads(threading.local):
     count = 0
+    kept: "KeptOutputs | None" = None
 
 
 _reads = _Reads()
+
+
+class KeptOutputs:
+    """For one checkpointed layer, whose replays take attention's results from its first run."""
+
+    def __init__(self) -> None:
+        self._results: list[tuple[Tensor, Tensor]] = []
+        self._next = 0
+
+    def run(self, layer: Callable[..., Any], *args: Any) -> Any:
+        try:
+            _reads.kept, self._next = self, 0
+            return layer(*args)
+        finally:
+            _reads.kept = None
+
+    def results(self, attend: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        if self._next == len(self._results):
+            self._results.append(attend())
+        (out, log_sums), self._next = self._results[self._next], self._next + 1
+        return out.detach(), log_sums.detach()  # so that these hold no graph
 
 
 def count_read() -> None:
@@ -136,10 +158,10 @@ _define = functools.partial(torch.library.custom_op, mutates_args=())
 def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
     *rules, backend = rest
     count_read()
+    forward = _implementation(backend, key, value)[0]
+    attend = functools.partial(forward, query, key, value, sinks, AttentionRules(*rules))
     with working_on(query.device):
-        return _implementation(backend, key, value)[0](
-            query, key, value, sinks, AttentionRules(*rules)
-        )
+        return attend() if _reads.kept is None else _reads.kept.results(attend)
 
 
 @_forward.register_fake

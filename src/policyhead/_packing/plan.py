@@ -17,9 +17,6 @@ from policyhead._packing import packs
 from policyhead._packing.packs import Entry, Pack, Trie
 from policyhead._runtime import checks
 
-# On an H200, a 1.7B model has left the host behind well before either size. From the second pass
-# on, the gradients take memory beside the activations, so several passes get less than one does.
-_TOKENS_IN_ONLY_PASS, _TOKENS_IN_EACH_PASS = 16_384, 12_288
 # A token this deep spends about as long on attention as on the rest of a 1.7B model.
 _ATTENTION_DEPTH = 30_000
 # Where padded rows add at most this share of tokens, the model's own attention repays them: on an
@@ -35,11 +32,11 @@ class Packing:
     """How rollouts are cut into forward passes. No setting changes the gradient.
 
     Args:
-        max_tokens: the most tokens in one pass, which bounds the memory. A longer rollout runs
-            alone. None means one pass of up to 16,384 or several of up to 12,288, but always a
-            quarter more than the longest rollout, so that even a very long prompt is shared.
-        memory_bytes: the most that `sample` allocates, its cache included. None takes four fifths
-            of what a GPU has free, or 4 GiB on another device.
+        max_tokens: the most tokens in one pass. A longer rollout runs alone. None leaves it to
+            the memory.
+        memory_bytes: the most that a call allocates beyond the weights and their gradients. It
+            decides the size of a pass, which layers are recomputed, and the sampler's cache. None
+            takes four fifths of what a GPU has free, or 4 GiB on another device.
         share: run a prefix that several rollouts have in common only once.
         ties: what becomes of a rollout whose gradient is provably 0. `"score"` runs it without a
             graph, so the loss and the metrics stay as they were. `"skip"` never runs it, so the
@@ -63,6 +60,9 @@ class Packing:
 
 class Pass(NamedTuple):
     tokens: int  # padding included
+    rows: int  # or a tree's sequences
+    width: int  # the longest of them
+    scored: int  # the hidden states that are wanted, a shared one as often as it is wanted
     work: float
     pack: Callable[[], Pack]  # only the rank that runs it lays it out
 
@@ -70,6 +70,10 @@ class Pass(NamedTuple):
 def _work(length: int) -> float:
     """Of a sequence's first `length` tokens."""
     return length + length * length / (2 * _ATTENTION_DEPTH)
+
+
+def _scored(entries: Iterable[Entry]) -> int:
+    return sum(entry.length - entry.first_scored for entry in entries)
 
 
 def _whole_rounds(passes: int, ranks: int) -> int:
@@ -137,7 +141,8 @@ def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
         pack = functools.partial(
             packs.as_tree, Trie(entries[start:stop], [0, *shared[start + 1 : stop]])
         )
-        passes.append(Pass(size, work[stop] - before, pack))
+        shape = stop - start, max(lengths[start:stop]), _scored(entries[start:stop])
+        passes.append(Pass(size, *shape, work[stop] - before, pack))
         start = stop
     return passes
 
@@ -182,27 +187,12 @@ def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
         for item in by_size([largest, new]):
             heapq.heappush(heap, item)
     return [
-        Pass(len(x) * width(x), len(x) * _work(width(x)), functools.partial(packs.as_rows, x))
+        Pass(
+            len(x) * width(x), len(x), width(x), _scored(itertools.chain(*x)),
+            len(x) * _work(width(x)), functools.partial(packs.as_rows, x),
+        )
         for x in batches
-    ]
-
-
-Cutter = Callable[[Trie, int, int], list[Pass]]
-
-
-def cut(cutter: Cutter, trie: Trie, max_tokens: int | None, ranks: int) -> list[Pass]:
-    """At `max_tokens`, or at the default."""
-    if max_tokens is not None:
-        return cutter(trie, max_tokens, ranks)
-    lengths = [entry.length for entry in trie.entries]
-    only, each = (
-        max(x, max(lengths) * 5 // 4) for x in (_TOKENS_IN_ONLY_PASS, _TOKENS_IN_EACH_PASS)
-    )
-    if sum(lengths) - sum(trie.shared) <= only * ranks:
-        passes = cutter(trie, only, ranks)
-        if len(passes) <= ranks:
-            return passes
-    return cutter(trie, each, ranks)
+    ]  # fmt: skip
 
 
 def deal(passes: Sequence[Pass], ranks: int) -> list[list[Pass | None]]:

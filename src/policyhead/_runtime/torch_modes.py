@@ -120,6 +120,13 @@ def _on_another_gpu(device: torch.device) -> Iterator[None]:
         yield
 
 
+def on_gpu_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """For a launch alone, which autocast does not touch."""
+    index = tensor.get_device()
+    is_another = tensor.is_cuda and index != torch.cuda.current_device()
+    return torch.cuda.device(index) if is_another else contextlib.nullcontext()
+
+
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     if torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)

@@ -11,27 +11,20 @@ from policyhead._hf import adapters, parallel, wrappers
 from policyhead._hf.layout import Layout
 from policyhead._packing.attention import PLAIN_TILE
 from policyhead._runtime import checks
+from policyhead._runtime.memory import default_budget
 from policyhead._sample import attention
 from policyhead._sample.cache import RESERVED_STATES, Shapes, pages_for
 from policyhead._sample.decode import steps_in_a_round
 from policyhead._sample.forest import Segment
 from policyhead._sample.job import Job
 
-_SHARE_OF_FREE, _WITHOUT_A_GPU = 0.8, 4 << 30
 # From about 300 rows on, a step's matmuls are bound by arithmetic, and more rows gain little.
 _MOST_ROWS, _MOST_PREFILL = 512, 8192
 _LEAST_PREFILL = 64
 
 
 def memory_for(job: Job, device: torch.device) -> int:
-    if job.packing.memory_bytes is not None:
-        return job.packing.memory_bytes
-    if device.type != "cuda":
-        return _WITHOUT_A_GPU
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    usable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return int(_SHARE_OF_FREE * (usable - torch.cuda.memory_allocated(device)))
+    return job.packing.memory_bytes or default_budget(device)
 
 
 def _adapter_scratch(module: Any) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from policyhead._head.records import Compute, Head, LogProbs
 from policyhead._hf import parallel, trial, wrappers
+from policyhead._hf.fusion import Reach
 from policyhead._hf.layout import Layout
 from policyhead._hf.profile import Profile
 from policyhead._hf.recurrent import FollowingTrees
@@ -16,7 +18,7 @@ from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._hf.twin import Twin, why_no_twin
 from policyhead._packing import packs
 from policyhead._packing.plan import Packing
-from policyhead._runtime import checks, collectives, undo
+from policyhead._runtime import checks, collectives, memory, undo
 from policyhead._runtime.operands import upload
 from policyhead._sample import budget, forest, graphs, schedule
 from policyhead._sample.budget import Sizes, Weights
@@ -28,13 +30,14 @@ from policyhead._update.request import agreed
 
 # The trial's prompts share a start, take two passes, and are followed by these many tokens.
 _SHARED, _OWN, _PASS, _STEPS = 5, (4, 7), 8, 3
+Fused = Mapping[type, Reach] | None  # how far the twin is fused, if it is
 
 
 class Path(NamedTuple):
     """How a model in one state takes the fast path."""
 
     shapes: Shapes
-    is_fused: bool
+    reach: Fused
     why_no_graph: str | None  # on a GPU, what keeps its steps out of a CUDA graph
 
 
@@ -75,8 +78,11 @@ def path_for(
 
     if reason := of_any_rank(_why_not(job, wrapper, layout, hooks)):
         return reason
-    find = functools.partial(find_path, wrapper, layout, backend)
-    path = Profile.of(wrappers.unwrapped(wrapper)).finding(layout, ("twin", backend), find, group)
+    profile = Profile.of(wrappers.unwrapped(wrapper))
+    # Without the kernels only linear layers are fused, which the twin's own trial covers.
+    fused = {} if backend == "torch" else profile.reach(wrapper, layout, job.compute, group)
+    find = functools.partial(find_path, wrapper, layout, backend, fused)
+    path = profile.finding(layout, ("twin", backend), find, group)
     return of_any_rank(path if isinstance(path, str) else None) or path
 
 
@@ -84,12 +90,12 @@ def _has_graphs(layout: Layout, backend: str) -> bool:
     return backend == "triton" and layout.device.type == "cuda"
 
 
-def _twin(model: Any, layout: Layout, backend: str, is_fused: bool, copies: bool) -> Twin:
+def _twin(model: Any, layout: Layout, backend: str, reach: Fused, copies: bool) -> Twin:
     """It lasts until the block ends."""
     trees = FollowingTrees(wrappers.modules(model) if layout.recurrent else [])
     undo.on_exit(trees.remove)
     trees.install()
-    twin = Twin(model, layout, backend, is_fused, copies)
+    twin = Twin(model, layout, backend, reach, copies)
     undo.on_exit(twin.release)
     return twin
 
@@ -118,7 +124,7 @@ def _own_states(wrapper: Any, layout: Layout, rows: list[list[int]]) -> Tensor:
     return torch.stack(found)
 
 
-def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
+def find_path(wrapper: Any, layout: Layout, backend: str, fused: Fused) -> Path | str:
     """Try the twin against the model. A string says why neither kind of twin will do."""
     model = wrappers.unwrapped(wrapper)
     token, *ids = ordinary_ids(model, 1 + _SHARED + sum(_OWN)).tolist()
@@ -128,8 +134,8 @@ def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
         return "its own states are not finite, so nothing can be compared with them"
     has_graphs = _has_graphs(layout, backend)
 
-    def attempt(is_fused: bool) -> Path | str:
-        twin, shapes = _twin(model, layout, backend, is_fused, copies=False), Shapes()
+    def attempt(reach: Fused) -> Path | str:
+        twin, shapes = _twin(model, layout, backend, reach, copies=False), Shapes()
         first = upload(packs.integers(prompts[0]), layout.device)
         twin(first, torch.arange(len(first), device=layout.device), shapes)
         completions = [Completion(i, x, _STEPS, 0) for i, x in enumerate(prompts)]
@@ -147,13 +153,13 @@ def find_path(wrapper: Any, layout: Layout, backend: str) -> Path | str:
         if not trial.agree(found.flatten(0, 1), own.flatten(0, 1), layout.is_rounded):
             return "its layers give other results on our cache"
         step = functools.partial(decoder.step, sizes.rows)
-        return Path(shapes, is_fused, graphs.fault_in(step, layout.device) if has_graphs else None)
+        return Path(shapes, reach, graphs.fault_in(step, layout.device) if has_graphs else None)
 
     outcome: Path | str = ""
-    for is_fused in True, False:
+    for reach in (fused, None) if fused is not None else (None,):
         try:
             with undo.block():
-                outcome = attempt(is_fused)
+                outcome = attempt(reach)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -191,13 +197,14 @@ def complete(
 
     agreed(divide_memory, group, layout.device)
     with undo.block():
-        twin = _twin(model, layout, backend, path.is_fused, sizes is not None and sizes.copies)
+        twin = _twin(model, layout, backend, path.reach, sizes is not None and sizes.copies)
         if sizes is None:
             return
         captures = _has_graphs(layout, backend) and path.why_no_graph is None
         # An exception's traceback would keep their tensors alive through whatever handles it.
         cache = Cache(path.shapes, sizes.pages, sizes.slots, layout.device)
         undo.on_exit(vars(cache).clear)
+        memory.leave_room(layout.device)  # while it captures a graph, the allocator frees nothing
         decoder = Decoder(twin, layout, cache, job, backend, sizes.rows, sizes.depth, captures)
         undo.on_exit(vars(decoder).clear)
         schedule.complete(job, leaves, twin, decoder, sizes, backend)

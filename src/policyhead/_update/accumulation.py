@@ -17,9 +17,6 @@ from policyhead._update.gradients import Gradients, check_usable, local
 
 Backward = Callable[[Tensor], object]
 
-# Until they are reduced, a sharded model's gradients lie whole on every GPU. If they would take
-# more than this share of its memory, they are reduced after every pass instead.
-_MOST_FOR_WHOLE_GRADIENTS = 0.25
 _ACCELERATOR = "accelerate.accelerator", "Accelerator"
 
 
@@ -52,7 +49,7 @@ def _refuse_division(steps: int) -> None:
     if steps != 1:
         raise ValueError(
             f"gradient_accumulation_steps is {steps}, which would divide the gradient. One call "
-            "makes a whole step: set it to 1, and bound the memory with max_tokens"
+            "makes a whole step: set it to 1, and bound the memory with memory_bytes"
         )
 
 
@@ -97,11 +94,8 @@ class ByWrappers(Accumulation):
         wrapper, device = self.wrapper, parallel.device_of(self.wrapper)
         if device.type != "cuda" or not parallel.is_sharded(wrapper):
             return True
-        count = sum(getattr(x, "ds_numel", x.numel()) for x in wrappers.trained_parameters(wrapper))
-        if parallel.fsdp1_units(wrapper):  # whose parameters know only their shards
-            count *= collectives.world_size()
-        most = _MOST_FOR_WHOLE_GRADIENTS * torch.cuda.get_device_properties(device).total_memory
-        return all(collectives.gather(4 * count <= most, self._group, device))
+        fit = parallel.may_hold_whole(wrapper, parallel.whole_gradient_bytes(wrapper))
+        return all(collectives.gather(fit, self._group, device))
 
     def begin(self, passes: int) -> None:
         super().begin(passes)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Compute, LogProbs
+from policyhead._hf.wrappers import walking_once
 from policyhead._loss.objective import Objective, check_teacher
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks, collectives
@@ -18,6 +19,7 @@ from policyhead._update.step import StepOutput, run_scoring, run_step
 
 
 @eager
+@walking_once
 def forward_backward(
     model: nn.Module,
     rollouts: Rollouts,
@@ -90,6 +92,7 @@ def forward_backward(
 
 
 @eager
+@walking_once
 def score(
     model: nn.Module,
     rollouts: Rollouts,

@@ -61,6 +61,14 @@ def check_usable(wrapper: Any) -> None:
         _refuse_engine()
 
 
+def is_usable(wrapper: Any) -> bool:
+    try:
+        check_usable(wrapper)
+    except RuntimeError:
+        return False
+    return True
+
+
 class Gradients:
     """The gradients that a step may add to. Make one inside an `undo.restoring` function."""
 

@@ -1,5 +1,6 @@
 """A request's model and its teacher, held for the length of a step, and one pass through them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,19 +8,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._head.records import Head, LogProbs, Teacher
-from policyhead._hf import parallel, wrappers
+from policyhead._head.records import Compute, Head, LogProbs, Teacher
+from policyhead._hf import footprint, parallel, wrappers
+from policyhead._hf.footprint import Footprint
 from policyhead._hf.profile import Profile
 from policyhead._hf.runner import ForeignCodeChanged, Runner
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
 from policyhead._packing.plan import Pass
 from policyhead._packing.rows import take_rows
-from policyhead._runtime import checks, collectives, undo
+from policyhead._runtime import checks, collectives, memory, undo
 from policyhead._runtime.torch_modes import without_autocast
+from policyhead._update.budget import Budget, Needs, Shape, gradients_to_come
+from policyhead._update.passes import Setting
 from policyhead._update.request import Request
 from policyhead._update.table import Table
 from policyhead._update.teacher import TeacherModel
+
+# For each token: its scores and its weight, and what an objective and its metrics make of them.
+_RESULT_BYTES, _LOSS_BYTES = 32, 512
 
 
 class Live(NamedTuple):
@@ -29,6 +36,7 @@ class Live(NamedTuple):
     head: Head | None
     rows: Tensor  # of the table's columns
     teacher: Teacher | None
+    compute: Compute  # with the workspace that the budget leaves
 
     def model_nodes(self) -> list[object]:
         """The autograd nodes at which a loss's graph enters the model."""
@@ -62,9 +70,12 @@ class Models:
 
     Attributes:
         layout: what both models can run.
+        budget: the least of any rank's.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, trains: bool) -> None:
+        # Once the copies of the weights have been freed.
+        undo.on_exit(functools.partial(memory.leave_room, parallel.device_of(request.wrapper)))
         self._request, self._runners = request, [_hold(request, request.wrapper)]
         self._student, self._teacher = self._runners[0], None
         layout, table = self._student.layout, request.table
@@ -79,12 +90,51 @@ class Models:
             table.check_against(inputs, layout.outputs, positions.table)
         table.check_finite(checks.accum_dtype(layout.dtype))
         is_foreign = any(runner.has_foreign_code for runner in self._runners)
-        self._may_change = any(collectives.gather(is_foreign, request.group, layout.device))
+        mine = is_foreign, request.packing.memory_bytes, self._own_budget(trains)
+        everyone = collectives.gather(mine, request.group, layout.device)
+        foreign, limits, sizes = zip(*everyone, strict=True)
+        self._may_change = any(foreign)
+        self.budget = self._budget(min(sizes), min(filter(None, limits), default=None), trains)
         self._longest = int(table.lengths.max()) if len(table) else 0
 
-    def run(self, one: Pass | None, fn: Callable[[Live], Any], routers: bool = False) -> Ran:
+    def _own_budget(self, trains: bool) -> int:
+        wrapper, student = self._request.wrapper, self._student
+        size = self._request.packing.memory_bytes
+        if size is None:
+            size = memory.default_budget(student.device, trains and gradients_to_come(wrapper))
+        return int(size * Profile.of(student.model).share_of_memory)
+
+    def _budget(self, size: int, limit: int | None, trains: bool) -> Budget:
+        request, table, device = self._request, self._request.table, self._student.device
+        if not (limit or device.type == "cuda") and size >= len(table.ids) * sum(
+            map(_generous_bytes_per_token, self._runners)
+        ):
+            return Budget(size, workspace=request.compute.workspace_bytes)
+        needs = [_needs(x, request, trains and x is self._student) for x in self._runners]
+        columns = [*table.columns.values(), *table.extras.values()]
+        per_token = _RESULT_BYTES + sum(8 * x[:1].numel() for x in columns)
+        return Budget(
+            size, limit, needs[0], needs[1] if self._teacher else None,
+            per_token * len(table.targets), _LOSS_BYTES + 4 * per_token,
+            request.compute.workspace_bytes, device,
+        )  # fmt: skip
+
+    def follow(self, budget: Budget) -> None:
+        """The plan's, which is larger than ours if the longest rollout needs more."""
+        for runner, needs in zip(
+            self._runners, filter(None, (budget.model, budget.teacher)), strict=False
+        ):
+            if runner.fusion is not None and budget.keeps_copies and needs.shape.copies:
+                runner.fusion.keep_copies()
+
+    def run(
+        self, one: Pass | None, setting: Setting, fn: Callable[[Live], Any], routers: bool = False
+    ) -> Ran:
         """Make a forward pass. Its backward belongs in the same `undo.block`."""
         request, student = self._request, self._student
+        compute = replace(request.compute, workspace_bytes=setting.workspace)
+        if student.recomputation is not None:
+            student.recomputation.choice = setting.recompute
         for runner, positions in zip(self._runners, self.layout.positions, strict=True):
             if positions.is_dynamic and positions.regime(self._longest):
                 with torch.no_grad():  # a short call resets the frequencies that the last one left
@@ -94,11 +144,12 @@ class Models:
         teacher = None if self._teacher is None else self._agreed(self._teacher.run, pack, places)
 
         def on_live_tokens(states: Tensor, head: Head | None) -> Any:
+            head = head and replace(head, _compute=compute)
             states = take_rows(states, places, request.compute.backend)
             if not request.fp32_head:
-                return fn(Live(states, head, rows, teacher))
+                return fn(Live(states, head, rows, teacher, compute))
             with without_autocast(states.device):
-                return fn(Live(states.float(), head, rows, teacher))
+                return fn(Live(states.float(), head, rows, teacher, compute))
 
         router = self.layout.router if routers else None
         result, outputs = self._agreed(
@@ -127,4 +178,40 @@ def _hold(request: Request, wrapper: Any, evaluating: bool = False) -> Runner:
     layout = profile.layout(wrapper, request.group, evaluating)
     profile.warn_if_slow(layout)
     undo.on_failure(lambda: parallel.end_forward(wrapper))
-    return Runner(wrapper, model, layout, request.compute, evaluating=evaluating).hold()
+    reach = profile.reach(wrapper, layout, request.compute, request.group)
+    runner = Runner(
+        wrapper, model, layout, request.compute, evaluating=evaluating, reach=reach, recomputes=True
+    )
+    return runner.hold()
+
+
+def _generous_bytes_per_token(runner: Runner) -> int:
+    """Several times what any layer keeps. A step that fits even so is not worth measuring for."""
+    layers = getattr(runner.model.config.get_text_config(), "num_hidden_layers", 1)
+    width = wrappers.token_embedding(runner.model).embedding_dim
+    return 1024 * layers * width + 16 * runner.layout.outputs
+
+
+def _needs(runner: Runner, request: Request, has_graph: bool) -> Needs:
+    wrapper, layout, compute, group = runner.wrapper, runner.layout, runner.compute, request.group
+    profile, reach = Profile.of(runner.model), runner.fusion and runner.fusion.reach
+    # Freezing a weight changes what is kept for it, but not the layout.
+    state = compute.backend, has_graph and tuple(map(id, wrappers.trained_parameters(wrapper)))
+
+    def measure(on_tree: bool) -> Footprint:
+        with undo.block():
+            undo.on_exit(lambda: parallel.reshard(wrapper))
+            found = footprint.measure(
+                wrapper, runner.model, layout, compute, reach, on_tree=on_tree, has_graph=has_graph
+            )
+        return found.agreed(group, layout.device)
+
+    @functools.cache
+    def of(on_tree: bool) -> Footprint:
+        question = "footprint", on_tree, state
+        return profile.finding(layout, question, functools.partial(measure, on_tree), group)
+
+    shape = profile.finding(
+        layout, ("shape", state), lambda: Shape.of(wrapper, layout, compute), None
+    )
+    return Needs(shape, of)

@@ -1,17 +1,19 @@
-"""Which tokens a step runs, and in which passes. It needs no model, only a model's `Layout`."""
+"""Which tokens a step runs, and in which passes. It needs only a `Layout` and a `Budget`."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 
 from policyhead._hf.layout import Layout
 from policyhead._loss.objective import Objective
-from policyhead._packing import packs, plan
+from policyhead._packing import packs
 from policyhead._packing.packs import Entry, Trie
-from policyhead._packing.plan import PADDING_REPAID, Kind, Packing, Pass
+from policyhead._packing.plan import PADDING_REPAID, Kind, Packing
+from policyhead._update.budget import Budget
+from policyhead._update.passes import Phase, Sizer
 from policyhead._update.table import Table
 
 
@@ -26,6 +28,9 @@ class Work:
         passes: the forward passes.
         layout: a prefix `"tree"`, padded `"rows"`, or each rollout `"alone"`.
         reason: why it has that layout, and what became of ties, in words.
+        largest_pass: the tokens in it.
+        recomputed_layers: the most decoder layers that a pass ran again in its backward.
+        memory_bytes: the budget that decided those two, or None if there was no model.
     """
 
     given: int
@@ -34,24 +39,9 @@ class Work:
     passes: int
     layout: Literal["tree", "rows", "alone"]
     reason: str
-
-
-class Phase(NamedTuple):
-    """Passes of one kind, on all ranks."""
-
-    dealt: list[list[Pass | None]]  # None is a pass on no rollout, which keeps the ranks in step
-    on_tree: bool
-
-    def of_rank(self, rank: int) -> list[Pass | None]:
-        return self.dealt[rank] if self.dealt else []
-
-    @property
-    def passes(self) -> int:
-        return sum(one is not None for passes in self.dealt for one in passes)
-
-    @property
-    def tokens(self) -> int:
-        return sum(one.tokens for passes in self.dealt for one in passes if one is not None)
+    largest_pass: int = 0
+    recomputed_layers: int = 0
+    memory_bytes: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -66,6 +56,7 @@ class Plan:
         skipped: the numbers of the rollouts that never run.
         layout: of the passes.
         reason: for that layout, and what became of ties.
+        budget: that the passes stay within.
     """
 
     given: int
@@ -75,6 +66,7 @@ class Plan:
     skipped: frozenset[int]
     layout: Kind
     reason: str
+    budget: Budget
 
     def _phases(self) -> dict[str, Phase]:
         preview = {"preview": self.training} if self.previews else {}
@@ -89,6 +81,9 @@ class Plan:
             passes=sum(phase.passes for phase in phases),
             layout=self.layout,
             reason=self.reason,
+            largest_pass=max(phase.largest for phase in phases),
+            recomputed_layers=max((x.recompute.layers for x in self.training.settings), default=0),
+            memory_bytes=self.budget.size,
         )
 
     def __str__(self) -> str:
@@ -100,13 +95,20 @@ class Plan:
                     lines.append(
                         f"  {name}{where}: {sizes} in {'trees' if phase.on_tree else 'rows'}"
                     )
+        if any(layers := [x.recompute.layers for x in self.training.settings]):
+            lines.append(f"  recomputed layers: {' + '.join(map(str, layers))}")
         return "\n".join(lines)
 
 
 class _Cutter:
     """Lays a table's rollouts out as entries, and cuts entries into passes."""
 
-    def __init__(self, table: Table, packing: Packing, layout: Layout, ranks: int) -> None:
+    def __init__(
+        self, table: Table, packing: Packing, layout: Layout, ranks: int, budget: Budget | None
+    ) -> None:
+        if budget is None and packing.memory_bytes is not None:
+            raise ValueError("what fits in memory_bytes depends on the model; here, set max_tokens")
+        self.budget = budget or Budget()
         self._table, self._packing, self._layout, self._ranks = table, packing, layout, ranks
         self._regimes = list(map(layout.regime, table.lengths.tolist()))
 
@@ -127,24 +129,45 @@ class _Cutter:
         )
         return list(itertools.compress(entries, (last >= 0).tolist()))
 
-    def phase(self, entries: Sequence[Entry]) -> Phase:
-        layout, ranks = self._layout, self._ranks
-        by_regime = dict[tuple[int, ...], list[Entry]]()
+    def _make_room_for(self, sizer: Sizer) -> None:
+        """A default budget rests on an estimate, which is no reason to refuse what might fit."""
+        enough, longest = sizer.least(self.budget)
+        if enough is self.budget or enough.size is None:
+            return
+        if (limit := self.budget.limit) is not None and limit < enough.size:
+            raise ValueError(
+                f"the longest rollout, of {longest:,} tokens, needs {enough.size:,} bytes beside "
+                f"the model even when it runs alone, but memory_bytes is {limit:,}. "
+                "Raise that, or shorten the rollouts"
+            )
+        is_tight = limit is not None or enough.device.type == "cuda"
+        self.budget = enough if is_tight else replace(enough, size=2 * enough.size)
+
+    def phase(self, entries: Sequence[Entry], has_graph: bool) -> Phase:
+        if not entries:
+            return Phase([], False)
+        layout, by_regime = self._layout, dict[tuple[int, ...], list[Entry]]()
         for entry in entries:
             by_regime.setdefault(self._regimes[entry.owner], []).append(entry)
         tries = [Trie.of(x, self._packing.share and layout.share) for x in by_regime.values()]
         max_tokens = 1 if layout.kind == "alone" else self._packing.max_tokens
+        sizer = Sizer(tries, layout.kind == "tree", has_graph, max_tokens, self._ranks)
+        self._make_room_for(sizer)
+        first = sizer.fastest(self.budget)
+        most = first.tokens * (1 + PADDING_REPAID)
+        if not (first.on_tree and layout.own_attention_is_fast) or _in_rows(tries) > most:
+            return first
+        sizer = Sizer(tries, False, has_graph, max_tokens, self._ranks)
+        if sizer.least(self.budget)[0] is not self.budget:
+            return first
+        rows = sizer.fastest(self.budget)
+        return first if rows.tokens > most or rows.passes > first.passes else rows
 
-        def cut(cutter: plan.Cutter) -> Phase:
-            parts = (plan.cut(cutter, trie, max_tokens, ranks) for trie in tries)
-            return Phase(plan.deal(list(itertools.chain(*parts)), ranks), cutter is plan.cut_trees)
 
-        rows = cut(plan.cut_rows)
-        if layout.kind != "tree":
-            return rows
-        trees = cut(plan.cut_trees)
-        saves = rows.tokens > trees.tokens * (1 + PADDING_REPAID) or rows.passes > trees.passes
-        return trees if saves or not layout.own_attention_is_fast else rows
+def _in_rows(tries: list[Trie]) -> int:
+    """The fewest tokens that rows take: each sequence whole, unless it is a prefix of the next."""
+    each = (zip(entries, [*shared[1:], 0], strict=True) for entries, shared in tries)
+    return sum(x.length for x, common in itertools.chain(*each) if common < x.length)
 
 
 def _layout_of(layout: Layout, *phases: Phase) -> tuple[Kind, str]:
@@ -168,23 +191,31 @@ def _why_ties_train(
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def plan_scoring(table: Table, packing: Packing, layout: Layout, ranks: int) -> Plan:
-    cutter = _Cutter(table, packing, layout, ranks)
-    scoring, none = cutter.phase(cutter.entries()), Phase([], False)
-    return Plan(len(table.ids), scoring, False, none, frozenset(), *_layout_of(layout, scoring))
+def plan_scoring(
+    table: Table, packing: Packing, layout: Layout, ranks: int, budget: Budget
+) -> Plan:
+    cutter = _Cutter(table, packing, layout, ranks, budget)
+    scoring, none = cutter.phase(cutter.entries(), has_graph=False), Phase([], False)
+    kind, reason = _layout_of(layout, scoring)
+    return Plan(len(table.ids), scoring, False, none, frozenset(), kind, reason, cutter.budget)
 
 
 def plan_step(
-    table: Table, packing: Packing, objective: Objective, layout: Layout, ranks: int
+    table: Table,
+    packing: Packing,
+    objective: Objective,
+    layout: Layout,
+    ranks: int,
+    budget: Budget | None = None,
 ) -> Plan:
-    cutter = _Cutter(table, packing, layout, ranks)
+    cutter = _Cutter(table, packing, layout, ranks, budget)
     entries = cutter.entries(every_token=layout.router is not None)
     advantages = table.columns.get("advantages", torch.zeros_like(table.targets))
     teaches = (table.last_where(table.live & (advantages != 0)) >= 0).tolist()
     why_ties_train = _why_ties_train(table, packing, objective, layout)
     ties = [] if why_ties_train else [x for x in entries if not teaches[x.owner]]
-    training = cutter.phase([x for x in entries if why_ties_train or teaches[x.owner]])
-    scoring = cutter.phase(ties if packing.ties == "score" else [])
+    training = cutter.phase([x for x in entries if why_ties_train or teaches[x.owner]], True)
+    scoring = cutter.phase(ties if packing.ties == "score" else [], False)
     skipped = frozenset(x.owner for x in ties if packing.ties == "skip")
     # These two depend on every token of the step, which no single pass may hold.
     needs_all = objective.scope == "batch" or layout.router is not None
@@ -195,4 +226,5 @@ def plan_step(
     of_ties = f"Ties {verb}: {len(ties)}."
     if why_ties_train:
         of_ties = f"Every rollout was trained, since {why_ties_train}."
-    return Plan(len(table.ids), scoring, previews, training, skipped, kind, f"{reason} {of_ties}")
+    reason = f"{reason} {of_ties}"
+    return Plan(len(table.ids), scoring, previews, training, skipped, kind, reason, cutter.budget)

@@ -5,7 +5,7 @@ rollout, the work can be balanced, and a prompt is shared even if its completion
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -142,13 +142,15 @@ def checked_request(
         checks.instance("rollouts", rollouts, Rollouts)
         checks.flag("entropy", entropy)
         checks.instance("packing", packing, Packing)
-        if packing.memory_bytes is not None:
-            raise ValueError("memory_bytes bounds only sample; here, bound a pass with max_tokens")
         parallel.check_group(wrapper, ranks)
         if teacher is not None:
             causal_model(teacher, "teacher")
             parallel.check_group(teacher, ranks)
-        settings = {"packing": packing, "entropy": entropy} | check_more(ranks)
+        # Each rank may have a budget of its own, and the least is taken.
+        settings = {
+            "packing": replace(packing, memory_bytes=None),
+            "entropy": entropy,
+        } | check_more(ranks)
         own = _temperature(temperature, rollouts)
         return {name: repr(x) for name, x in settings.items()} | {
             "temperature": None if own is None else repr(own)

@@ -43,7 +43,7 @@ class Scores:
         ids = on_device(lists | {"targets": table.targets}, live.rows, self._device)
         args = check_args(
             live.states, live.head, ids["targets"], None, request.temperature, request.entropy,
-            ids.get("support"), ids.get("extra_ids"), request.compute,
+            ids.get("support"), ids.get("extra_ids"), live.compute,
         )  # fmt: skip
         if live.teacher is not None and self._divergence is not None:
             args = add_teacher(args, live.teacher, self._divergence)

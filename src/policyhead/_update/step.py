@@ -13,6 +13,7 @@ from policyhead._head.records import LogProbs
 from policyhead._hf import outputs, parallel
 from policyhead._hf.profile import Profile
 from policyhead._hf.runner import ForeignCodeChanged
+from policyhead._hf.wrappers import unwrapped, walking_once
 from policyhead._loss.losses import LossOutput
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective
@@ -20,16 +21,20 @@ from policyhead._packing.plan import Pass
 from policyhead._runtime import undo
 from policyhead._runtime.torch_modes import forked_random_state
 from policyhead._update.accumulation import Accumulation
-from policyhead._update.gradients import check_usable
+from policyhead._update.gradients import check_usable, is_usable
 from policyhead._update.loss import StepLoss
 from policyhead._update.models import Live, Models
-from policyhead._update.plan import Work, plan_scoring, plan_step
+from policyhead._update.passes import Setting
+from policyhead._update.plan import Plan, Work, plan_scoring, plan_step
 from policyhead._update.request import Request
 from policyhead._update.scores import Scores
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _log = logging.getLogger("policyhead.update")
+# The shares of its budget with which a call tries again. With 0, it takes the least that it can.
+_SMALLER_BUDGETS = 0.6, 0.25, 0.0
+_RECOVERY = 0.005  # of that share, for each call that goes well, since the shortage may have passed
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,50 +55,88 @@ class StepOutput:
     work: Work
 
 
+Planned = Callable[[Plan], None]  # is told each attempt's plan, before that runs
+
+
 def _all_or_nothing(
-    function: Callable[Concatenate[Request, P], R],
+    function: Callable[Concatenate[Request, Planned, P], R],
 ) -> Callable[Concatenate[Request, P], R]:
-    """After an exception all is as it was, so a call that foreign code upset can start again."""
+    """After an exception all is as it was. So a call can start again if foreign code has upset it,
+    or with a smaller budget if it has run out of memory.
+    """
     attempt = undo.restoring(function)
 
     @functools.wraps(function)
     def call(request: Request, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return attempt(request, *args, **kwargs)
-        except ForeignCodeChanged as error:
-            Profile.of(error.model).distrust(error.what)
-            check_usable(request.wrapper)
-        return attempt(request, *args, **kwargs)
+        profile, plans = Profile.of(unwrapped(request.wrapper)), list[Plan]()
+        share, is_distrusted = profile.share_of_memory, False
+        smaller = iter([share * x for x in _SMALLER_BUDGETS])
+        while True:
+            try:
+                result = attempt(request, plans.append, *args, **kwargs)
+            except ForeignCodeChanged as error:
+                if is_distrusted:
+                    raise
+                Profile.of(error.model).distrust(error.what)
+                check_usable(request.wrapper)
+                is_distrusted = True
+            except torch.OutOfMemoryError as error:
+                # The other ranks have gone on, and cannot be called back.
+                profile.share_of_memory = share * _SMALLER_BUDGETS[0]
+                if request.ranks > 1 or not is_usable(request.wrapper) or not plans:
+                    raise
+                if (less := next(smaller, None)) is None:
+                    raise torch.OutOfMemoryError(
+                        f"even its smallest passes did not fit. They need about "
+                        f"{plans[-1].budget.size:,} bytes beside the weights and their gradients. "
+                        f"Free some memory, or shorten the longest rollouts. {error}"
+                    ) from error
+                profile.share_of_memory = less
+            else:
+                profile.share_of_memory = min(1.0, profile.share_of_memory + _RECOVERY)
+                return result
 
-    return call
+    return walking_once(call)
+
+
+def _follow(plan: Plan, models: Models, planned: Planned) -> None:
+    _log.debug("%s", plan)
+    planned(plan)
+    models.follow(plan.budget)
 
 
 @_all_or_nothing
-def run_scoring(request: Request) -> list[LogProbs]:
-    models = Models(request)
+def run_scoring(request: Request, planned: Planned) -> list[LogProbs]:
+    models = Models(request, trains=False)
     undo.on_exit(lambda: parallel.reshard(request.wrapper))
-    plan = plan_scoring(request.table, request.packing, models.layout, request.ranks)
-    _log.debug("%s", plan)
+    plan = plan_scoring(request.table, request.packing, models.layout, request.ranks, models.budget)
+    _follow(plan, models, planned)
     scores = Scores(request, models.layout)
     for one in plan.scoring.of_rank(request.rank):
         with torch.no_grad(), undo.block():
-            ran = models.run(one, scores.of)
+            ran = models.run(*one, scores.of)
             scores.keep(ran.result, ran.rows)
     return scores.by_rollout(scores.of_all_ranks())
 
 
 @_all_or_nothing
 def run_step(
-    request: Request, objective: Objective, max_length: int | None, accumulation: Accumulation
+    request: Request,
+    planned: Planned,
+    objective: Objective,
+    max_length: int | None,
+    accumulation: Accumulation,
 ) -> StepOutput:
     # Plan.
-    models = Models(request)
+    models = Models(request, trains=True)
     loss = StepLoss(request, models.layout, objective, max_length)
-    plan = plan_step(request.table, request.packing, loss.objective, models.layout, request.ranks)
-    _log.debug("%s", plan)
+    plan = plan_step(
+        request.table, request.packing, loss.objective, models.layout, request.ranks, models.budget
+    )
+    _follow(plan, models, planned)
     # A step that teaches nothing still makes one backward: gradients of None would stop AdamW's
     # momentum and weight decay, where gradients of 0 do not.
-    training = plan.training.of_rank(request.rank) or [None]
+    training = plan.training.of_rank(request.rank) or [(None, Setting())]
 
     def at_the_head(live: Live) -> LossOutput | LogProbs:
         result = loss.at_the_head(live)
@@ -103,7 +146,7 @@ def run_step(
     # Run.
     for one in plan.scoring.of_rank(request.rank):
         with torch.no_grad(), undo.block():
-            loss.add_ties(models.run(one, loss.at_the_head))
+            loss.add_ties(models.run(*one, loss.at_the_head))
     if plan.previews:
         _preview(training, models, loss)
     with undo.block():
@@ -112,7 +155,7 @@ def run_step(
         for number, one in enumerate(training, 1):
             with undo.block():
                 accumulation.prepare(last := number == len(training))
-                ran = models.run(one, at_the_head, routers=True)
+                ran = models.run(*one, at_the_head, routers=True)
                 part = loss.add_trained(ran, last)
                 # Before any backward if that is enough to tell, and else once all is known.
                 if number == 1 or last:
@@ -131,11 +174,11 @@ def run_step(
     return output
 
 
-def _preview(passes: list[Pass | None], models: Models, loss: StepLoss) -> None:
+def _preview(passes: list[tuple[Pass | None, Setting]], models: Models, loss: StepLoss) -> None:
     """Run every pass without a graph. Dropout will draw the same numbers the second time."""
     results = []
     with torch.no_grad(), forked_random_state(models.layout.device):
         for one in passes:
             with undo.block():
-                results.append(models.run(one, loss.scores.of, routers=True))
+                results.append(models.run(*one, loss.scores.of, routers=True))
     loss.add_preview(results)

@@ -1,6 +1,5 @@
 """`patch` and `unpatch`."""
 
-import dataclasses
 from typing import Any, Literal, TypeVar
 
 from policyhead._head.records import Compute, checked_compute
@@ -37,12 +36,11 @@ def _models(trainer: Any) -> list[Any]:
     return [x for x in (trainer.model, getattr(trainer, "ref_model", None)) if x is not None]
 
 
-def _check_memory(packing: Packing | Literal[False] | None, samples: bool) -> None:
-    if packing and packing.memory_bytes is not None and not samples:
+def _check_memory(packing: Packing | Literal[False] | None, is_used: bool) -> None:
+    if packing and packing.memory_bytes is not None and not is_used:
         raise ValueError(
-            "memory_bytes bounds only policyhead's sampler, which would not run here. It samples "
-            "for a GRPOTrainer, RLOOTrainer or DistillationTrainer that would call generate, "
-            "unless sampling is False"
+            "memory_bytes bounds the steps of a GRPOTrainer or RLOOTrainer, and policyhead's "
+            "sampling for a DistillationTrainer. Here your own batches decide the memory"
         )
 
 
@@ -57,7 +55,7 @@ def _check_within_calls(packing: Packing) -> None:
 def _patch_model(
     model: Any, compute: Compute | None, packing: Packing | Literal[False] | None
 ) -> None:
-    _check_memory(packing, samples=False)
+    _check_memory(packing, is_used=False)
     if packing:
         _check_within_calls(packing)
     forward = patched.patch(model, compute)
@@ -83,17 +81,17 @@ def _patch_trainer(
         _check_within_calls(packing)
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     is_sliced = any(getattr(parallelism, x, False) for x in ("cp_enabled", "sp_enabled"))
-    _check_memory(packing, sampling and not is_sliced and trl_sampling.calls_generate(trainer))
+    samples = sampling and trl_sampling.calls_generate(trainer)
+    _check_memory(packing, (by_step or samples) and not is_sliced)
     if packing and is_sliced:
         note = "gets the head alone: each rank holds only a slice of every sequence"
         Profile.of(unwrapped(trainer.model)).warn_once(note)
         packing = False
     trl_sampling.remove(trainer)
-    for_update = dataclasses.replace(packing, memory_bytes=None) if packing else None
     if trainers.is_trainer(trainer, "DistillationTrainer"):  # it never calls its models' heads
-        compute = distillation.install(trainer, compute, for_update)
+        compute = distillation.install(trainer, compute, packing or None)
     else:
-        _patch_update(trainer, compute, for_update)
+        _patch_update(trainer, compute, packing or None)
     if packing and sampling and trl_sampling.has_seam(trainer):
         trl_sampling.install(trainer, packing, compute)
 
@@ -146,9 +144,8 @@ def patch(
     Args:
         trainer_or_model: a model may be inside PEFT, DDP, FSDP2, DeepSpeed or `torch.compile`.
         compute: the default for calls on that head. None keeps what an earlier `patch` set.
-        packing: False gives the head alone. For a trainer, None means `Packing()` with passes no
-            larger than its own micro-batches. A model shares prefixes within each `policyhead=`
-            call only if it is given a `Packing`. `memory_bytes` bounds a trainer's sampling.
+        packing: False gives the head alone. For a trainer, None means `Packing()`. A model
+            shares prefixes within each `policyhead=` call only if it is given a `Packing`.
         sampling: False leaves all sampling to TRL, and so keeps a seed's completions.
 
     Returns:

@@ -1,0 +1,222 @@
+"""What a pass needs of `Packing.memory_bytes`, and what is left of that for the head."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from policyhead._backends import interface as backends
+from policyhead._backends.matmul import padded_width
+from policyhead._head.plan import limits_for
+from policyhead._head.records import Compute
+from policyhead._hf import parallel, wrappers
+from policyhead._hf.footprint import Cost, Footprint, Size
+from policyhead._hf.head import head_of
+from policyhead._hf.layout import Layout
+from policyhead._hf.recomputation import Recompute, decoder_layers
+from policyhead._packing.attention import PLAIN_TILE
+from policyhead._packing.plan import Pass
+from policyhead._runtime import checks, collectives
+
+# The 16-bit copies of the weights, and the head's odds, may each take this much of the budget. More
+# would cost the activations more than it gains.
+_SHARE_OF_COPIES, _SHARE_OF_HEAD = 1 / 8, 1 / 8
+_GPU_SCRATCH = 256 << 20  # cuBLAS's workspaces, and the partial sums of our kernels
+_LEAST_HEAD_ROWS = 16
+# Tensors as wide as the hidden states that lie outside the layers: for each token of a pass, from
+# the embedding and the last norm; and for each that is scored, on the way to the head and back.
+_WIDE_FOR_EACH_TOKEN, _WIDE_FOR_EACH_SCORED = 5, 4
+
+
+def _size_of(weight: Any) -> int:
+    """Of the whole weight, in elements, even if this rank holds a part."""
+    return getattr(weight, "ds_numel", None) or weight.numel()
+
+
+def _gradient_bytes(weights: list[Any]) -> int:
+    return sum(_size_of(x) * x.element_size() for x in weights if x.requires_grad)
+
+
+def gradients_to_come(wrapper: Any) -> int:
+    """The bytes of those that a step will allocate. Until it ends, a shard's may lie whole."""
+    weights = wrappers.trained_parameters(wrapper)
+    if parallel.is_sharded(wrapper):
+        whole = parallel.whole_gradient_bytes(wrapper)
+        return whole // collectives.world_size() + whole * parallel.may_hold_whole(wrapper, whole)
+    return _gradient_bytes([x for x in weights if x.grad is None])
+
+
+class Shape(NamedTuple):
+    """All that the budget reads of a model beside its `Footprint`. Sizes are in bytes."""
+
+    state: int = 0  # one token's hidden state, in the dtype of sums
+    logits: int = 0  # one token's, in that dtype
+    forms_logits: bool = False
+    copies: int = 0  # 16-bit copies of the layers' weights, if they are wider
+    gathered: int = 0  # sharded weights and their gradients, while they are whole
+    head_copies: int = 0  # the head's weight in 16 bits, and its gradient's sums in 32
+    head_gradient: int = 0  # a pass's gradients, until they are added to those before them
+    embedding_gradient: int = 0
+    layer_gradient: int = 0
+    layer_weights: int = 0  # in one layer, as a count
+    score: int = 0  # for each key, where the tree's attention has no kernel and forms tiles
+
+    @classmethod
+    def of(cls, wrapper: Any, layout: Layout, compute: Compute) -> "Shape":
+        model, wide = wrappers.unwrapped(wrapper), checks.accum_dtype(layout.dtype).itemsize
+        embedding, dtype = wrappers.token_embedding(model), layout.autocast or layout.dtype
+        layers = list(map(wrappers.parameters, decoder_layers(model)))
+        of_head, table = (
+            wrappers.parameters(head_of(model)),
+            layout.outputs * embedding.embedding_dim,
+        )
+        is_sharded, largest = parallel.shards_weights(wrapper), max(map(_total_size, layers))
+        linears = (x for x in wrappers.modules(model.base_model) if isinstance(x, nn.Linear))
+        wider = [
+            x
+            for layer in linears
+            for x in wrappers.parameters(layer)
+            if x.element_size() > dtype.itemsize
+        ]
+        is_trained = any(x.requires_grad and _size_of(x) >= table for x in of_head)
+        # An adapter on the head is joined to a copy of its weight.
+        is_copied = len(of_head) > 2 or any(x.dtype != dtype for x in of_head)
+        is_narrow = is_sharded or any(x.element_size() < wide for x in of_head)
+        has_kernels = dtype.itemsize == 2 and backends.runs_triton(
+            compute.backend, layout.device, dtype
+        )
+        heads = getattr(model.config.get_text_config(), "num_attention_heads", None) or 1
+        return cls(
+            state=embedding.embedding_dim * wide,
+            logits=padded_width(layout.outputs) * wide,
+            forms_logits=layout.transform is None,
+            copies=0 if is_sharded else _total_size(wider) * dtype.itemsize,
+            # A unit and the next are gathered at once, each into a buffer and a copy of it.
+            gathered=is_sharded * (2 * table + 2 * largest) * 3 * layout.dtype.itemsize,
+            head_copies=table * (dtype.itemsize * is_copied + wide * (is_trained and is_narrow)),
+            head_gradient=_gradient_bytes(of_head),
+            embedding_gradient=_gradient_bytes(wrappers.parameters(embedding)),
+            layer_gradient=max(map(_gradient_bytes, layers)),
+            layer_weights=largest,
+            score=0 if has_kernels else 5 * wide * heads,
+        )
+
+
+def _total_size(weights: list[Any]) -> int:
+    return sum(map(_size_of, weights))
+
+
+class Needs(NamedTuple):
+    """One model's."""
+
+    shape: Shape = Shape()
+    # Of trees or of rows. It may run the model, so all ranks must ask at once.
+    footprint: Callable[[bool], Footprint] = lambda on_tree: Footprint()
+
+
+_NOTHING, _CPU = Needs(), torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The same on every rank. The default has room for anything.
+
+    Attributes:
+        size: the bytes that a call may allocate beyond the weights and their gradients.
+        limit: what the caller has set, above which `size` may not be raised.
+        model: the one that is trained or scored.
+        teacher: its teacher, if it has one.
+        held: the bytes of the step's results, for all its tokens.
+        for_each_scored: the bytes of a token's columns and losses in a pass.
+        workspace: the head's, if the caller has set it.
+        device: where the model runs.
+    """
+
+    size: int | None = None
+    limit: int | None = None
+    model: Needs = _NOTHING
+    teacher: Needs | None = None
+    held: int = 0
+    for_each_scored: int = 0
+    workspace: int | None = None
+    device: torch.device = _CPU
+
+    @functools.cached_property
+    def keeps_copies(self) -> bool:
+        copies = self.model.shape.copies + (self.teacher.shape.copies if self.teacher else 0)
+        return self.size is None or copies <= _SHARE_OF_COPIES * self.size
+
+    @functools.cached_property
+    def _always(self) -> int:
+        shapes = [x.shape for x in (self.model, self.teacher) if x is not None]
+        weights = sum(x.copies * self.keeps_copies + x.gathered for x in shapes)
+        return self.held + weights + _GPU_SCRATCH * (self.device.type == "cuda")
+
+    @functools.cached_property
+    def _head_fixed(self) -> int:
+        return self.model.shape.head_copies + (
+            self.teacher.shape.head_copies if self.teacher else 0
+        )
+
+    def _least_workspace(self, one: Pass) -> int:
+        """A quarter of a workspace is the backend's, and the rest holds rows of logits."""
+        shape = self.model.shape
+        row = (shape.logits * (1 if self.teacher is None else 3) + 2 * shape.state) * 4 // 3
+        most = min(limits_for(self.device).workspace, int(_SHARE_OF_HEAD * (self.size or 0)))
+        rows = max(_LEAST_HEAD_ROWS * row, min(one.scored * row, most))
+        return self.workspace or self._head_fixed + rows
+
+    def _beside_the_head(self, one: Pass, size: Size, kept: Cost | None) -> tuple[int, int]:
+        """What is held while the head runs, and the most that is held at any other time."""
+        shape, on_tree = self.model.shape, not size.pairs
+        held = self._always + shape.state * _WIDE_FOR_EACH_TOKEN * one.tokens
+        held += 3 * shape.logits * one.tokens * shape.forms_logits
+        scored = (shape.state * _WIDE_FOR_EACH_SCORED + self.for_each_scored) * one.scored
+        tiles = min(one.tokens, PLAIN_TILE) * min(one.tokens, one.width + PLAIN_TILE) * on_tree
+        layer, before = self.model.footprint(on_tree).working.at(size) + shape.score * tiles, 0
+        if self.teacher is not None:
+            theirs, footprint = self.teacher
+            held += theirs.state * one.scored
+            before = held + theirs.state * _WIDE_FOR_EACH_TOKEN * one.tokens
+            before += footprint(on_tree).working.at(size) + theirs.score * tiles
+        if kept is None:
+            return held + scored, max(before, held + layer)
+        # A tied head's gradient waits for the embedding's, and their sum may be a third tensor.
+        last = held + shape.head_gradient + 2 * shape.embedding_gradient
+        held += kept.at(size) + shape.head_gradient
+        return held + scored, max(before, last, held + layer + shape.layer_gradient)
+
+    def choices(self, on_tree: bool, has_graph: bool) -> tuple[Recompute, ...]:
+        """The fastest first."""
+        return self.model.footprint(on_tree).choices if has_graph else (Recompute(),)
+
+    def _held(self, one: Pass, on_tree: bool, choice: int | None) -> tuple[int, int]:
+        kept = None if choice is None else self.model.footprint(on_tree).kept[choice]
+        return self._beside_the_head(one, Size.of(one.tokens, one.rows, one.width, on_tree), kept)
+
+    def needs(self, one: Pass, on_tree: bool, choice: int | None) -> int:
+        """The peak of a pass under that one of `choices`, or with None under no graph."""
+        at_the_head, elsewhere = self._held(one, on_tree, choice)
+        return max(at_the_head + self._least_workspace(one), elsewhere)
+
+    def fits(self, one: Pass, on_tree: bool, choice: int | None) -> bool:
+        return self.size is None or self.needs(one, on_tree, choice) <= self.size
+
+    def workspace_for(self, one: Pass, on_tree: bool, choice: int | None) -> int | None:
+        """The head gets all that the layers leave, as far as it can use it."""
+        if self.workspace or self.size is None or not self.model.shape.logits:
+            return self.workspace
+        left = self.size - self._held(one, on_tree, choice)[0]
+        useful = self._head_fixed + limits_for(self.device).workspace
+        return max(min(left, useful), self._least_workspace(one))
+
+    def enough_for(self, one: Pass, on_tree: bool, choice: int | None) -> "Budget":
+        """The least budget, from this one up, in which the pass fits."""
+        budget = self
+        while not budget.fits(one, on_tree, choice):  # since some shares grow with the budget
+            budget = dataclasses.replace(budget, size=budget.needs(one, on_tree, choice))
+        return budget

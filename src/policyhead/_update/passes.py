@@ -1,0 +1,151 @@
+"""Chooses the size of a step's passes, and what each recomputes, as the fastest that fits.
+
+Small passes can keep all their activations. But each runs its prefixes again and adds to every
+gradient, and below some size the device waits for the host. So with little memory, large passes
+that recompute are the faster.
+"""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from policyhead._hf.recomputation import Recompute
+from policyhead._packing import plan
+from policyhead._packing.packs import Trie
+from policyhead._packing.plan import Pass
+from policyhead._update.budget import Budget
+
+# Larger passes gain nothing, and listing their attention's blocks takes the host ever longer.
+_MOST_TOKENS = 32_768
+# Times are counted in tokens, as on an H100. A pass's own cost is its traffic in weights and
+# gradients. The host takes as long for a layer as the GPU does for so many tokens times weights.
+_PER_PASS, _HOST_WORK = 500, 2.7e11
+_RECOMPUTING = 0.3  # what a layer's second forward adds to its time
+
+
+class Setting(NamedTuple):
+    """How a pass stays within the budget."""
+
+    recompute: Recompute = Recompute()
+    workspace: int | None = None  # of the head
+
+
+class Phase(NamedTuple):
+    """Passes of one kind, on all ranks. Sharded ranks must recompute alike, round by round."""
+
+    dealt: list[list[Pass | None]]  # None is a pass on no rollout, which keeps the ranks in step
+    on_tree: bool
+    settings: Sequence[Setting] = ()
+
+    def of_rank(self, rank: int) -> list[tuple[Pass | None, Setting]]:
+        return list(zip(self.dealt[rank], self.settings, strict=True)) if self.dealt else []
+
+    def _all(self) -> list[Pass]:
+        return [one for passes in self.dealt for one in passes if one is not None]
+
+    @property
+    def passes(self) -> int:
+        return len(self._all())
+
+    @property
+    def tokens(self) -> int:
+        return sum(one.tokens for one in self._all())
+
+    @property
+    def largest(self) -> int:
+        return max((one.tokens for one in self._all()), default=0)
+
+
+class Sizer:
+    """For some sequences in one layout.
+
+    Args:
+        tries: those of different tries may not be in one pass.
+        max_tokens: the caller's limit.
+    """
+
+    def __init__(
+        self, tries: list[Trie], on_tree: bool, has_graph: bool, max_tokens: int | None, ranks: int
+    ) -> None:
+        self._tries, self._on_tree, self._has_graph, self._ranks = tries, on_tree, has_graph, ranks
+        self._cutter = plan.cut_trees if on_tree else plan.cut_rows
+        entries = [entry for trie in tries for entry in trie.entries]
+        self._longest = width = max(entry.length for entry in entries)
+        scored = max(entry.length - entry.first_scored for entry in entries)
+        self._alone = Pass(width, 1, width, scored, 0, NotImplemented)
+        self._distinct = sum(entry.length for entry in entries) - sum(sum(x.shared) for x in tries)
+        self._scored = sum(entry.length - entry.first_scored for entry in entries)
+        # Twice the longest, so that even a very long prompt is shared.
+        self._most = max_tokens or max(_MOST_TOKENS, 2 * width)
+
+    def least(self, budget: Budget) -> tuple[Budget, int]:
+        """This budget, or a larger one if the longest sequence needs that; and its length."""
+        last = len(budget.choices(self._on_tree, self._has_graph)) - 1
+        return budget.enough_for(self._alone, self._on_tree, self._choice(last)), self._longest
+
+    def _choice(self, number: int) -> int | None:
+        return number if self._has_graph else None
+
+    def _cut(self, limit: int) -> list[Pass]:
+        return [one for trie in self._tries for one in self._cutter(trie, limit, self._ranks)]
+
+    def _largest(self, budget: Budget, number: int) -> list[Pass]:
+        """The largest passes that fit under this choice. A long sequence alone may need another."""
+
+        def fits(one: Pass) -> bool:
+            return budget.fits(one, self._on_tree, self._choice(number))
+
+        def is_too_large(tokens: int) -> bool:
+            scored = tokens * min(self._scored, self._distinct) // self._distinct
+            return not fits(Pass(tokens, 1, 1, scored, 0, NotImplemented))
+
+        # The tokens alone give a bound. Paths and widths are known only once the passes are cut.
+        low, high, found = 1, self._most, None
+        if is_too_large(high):
+            high = max(1, bisect.bisect(range(1, high), False, key=is_too_large))
+        limit = high
+        while True:
+            passes = self._cut(limit)
+            if all(one.rows == 1 or fits(one) for one in passes) or limit == 1:
+                low, found = limit, passes
+            else:
+                high = min(limit, max(one.tokens for one in passes)) - 1
+            if found is not None and high - low <= high // 64:
+                return found
+            limit = (low + high + 1) // 2 if high > 1 else 1
+
+    def _phase(self, budget: Budget, passes: list[Pass]) -> tuple[float, Phase]:
+        """Each round takes the fastest choice that fits all its passes."""
+        on_tree, choices = self._on_tree, budget.choices(self._on_tree, self._has_graph)
+        dealt, settings, time = plan.deal(passes, self._ranks), [], 0.0
+        is_gpu = budget.device.type == "cuda"
+        host = is_gpu * _HOST_WORK / max(budget.model.shape.layer_weights, 1)
+        for everyone in zip(*dealt, strict=True):
+            own = [one for one in everyone if one is not None]
+
+            def fit(number: int, own: list[Pass] = own) -> bool:
+                return all(budget.fits(one, on_tree, self._choice(number)) for one in own)
+
+            number = 0 if fit(0) else bisect.bisect(range(len(choices) - 1), False, key=fit)
+            sizes = (budget.workspace_for(one, on_tree, self._choice(number)) for one in own)
+            settings.append(Setting(choices[number], min(filter(None, sizes), default=None)))
+            work = max(host, *(one.work for one in own))
+            time += _PER_PASS + work * (1 + _RECOMPUTING * number / len(choices))
+        return time, Phase(dealt, on_tree, settings)
+
+    def fastest(self, budget: Budget) -> Phase:
+        """The budget must hold the longest sequence."""
+        count, best = len(budget.choices(self._on_tree, self._has_graph)), None
+        for number in dict.fromkeys((count - 1) * quarter // 4 for quarter in range(5)):
+            at_least = _PER_PASS + self._distinct / self._ranks * (
+                1 + _RECOMPUTING * number / count
+            )
+            if best is not None and (best[0] <= at_least or self._is_as_large_as_allowed(best[1])):
+                break
+            found = self._phase(budget, self._largest(budget, number))
+            best = found if best is None or found[0] < best[0] else best
+        assert best is not None
+        return best[1]
+
+    def _is_as_large_as_allowed(self, phase: Phase) -> bool:
+        return len(phase.settings) == len(self._tries)
