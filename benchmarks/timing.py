@@ -19,7 +19,7 @@ _SETTLING_SECONDS = 0.3
 _TIMED_ONCE_ABOVE = 30.0  # seconds, against which a first call's compiling does not show
 _KINDS = {  # by the names of their kernels
     "attention": "^forward_kernel|(query|key)_grad_kernel|flash|cudnn|fmha",
-    "matmuls": "nvjet|gemm|cutlass|xmma|splitK|odds|matmul",
+    "matmuls": "nvjet|gemm|cutlass|xmma|splitK|overlapped_kernel|tile_kernel",
     "optimizer": "[aA]dam",
     "all else": "",
 }

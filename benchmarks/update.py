@@ -209,7 +209,7 @@ def matmul_rate(config: Any, device: torch.device) -> float:
 
     multiply()  # the clock settles
     work = 6 * tokens * rounds * sum(i * o for i, o in _matrices(config))
-    return work / measure.seconds(multiply, device)
+    return work / min(measure.seconds(multiply, device) for _ in range(4))
 
 
 def least_flops(config: Any, samples: Sequence[Sample], is_frozen: bool) -> float:

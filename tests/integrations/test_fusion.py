@@ -1,14 +1,17 @@
-"""A pass runs RMS norms and the rotary embedding as one kernel each, with the same result."""
+"""A pass runs a layer's elementwise work as a few kernels, with the same result."""
 
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import policyhead as ph
 from tests.support import alone, architectures, models
@@ -19,9 +22,11 @@ pytest.importorskip("triton")
 
 from transformers.models.llama import modeling_llama
 
+from policyhead._backends import triton_layers
 from policyhead._hf import formulas
 
 TRITON = ph.Compute(backend="triton")
+pytestmark = pytest.mark.filterwarnings("error:policyhead.*fused")
 
 
 @contextlib.contextmanager
@@ -212,3 +217,151 @@ def test_a_compiled_layer_is_not_compiled_again_in_every_pass():
     first = len(graphs)
     architectures.check(model, truth, alone.FIXTURE, compute=TRITON)
     assert len(graphs) == first > 0
+
+
+def launches(model, **options):
+    """Of each layer kernel in one update of one pass, which must be right."""
+    truth, counts = alone.update(model, alone.FIXTURE), collections.Counter()
+    architectures.check(model, truth, alone.FIXTURE, compute=TRITON, **options)
+
+    def counted(kernel, grid, own=triton_layers.launch):
+        counts[kernel.fn.__name__.removesuffix("_kernel")] += 1
+        return own(kernel, grid)
+
+    with mock.patch.object(triton_layers, "launch", counted):
+        architectures.check(model, truth, alone.FIXTURE, compute=TRITON, **options)
+    return {name: count for name, count in counts.items() if "grad" not in name}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        # Queries and keys are normed in the rotary's kernel. The last norm is the model's own.
+        ("qwen3", {"norm": 3, "rotary": 1, "gate": 1}),
+        slow("gemma3_text", {"norm": 5, "rotary": 1, "gate": 1}),
+        slow("phi3", {"norm": 3, "rotary": 1, "gate": 1}),
+        slow("qwen3_moe", {"norm": 3, "rotary": 1, "gate": 1}),
+        # Its layer gives the residual stream to attention, and its norms span all the heads.
+        ("olmo2", {"norm": 5, "rotary": 1, "gate": 1}),
+    ],
+)
+def test_the_kernels_of_a_layer(name, expected):
+    assert launches(architectures.build(name, num_hidden_layers=1, layer_types=None)) == expected
+
+
+def test_no_addition_and_no_sum_of_gradients_is_left_but_the_layers_last():
+    model, adds = models.build("qwen3", num_hidden_layers=2), []
+
+    class Adding(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("add.Tensor", "add_.Tensor") and args[0].shape == (1, 11, 32):
+                adds.append(func)
+            return func(*args, **kwargs or {})
+
+    for _ in range(2):
+        adds.clear()
+        with Adding():
+            ph.forward_backward(
+                model, ph.Rollouts(**alone.FIXTURE), ph.objectives.dapo(), compute=TRITON
+            )
+    assert len(adds) == 2
+
+
+@pytest.mark.parametrize(
+    "part", ["input_layernorm", "self_attn.q_norm", "mlp.up_proj", "mlp.act_fn"]
+)
+def test_a_hooked_part_is_called_with_tensors(part):
+    model = models.build("qwen3")
+    model.model.layers[0].get_submodule(part).register_forward_hook(
+        lambda _, x, y: 2 * y + x[0].sum(-1, True)
+    )
+    architectures.check(model, alone.update(model, alone.FIXTURE), alone.FIXTURE, compute=TRITON)
+
+
+def _two_adapters(model):
+    model = models.with_lora(model)
+    model.add_adapter("other", dataclasses.replace(model.peft_config["default"], r=3, lora_alpha=1))
+    model.base_model.set_adapter(["default", "other"])
+    return model
+
+
+def _some_frozen(model):
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.requires_grad_(False), attention.q_proj.bias.requires_grad_(False)
+    return model
+
+
+@cases(
+    "prepare",
+    {
+        "lora": lambda x: models.with_lora(x, target_modules="all-linear", bias="all"),
+        "two adapters on some siblings": _two_adapters,
+        "dora, which reads its base layer": lambda x: models.with_lora(x, use_dora=True),
+        "some weights frozen": _some_frozen,
+    },
+)
+def test_linear_layers_keep_their_gradients(prepare):
+    pytest.importorskip("peft")
+    model = models.build("qwen3", attention_bias=True)
+    torch.nn.init.normal_(model.model.layers[0].self_attn.v_proj.bias)
+    model = prepare(model)
+    architectures.check(model, alone.update(model, alone.FIXTURE), alone.FIXTURE, compute=TRITON)
+
+
+def test_lora_with_dropout_gives_pefts_gradient_under_the_same_masks():
+    pytest.importorskip("peft")
+    model = models.with_lora(models.build("qwen3"), target_modules="all-linear", lora_dropout=0.3)
+    data, found = {name: x[:1] for name, x in alone.FIXTURE.items()}, []
+    for compute in ph.Compute(backend="torch"), TRITON:
+        torch.manual_seed(0)
+        ph.forward_backward(
+            model.train(), ph.Rollouts(**data), ph.objectives.dapo(), compute=compute
+        )
+        found.append(alone.taken(model))
+    models.assert_same(*found)
+
+
+def test_qlora_keeps_its_gradient_and_never_calls_its_layers():
+    bnb = pytest.importorskip("bitsandbytes")
+    pytest.importorskip("peft")
+    model = models.build(hidden_size=64, intermediate_size=128, head_dim=32, device="cpu")
+    for name, layer in list(model.model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            sizes = layer.in_features, layer.out_features
+            small = bnb.nn.Linear4bit(*sizes, False, torch.float32, quant_type="nf4")
+            small.load_state_dict(layer.state_dict())
+            model.model.set_submodule(name, small.to(models.DEVICE))
+    model.to(models.DEVICE).is_loaded_in_4bit = True
+    model = models.with_lora(model, target_modules="all-linear").train()
+    truth = alone.update(model, alone.FIXTURE)
+    architectures.check(model, truth, alone.FIXTURE, compute=TRITON)
+    with mock.patch.object(bnb, "matmul_4bit", side_effect=AssertionError):
+        architectures.check(model, truth, alone.FIXTURE, compute=TRITON)
+
+
+def test_lora_in_16_bits_makes_no_fp32_activation_and_keeps_no_weight():
+    pytest.importorskip("peft")
+    model = models.with_lora(models.build("qwen3").bfloat16(), target_modules="all-linear")
+    weights, saved = {x.data_ptr() for x in model.parameters()}, []
+
+    def step():
+        ph.forward_backward(
+            model, ph.Rollouts(**alone.FIXTURE), ph.objectives.dapo(), compute=TRITON
+        )
+
+    step()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        step()
+    made = [
+        x for x in saved if x.data_ptr() not in weights and x.shape[-1:] in [(32,), (48,), (96,)]
+    ]
+    activations = [x for x in made if 11 in x.shape]
+    assert {x.dtype for x in activations} == {torch.bfloat16}
+    assert not [x for x in made if x.shape in [(32, 32), (48, 32), (32, 48), (96, 32)]]
+
+
+def test_where_a_kernel_cannot_run_the_models_own_layers_do(monkeypatch):
+    monkeypatch.setattr(triton_layers, "launch", mock.Mock(side_effect=RuntimeError("no compiler")))
+    with pytest.warns(UserWarning, match="its own layers.*no compiler") as caught:
+        assert left_unfused(models.build()) == {"norm", "rotary"}
+    assert len(caught) == 1

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -83,20 +82,24 @@ def _schedule(visibility: Tensor, device: torch.device, workers: int | None = No
 
 def _aligned(tensor: Tensor) -> Tensor:
     """A descriptor needs contiguous rows that start on 16-byte words."""
-    offsets = (tensor.data_ptr() // tensor.element_size(), *tensor.stride()[:2])
-    if tensor.stride(2) == 1 and not any(offset % 8 for offset in offsets) and all(offsets[1:]):
+    token, head, feature = tensor.stride()
+    if feature == 1 and token and head and not (token % 8 or head % 8 or tensor.data_ptr() % 16):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _descriptors(rows: int, *tensors: Tensor) -> list[TensorDescriptor]:
-    return [
-        TensorDescriptor.from_tensor(x.transpose(0, 1), [1, rows, _block_width(x)]) for x in tensors
-    ]
+    """Of `[heads, tokens, width]`, from tensors whose tokens come first."""
+    found = []
+    for x in tensors:
+        (tokens, heads, width), strides = x.shape, x.stride()
+        order, block = [strides[1], strides[0], 1], [1, rows, _block_width(x)]
+        found.append(TensorDescriptor(x, [heads, tokens, width], order, block))
+    return found
 
 
 def _block_width(tensor: Tensor) -> int:
-    return max(16, triton.next_power_of_2(tensor.shape[2]))
+    return max(16, 1 << (tensor.shape[2] - 1).bit_length())
 
 
 class _Launcher:

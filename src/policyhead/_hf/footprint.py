@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from policyhead._head.records import Compute, LogProbs
 from policyhead._hf import recomputation, recurrent, trial, wrappers
-from policyhead._hf.fusion import Reach
+from policyhead._hf.forwards import Forwards
+from policyhead._hf.fusion import Fusion, Reach
 from policyhead._hf.layout import Layout
 from policyhead._hf.recomputation import Recompute
 from policyhead._hf.runner import Runner, ordinary_ids
@@ -187,12 +188,13 @@ def measure(
         return tree_map_only(Tensor, Tensor.detach, result)
 
     bare = dataclasses.replace(layout, transform=None, is_tried=False)
-    runner = Runner(wrapper, model, bare, compute, reach=reach, recomputes=True, tap=tap)
+    forwards = Forwards(None if reach is None else Fusion(compute.backend, reach), Recompute(), tap)
+    runner = Runner(wrapper, model, bare, compute, forwards=forwards)
     with trial.one_at_a_time, undo.block():
         trial.begin(runner.device)
         runner.hold().run(pack, lambda states, _: LogProbs(states))
     count = len(found)
-    if runner.recomputation is None:
+    if not forwards.chooses:
         is_flagged = any(map(recomputation.is_flagged, wrappers.modules(model)))
         choices = [Recompute(count * is_flagged, True)]
     else:  # to recompute the last layer would free nothing

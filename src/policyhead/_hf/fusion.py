@@ -111,7 +111,7 @@ def _kernels() -> Any:
     return triton_layers
 
 
-def _call(own: Function, /, *args: Any, **options: Any) -> Any:
+def call_own(own: Function, /, *args: Any, **options: Any) -> Any:
     return own(*args, **options)
 
 
@@ -128,56 +128,48 @@ class Fusion:
     """It lasts for one call of ours, in which no weight changes.
 
     Args:
-        modules: the model's, with parents before their children, and without its head.
-        layers: its decoder layers, or none if their forwards are not ours to replace.
         backend: where this does not run Triton, only the linear layers are fused.
         reach: for the classes of parent that cannot take all of it.
         trying: lower `reach` wherever a parent's forward fails, and run that again.
         decodes: there is one token in each row, so each launch counts.
 
     Attributes:
-        methods: for each name of a method, the modules that have a faster one. That is called with
-            the module's own, and the arguments.
+        keeps_copies: round each weight to 16 bits only once, and not for every matmul.
     """
 
     def __init__(
-        self,
-        modules: list[Any],
-        layers: list[Any],
-        backend: str,
-        reach: Mapping[type, Reach],
-        *,
-        trying: bool = False,
-        decodes: bool = False,
+        self, backend: str, reach: Mapping[type, Reach], trying: bool = False, decodes: bool = False
     ) -> None:
         self.reach, self._trying, self._decodes = dict(reach), trying, decodes
         self._backend, self._projections = backend, list[Projections]()
-        self._forwards: dict[Any, Function] = {}
-        self.methods = {"forward": self._forwards, "_apply_gate": dict[Any, Function]()}
-        # A rotary from the package `kernels` hides inside transformers' function.
-        rotates = backend != "torch" and not any(vars(x).get("_use_kernels") for x in modules)
-        self._rotating = functools.cache(
-            lambda kind: _with_rotary(kind.forward, self._rotary) if rotates else None
-        )
+        self.keeps_copies, self._rotates = False, backend != "torch"
+        self._rotating = functools.cache(lambda kind: _with_rotary(kind.forward, self._rotary))
         self._is_known = functools.cache(lambda kind: not foreign.is_foreign(kind.forward))
+
+    def methods(self, modules: list[Any], layers: list[Any]) -> list[tuple[Any, str, Function]]:
+        """Modules, their methods' names, and faster ones, which take the own and its arguments.
+
+        Args:
+            modules: with parents before their children, and without the head. The model itself
+                must be among the first that are given.
+            layers: those of them that are decoder layers, and may be handed a `_Residual`.
+        """
+        self._forwards, self._gates = dict[Any, Function](), dict[Any, Function]()
         # PEFT's layers read and change the weights of their parts, so those are never entered.
-        self._linears: set[Any] = set()
-        found, inside, streams = [], set[Any](), set(layers)
+        found, inside = [], set[Any]()
         for module in modules:
-            if module in inside or "base_layer" in module._modules:
-                inside.update(module._modules.values())
             if module not in inside:
                 found.append(module)
-                if is_linear(module, four_bits=not decodes):
-                    self._linears.add(module)
+            if module in inside or "base_layer" in module._modules:
+                inside.update(module._modules.values())
+        # A rotary from the package `kernels` hides inside transformers' function.
+        self._rotates &= not any(vars(x).get("_use_kernels") for x in found)
+        self._linears = {x for x in found if is_linear(x, four_bits=not self._decodes)}
         for module in found:
             if module not in self._forwards and "forward" not in vars(module):
-                self._add(module, module in streams)
-
-    def keep_copies(self) -> None:
-        """Round each weight to 16 bits only once, and not for every matmul."""
-        for group in self._projections:
-            group.keeps_copy = True
+                self._add(module, module in layers)
+        each = ("forward", self._forwards), ("_apply_gate", self._gates)
+        return [(module, name, x) for name, methods in each for module, x in methods.items()]
 
     def release(self) -> None:
         """Free the copies now. These objects refer to each other, so a `del` would not."""
@@ -192,7 +184,7 @@ class Fusion:
         return self.reach.get(own_class(parent), Reach.DEFERRED)
 
     def _group(self, layers: list[Any]) -> Projections:
-        self._projections.append(group := Projections(layers, self._decodes))
+        self._projections.append(group := Projections(layers, self.keeps_copies, self._decodes))
         return group
 
     def _add(self, module: Any, is_layer: bool) -> None:
@@ -202,16 +194,18 @@ class Fusion:
         elif not children or "_apply_gate" in vars(kind):
             self._add_leaf(module)
         elif not self._add_mlp(module):
-            forward: Function = _call
-            if (rotating := self._rotating(kind)) is not None:
+            forward: Function = call_own
+            if self._rotates and (rotating := self._rotating(kind)) is not None:
                 forward = functools.partial(_instead, rotating, module)
             groups = self._add_siblings(module) if self._is_known(kind) else []
-            defers = self._is_known(kind) and forward is not _call and self._add_head_norms(module)
+            defers = (
+                self._is_known(kind) and forward is not call_own and self._add_head_norms(module)
+            )
             if is_layer and self._is_known(kind) and self._add_stream_norms(module):
                 forward, defers = functools.partial(self._layer, module, forward), True
             if self._trying and (groups or defers):
                 forward = functools.partial(self._tried, module, groups, forward)
-            if forward is not _call:
+            if forward is not call_own:
                 self._forwards[module] = forward
 
     def _add_leaf(self, module: Any) -> None:
@@ -222,7 +216,7 @@ class Fusion:
         elif "_apply_gate" in vars(own_class(module)):
             activation = formulas.gate_activation(module, "_apply_gate")
             if activation is not None and all(map(wrappers.is_bare, module._modules.values())):
-                self.methods["_apply_gate"][module] = functools.partial(self._gate, activation)
+                self._gates[module] = functools.partial(self._gate, activation)
 
     def _add_siblings(self, parent: Any) -> list[Projections]:
         groups, children = [], parent._modules
@@ -237,7 +231,7 @@ class Fusion:
         return groups
 
     def _if_joined(self, parent: Any, forward: Function, /, *args: Any, **options: Any) -> Any:
-        return (forward if self._reach(parent) else _call)(*args, **options)
+        return (forward if self._reach(parent) else call_own)(*args, **options)
 
     def _tried(
         self, parent: Any, groups: list[Projections], forward: Function, /, *args: Any, **rest: Any

@@ -1,7 +1,6 @@
 """Tiny forward passes that find how far a model can be fused, and that it then gives the same."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from policyhead._head.records import Compute, LogProbs
 from policyhead._hf import trial
-from policyhead._hf.fusion import Reach
+from policyhead._hf.forwards import Forwards
+from policyhead._hf.fusion import Fusion, Reach
 from policyhead._hf.layout import Layout
 from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._packing import packs
@@ -27,22 +27,21 @@ def examine(
     ids, starts = ordinary_ids(model, rows * _WIDTH), range(0, rows * _WIDTH, _WIDTH)
     pack = packs.as_rows([[x] for x in packs.entries_of(ids, starts, [_WIDTH] * rows, [0] * rows)])
 
-    def run(reach: Mapping[type, Reach] | None, evaluating: bool) -> tuple[Tensor, Any]:
+    def run(fusion: Fusion | None, evaluating: bool = True) -> Tensor:
+        forwards = fusion and Forwards(fusion, None)
         runner = Runner(
-            wrapper, model, layout, compute, device=device, evaluating=evaluating, reach=reach,
-            trying=True,
-        )  # fmt: skip
+            wrapper, model, layout, compute, device=device, evaluating=evaluating, forwards=forwards
+        )
         with undo.block():
-            found = runner.hold().run(pack, lambda states, _: LogProbs(states))[0]
-        return found.logp.flatten(0, 1), runner.fusion and runner.fusion.reach
+            return runner.hold().run(pack, lambda states, _: LogProbs(states))[0].logp.flatten(0, 1)
 
     with trial.one_at_a_time, undo.block():
         trial.begin(device)
-        own, reach = run(None, True)[0], dict[type, Reach]()
+        own, fusion = run(None), Fusion(compute.backend, {}, trying=True)
         try:
             # A forward may take other branches in training, where dropout rules out a comparison.
             for evaluating in (False, True) if model.training else (True,):
-                fused, reach = run(reach, evaluating)
+                fused = run(fusion, evaluating)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -50,4 +49,4 @@ def examine(
     # A model that is NaN by itself tells nothing, and gets its error from the step.
     if own.isfinite().all() and not trial.agree(fused, own, layout.is_rounded):
         return "its layers give other results with our kernels"
-    return reach
+    return fusion.reach

@@ -1,6 +1,7 @@
 """All that is known of one model, found when first needed and kept until the model changes."""
 
 import dataclasses
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -55,16 +56,17 @@ def _state(model: Any, modules: list[Any]) -> tuple[Any, ...]:
     facts: list[object] = [
         x for x in vars(model.config.get_text_config()).values() if type(x) is bool
     ]
-    for module in modules:
-        own = module.__dict__
-        facts.append(own_class(module))
-        facts += [x for x in own.values() if type(x) is bool or type(x) is float]
+    tables = list(map(vars, modules))
+    values = list(itertools.chain.from_iterable(map(dict.values, tables)))
+    facts += map(own_class, modules)
+    facts += itertools.compress(values, map({bool, float}.__contains__, map(type, values)))
+    for number, own in enumerate(tables):
         before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
         if before or after or "forward" in own:
             added = *before.values(), *after.values(), own.get("forward")
-            facts.append(frozenset(map(foreign.name_of, added)))
+            facts += number, frozenset(map(foreign.name_of, added))
         if own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            facts.append(foreign.hook_on_gradients([module]))
+            facts += number, foreign.hook_on_gradients([modules[number]])
         if "_active_adapter" in own:
             facts.append(str(own["_active_adapter"]))
     return *facts, own_attention(model), model.dtype

@@ -18,7 +18,12 @@ from policyhead._backends.matmul import sums_in_fp32
 from policyhead._hf import adapters, wrappers
 from policyhead._hf.overrides import own_class
 from policyhead._runtime import graphs
-from policyhead._runtime.torch_modes import autocast_dtype, first_order, without_autocast
+from policyhead._runtime.torch_modes import (
+    autocast_dtype,
+    autocast_in_force,
+    first_order,
+    without_autocast,
+)
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)  # a DTensor, for one, must keep to its own operators
 _FOUR_BITS = "bitsandbytes.nn.modules.Linear4bit.forward"
@@ -96,14 +101,12 @@ class Projections:
 
     Args:
         layers: for which `is_linear` holds.
+        copies: keep the 16-bit copy of wider weights. Otherwise it is made for each use.
         decodes: there are few tokens, so the matmuls only read their weights, and can overlap.
-
-    Attributes:
-        keeps_copy: of wider weights, in 16 bits. Otherwise that is made for each use.
     """
 
-    def __init__(self, layers: Sequence[Any], decodes: bool) -> None:
-        self.layers, self._decodes, self.keeps_copy = layers, decodes, False
+    def __init__(self, layers: Sequence[Any], copies: bool, decodes: bool) -> None:
+        self.layers, self._decodes, self._copies = layers, decodes, copies
         self._kept: list[Tensor] = []
         self._dtype: torch.dtype | None = None  # of the matmuls, once the layers have been read
         self._input: Tensor | None = None
@@ -175,9 +178,9 @@ class Projections:
         if self._weight_dtype == self._dtype:
             return weights
         joint = weights[0].new_empty(self.width, weights[0].shape[1], dtype=self._dtype)
-        for part, weight in zip(joint.split(self.widths), weights, strict=True):
+        for part, weight in zip(joint.split_with_sizes(self.widths), weights, strict=True):
             part.copy_(weight)
-        self._kept = [joint] * self.keeps_copy
+        self._kept = [joint] * self._copies
         return [joint]
 
     def _suits(self, states: Any) -> bool:
@@ -186,30 +189,32 @@ class Projections:
         if self._dtype is None and not self._read_layers(states.device):
             return False
         # A router may turn autocast off, to compute in fp32.
-        dtypes = (autocast_dtype(x, states.device) for x in (states.dtype, self._weight_dtype))
-        return all(x == self._dtype for x in dtypes)
+        if (dtype := autocast_in_force(states.device)) is None:
+            return states.dtype == self._weight_dtype == self._dtype
+        return dtype == self._dtype and states.dtype != torch.float64
 
     def joint(self, states: Tensor) -> Tensor | None:
         """All the layers' results side by side, or None if they must run as they are."""
         if not self._suits(states):
             return None
         x = states if states.dtype == self._dtype else states.to(self._dtype)
-        flat, weights = x.detach().reshape(-1, x.shape[-1]), [base.weight for base in self.bases]
-        low = self._dropped_out(x)
+        weights, low = [base.weight for base in self.bases], self._dropped_out(x)
         if not torch.is_grad_enabled():
-            out = x.new_empty(*x.shape[:-1], self.width)
-        else:
-            downs = [adapter.down.weight for adapter in self.adapters if low is None]
-            low = torch.mm(flat, self._down.T) if downs else low
-            biases, ups = [base.bias for base in self.bases], [x.up.weight for x in self.adapters]
-            out = _Project.apply(self, x, low, *weights, *biases, *ups, *downs)
+            out = x.new_empty((*x.shape[:-1], self.width))
+            self._fill(out.view(-1, self.width), x.reshape(-1, x.shape[-1]), low, weights)
+            return out
+        flat = x.detach().reshape(-1, x.shape[-1])
+        downs = [adapter.down.weight for adapter in self.adapters if low is None]
+        low = torch.mm(flat, self._down.T) if downs else low
+        biases, ups = [base.bias for base in self.bases], [x.up.weight for x in self.adapters]
+        out = _Project.apply(self, x, low, *weights, *biases, *ups, *downs)
         with torch.no_grad():
-            self._fill(out.detach().view(-1, self.width), flat, low, self._operands(weights))
+            self._fill(out.detach().view(-1, self.width), flat, low, weights)
         return out
 
     def _dropped_out(self, x: Tensor) -> Tensor | None:
         """The low-rank states, if each adapter has an input of its own. Autograd follows these."""
-        if not any(
+        if not self.adapters or not any(
             x.dropout.training and type(x.dropout) is not nn.Identity for x in self.adapters
         ):
             return None
@@ -217,8 +222,12 @@ class Projections:
         return torch.cat(parts, -1).flatten(0, -2)
 
     def _fill(self, out: Tensor, x: Tensor, low: Tensor | None, weights: Sequence[Tensor]) -> None:
+        weights = self._operands(weights)
+        if len(weights) == 1 and not self.adapters:
+            _multiply(x, weights[0], out, self._bias)
+            return
         widths = self.widths if len(weights) > 1 else None
-        parts = out.split(widths, 1) if widths else [out]
+        parts = out.split_with_sizes(widths, 1) if widths else [out]
         if self.adapters and (low is not None or not self._decodes):
             low = x @ self._down.T if low is None else low
             # The large matmuls then hide the reading of what the small one has written.
@@ -241,7 +250,7 @@ class Projections:
         (x, low, *weights), count = ctx.saved_tensors, len(self.bases)
         by_x, by_low, *needs = ctx.needs_input_grad[1:]
         grad, grads = d_out.reshape(-1, self.width), list[Any]([None] * len(needs))
-        parts = grad.split(self.widths, 1) if count > 1 else [grad]
+        parts = grad.split_with_sizes(self.widths, 1) if count > 1 else [grad]
         x, first_down = x if x is None else x.flatten(0, -2), 2 * count + len(self.adapters)
         d_x = d_low = None
         if self.adapters:
@@ -262,7 +271,7 @@ class Projections:
                 d_x = part @ weight if d_x is None else d_x.addmm_(part, weight)
             del operands, weight
         if all(needs[:count]):
-            grads[:count] = _product(grad.T, x, ctx.dtypes[0]).split(self.widths)
+            grads[:count] = _product(grad.T, x, ctx.dtypes[0]).split_with_sizes(self.widths)
         for number, part in enumerate(parts):
             if needs[number] and grads[number] is None:
                 grads[number] = _product(part.T, x, ctx.dtypes[number])

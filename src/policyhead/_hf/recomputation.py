@@ -62,28 +62,23 @@ def is_flagged(module: Any) -> bool:
     return bool(vars(module).get("gradient_checkpointing") and module.training)
 
 
-class Recomputation:
-    """Stands in for transformers' checkpointing, which a replaced forward would pass by.
+def run(
+    choice: Recompute | None, number: int, layer: Any, forward: Function, /, *args: Any, **rest: Any
+) -> Any:
+    """That layer's forward, in place of transformers' checkpointing, which would not reach it.
 
-    Attributes:
-        choice: for the next passes. None leaves it to each layer's own flag and function.
+    With no `choice`, the layer's own flag and function decide.
     """
-
-    def __init__(self, choice: Recompute | None) -> None:
-        self.choice = choice
-
-    def run(self, number: int, layer: Any, forward: Function, /, *args: Any, **options: Any) -> Any:
-        """`forward`, which belongs to the layer with this number."""
-        if not torch.is_grad_enabled():
-            return forward(*args, **options)
-        bound = functools.partial(forward, **options)
-        if self.choice is None:
-            # A replay would write to a cache a second time.
-            cache = wrappers.imported("transformers.cache_utils", "Cache")
-            if is_flagged(layer) and not any(isinstance(x, cache) for x in options.values()):
-                return layer._gradient_checkpointing_func(bound, *args)
-        elif number < self.choice.layers:
-            if not self.choice.attention:
-                bound = functools.partial(KeptOutputs().run, bound)
-            return checkpoint(bound, *args, use_reentrant=False)
-        return bound(*args)
+    if not torch.is_grad_enabled():
+        return forward(*args, **rest)
+    bound = functools.partial(forward, **rest)
+    if choice is None:
+        # A replay would write to a cache a second time.
+        cache = wrappers.imported("transformers.cache_utils", "Cache")
+        if is_flagged(layer) and not any(isinstance(x, cache) for x in rest.values()):
+            return layer._gradient_checkpointing_func(bound, *args)
+    elif number < choice.layers:
+        if not choice.attention:
+            bound = functools.partial(KeptOutputs().run, bound)
+        return checkpoint(bound, *args, use_reentrant=False)
+    return bound(*args)

@@ -1,9 +1,8 @@
 """Owns a model for the length of a step, and runs its passes. The model need not be patched."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,15 +15,13 @@ from policyhead._hf import (
     foreign,
     overrides,
     parallel,
-    recomputation,
     wrappers,
 )
 from policyhead._hf.attention import TREE_ATTENTION, Attention
-from policyhead._hf.fusion import Fusion, Reach
+from policyhead._hf.forwards import Forwards, offloading_only_graphs, offloads_activations
 from policyhead._hf.head import head_of, linear_layers
 from policyhead._hf.intercept import HeadInterceptor
 from policyhead._hf.layout import Layout
-from policyhead._hf.recomputation import Recomputation, Recompute
 from policyhead._hf.recurrent import FollowingTrees
 from policyhead._hf.transform import UnsupportedModel
 from policyhead._packing import attention as trees
@@ -37,11 +34,6 @@ from policyhead._runtime.operands import upload
 Fn = Callable[[Tensor, Head | None], Any]
 
 _TRAINING = overrides.constant("training", when_compiled=False)
-_FLAG = overrides.constant("gradient_checkpointing", when_compiled=False)
-_CHECKPOINT_WRAPPER = (
-    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-    "CheckpointWrapper",
-)
 _owners: dict[int, int] = {}  # from the id of each backbone that is in use, to its thread's
 
 
@@ -74,32 +66,6 @@ def ordinary_ids(model: Any, count: int) -> Tensor:
     return (torch.arange(count, device="cpu") * 7 + 11) % size
 
 
-def _offloads_activations(module: Any) -> bool:
-    names = getattr(module.__dict__.get("forward"), "__globals__", None)
-    return names is not None and names.get("__name__") == "verl.utils.activation_offload"
-
-
-def _offloading_only_graphs(own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """verl counts the layers up in a forward, and only a backward counts them down again."""
-    return (own if torch.is_grad_enabled() else own.__wrapped__)(*args, **kwargs)
-
-
-def _call(own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return own(*args, **kwargs)
-
-
-def _around(outer: Any, inner: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return outer(functools.partial(inner, own), *args, **kwargs)
-
-
-def _past_offloading(own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return own.__wrapped__(*args, **kwargs)
-
-
-def _past_checkpointing(wrapper: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return wrapper._checkpoint_wrapped_module(*args, **kwargs)
-
-
 class Runner:
     """Makes every temporary change to a model once, in `hold`, and takes them all back.
 
@@ -113,10 +79,7 @@ class Runner:
         compute: for the head, attention and the fused layers.
         device: where the ids go. None means where the model computes.
         evaluating: run it in eval mode, whatever mode it is in.
-        reach: how far its layers are fused. None leaves them as they are.
-        trying: find out how far that is; see `Fusion`.
-        recomputes: the caller will say what is recomputed, in place of the model's own flags.
-        tap: is given each decoder layer, its forward and its arguments, and must call it.
+        forwards: for its layers. None leaves them as they are.
     """
 
     def __init__(
@@ -128,10 +91,7 @@ class Runner:
         *,
         device: torch.device | None = None,
         evaluating: bool = False,
-        reach: Mapping[type, Reach] | None = None,
-        trying: bool = False,
-        recomputes: bool = False,
-        tap: Callable[..., Any] | None = None,
+        forwards: Forwards | None = None,
     ) -> None:
         self.wrapper, self.model, self.layout, self.compute = wrapper, model, layout, compute
         self.device = device or parallel.device_of(wrapper)
@@ -149,50 +109,14 @@ class Runner:
         )
         self.has_foreign_code = bool(self._is_watched) or self._confirms
         self._layers = [] if layout.transform is None else linear_layers(head_of(model))
-        self.fusion: Fusion | None = None
-        self.recomputation: Recomputation | None = None
+        self.forwards = forwards
         for module in modules:
             if evaluating and module.training:
                 self.overrides.set(module, _TRAINING, False)
-            if "forward" in module.__dict__ and _offloads_activations(module):
-                self.overrides.set(module, overrides.redirect("forward"), _offloading_only_graphs)
-        if reach is not None or recomputes:
-            self._replace_forwards(reach, trying, recomputes, tap)
-
-    def _replace_forwards(
-        self,
-        reach: Mapping[type, Reach] | None,
-        trying: bool,
-        recomputes: bool,
-        tap: Callable[..., Any] | None,
-    ) -> None:
-        modules, layers = self._modules, recomputation.decoder_layers(self.model)
-        is_ours = recomputation.is_ours_to_choose(self.model, modules, layers)
-        methods: dict[str, dict[Any, Any]] = {"forward": {}}
-        if reach is not None and (is_ours or not recomputation.is_compiled(modules)):
-            head = self.model.get_output_embeddings()
-            of_head = set() if head is None else set(wrappers.modules(head))
-            inside = [x for x in wrappers.modules(self.model) if x not in of_head]
-            backend = self.compute.backend
-            self.fusion = Fusion(inside, layers * is_ours, backend, reach, trying=trying)
-            methods = self.fusion.methods
-        forwards = methods["forward"]
-        if is_ours:
-            self.recomputation = Recomputation(Recompute() if recomputes else None)
-            for module in wrappers.find(self.model, *_CHECKPOINT_WRAPPER) if recomputes else ():
-                forwards[module] = functools.partial(_past_checkpointing, module)
-        for number, layer in enumerate(layers if is_ours or tap else ()):
-            inner = forwards.get(layer, _past_offloading if _offloads_activations(layer) else _call)
-            if tap is not None:
-                outer = functools.partial(tap, layer)
-            elif self.recomputation is not None:
-                outer = functools.partial(self.recomputation.run, number, layer)
-            forwards[layer] = functools.partial(_around, outer, inner)
-            self.overrides.set(layer, _FLAG, False)
-        for name, each in methods.items():
-            for module, method in each.items():
-                member = overrides.redirect if name in vars(module) else overrides.method
-                self.overrides.set(module, member(name), method)
+            if "forward" in module.__dict__ and offloads_activations(module):
+                self.overrides.set(module, overrides.redirect("forward"), offloading_only_graphs)
+        if forwards is not None:
+            forwards.add_to(self.overrides, model, modules)
 
     def hold(self) -> "Runner":
         """Own the model, and make the changes, until the present `undo.block` ends."""
@@ -209,8 +133,8 @@ class Runner:
     def remove(self) -> None:
         self._trees.remove()
         self.overrides.remove()
-        if self.fusion is not None:
-            self.fusion.release()
+        if self.forwards is not None:
+            self.forwards.release()
 
     def tokens_of(self, pack: Pack) -> dict[str, Any]:
         """The model's keywords for a pack."""

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from policyhead._head.records import Compute, checked_compute
 from policyhead._hf import adapters, outputs, overrides, parallel
+from policyhead._hf.forwards import Forwards
+from policyhead._hf.fusion import Fusion
 from policyhead._hf.layout import Layout
 from policyhead._hf.profile import Profile
 from policyhead._hf.runner import ForeignCodeChanged, Runner
@@ -222,5 +224,6 @@ class Sharing:
             layout = Layout("alone")
         if self.report is not None and ids is not None and torch.is_grad_enabled():
             self.report(ids.numel(), (ids if shared is None else shared.pack.ids).numel())
-        runner = Runner(forward, model.base_model, layout, compute, device=device, reach=reach)
+        fused = None if reach is None else Forwards(Fusion(compute.backend, reach), None)
+        runner = Runner(forward, model.base_model, layout, compute, device=device, forwards=fused)
         return runner, shared

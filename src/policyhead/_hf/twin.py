@@ -156,12 +156,10 @@ class Twin:
         self, modules: list[Any], backend: str, reach: Mapping[type, Reach], copies: bool
     ) -> None:
         layers = recomputation.decoder_layers(self._model)
-        self._fusion = Fusion(modules, layers, backend, reach, decodes=True)
-        if copies:
-            self._fusion.keep_copies()
-        for name, methods in self._fusion.methods.items():
-            for module, method in methods.items():
-                setattr(module, name, functools.partial(method, getattr(module, name)))
+        self._fusion = Fusion(backend, reach, decodes=True)
+        self._fusion.keeps_copies = copies
+        for module, name, method in self._fusion.methods(modules, layers):
+            setattr(module, name, functools.partial(method, getattr(module, name)))
         if backend == "triton":
             experts.fuse(modules, self._layout.autocast if copies else None)
 

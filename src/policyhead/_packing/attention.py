@@ -147,15 +147,7 @@ def _implementation(backend: str, key: Tensor, value: Tensor) -> tuple[Callable[
     return plain_forward, plain_backward
 
 
-_RULES = "Tensor ends, Tensor positions, SymInt? window, float scale, float? softcap, str backend"
-_define = functools.partial(torch.library.custom_op, mutates_args=())
-
-
-@_define(
-    "policyhead::tree_attention",
-    schema=f"(Tensor query, Tensor key, Tensor value, Tensor? sinks, {_RULES}) -> (Tensor, Tensor)",
-)
-def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
+def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
     *rules, backend = rest
     count_read()
     forward = _implementation(backend, key, value)[0]
@@ -164,7 +156,52 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) 
         return attend() if _reads.kept is None else _reads.kept.results(attend)
 
 
-@_forward.register_fake
+def _gradients(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    out, log_sums, d_out, *rules, backend = rest
+    with working_on(query.device):
+        return _implementation(backend, key, value)[1](
+            query, key, value, out, log_sums, d_out, AttentionRules(*rules)
+        )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.rest = inputs[4:]
+
+
+@first_order
+def _differentiate(gradients: Callable[..., Any], ctx: Any, d_out: Tensor, _: Any) -> Any:
+    query, key, value, sinks, out, log_sums = ctx.saved_tensors
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    *grads, deltas = gradients(query, key, value, out, log_sums, d_out, *ctx.rest)
+    d_sinks = None
+    if ctx.needs_input_grad[3]:
+        d_sinks = -((sinks[:, None] - log_sums).exp() * deltas).sum(1).to(sinks.dtype)
+    return *grads, d_sinks, *[None] * len(ctx.rest)
+
+
+class _Attention(torch.autograd.Function):
+    """The same as the operator below, whose dispatch takes the host as long as the launch."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        _save(ctx, inputs, output := _attend(*inputs))
+        return output
+
+    backward = staticmethod(functools.partial(_differentiate, _gradients))  # type: ignore[assignment]
+
+
+_RULES = "Tensor ends, Tensor positions, SymInt? window, float scale, float? softcap, str backend"
+_define = functools.partial(torch.library.custom_op, mutates_args=())
+_operator = _define(
+    "policyhead::tree_attention",
+    schema=f"(Tensor query, Tensor key, Tensor value, Tensor? sinks, {_RULES}) -> (Tensor, Tensor)",
+)(_attend)
+
+
+@_operator.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     tokens, heads, _ = query.shape
     log_sums = query.new_empty(heads, tokens, dtype=checks.accum_dtype(query.dtype))
@@ -176,12 +213,8 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     schema="(Tensor query, Tensor key, Tensor value, Tensor out, Tensor log_sums, Tensor d_out, "
     f"{_RULES}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
-def _backward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-    out, log_sums, d_out, *rules, backend = rest
-    with working_on(query.device):
-        *grads, deltas = _implementation(backend, key, value)[1](
-            query, key, value, out, log_sums, d_out, AttentionRules(*rules)
-        )
+def _backward(*operands: Any) -> Any:
+    *grads, deltas = _gradients(*operands)
     return *grads, deltas.contiguous()
 
 
@@ -190,23 +223,14 @@ def _(query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sums: Tensor, 
     return tuple(x.new_empty(x.shape) for x in (query, key, value, log_sums))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.mark_non_differentiable(output[1])
-    ctx.rest = inputs[4:]
+_operator.register_autograd(functools.partial(_differentiate, _backward), setup_context=_save)
 
 
-@first_order
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, sinks, out, log_sums = ctx.saved_tensors
-    *grads, deltas = _backward(query, key, value, out, log_sums, d_out, *ctx.rest)
-    d_sinks = None
-    if ctx.needs_input_grad[3]:
-        d_sinks = -((sinks[:, None] - log_sums).exp() * deltas).sum(1).to(sinks.dtype)
-    return *grads, d_sinks, *[None] * len(ctx.rest)
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+def _is_observed() -> bool:
+    """By the compiler or a mode, to which attention must be one operation."""
+    if torch.compiler.is_compiling():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
 
 
 def tree_attention(
@@ -228,5 +252,8 @@ def tree_attention(
         F.pad(x.to(dtype), (0, -x.shape[2] % 8)) if x.shape[2] % 8 else x.to(dtype)
         for x in (query, key, value)
     )
-    out = _forward(*operands, sinks, *rules, backend)[0]
+    attend = (
+        _operator if _is_observed() else _Attention.apply if torch.is_grad_enabled() else _attend
+    )
+    out = attend(*operands, sinks, *rules, backend)[0]
     return out[..., :width] if width % 8 else out

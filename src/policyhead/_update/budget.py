@@ -165,9 +165,10 @@ class Budget:
     def _least_workspace(self, one: Pass) -> int:
         """A quarter of a workspace is the backend's, and the rest holds rows of logits."""
         shape = self.model.shape
-        row = (shape.logits * (1 if self.teacher is None else 3) + 2 * shape.state) * 4 // 3
-        most = min(limits_for(self.device).workspace, int(_SHARE_OF_HEAD * (self.size or 0)))
-        rows = max(_LEAST_HEAD_ROWS * row, min(one.scored * row, most))
+        logits = shape.logits * 3 if self.teacher else shape.logits // (1 if shape.score else 2)
+        row, limits = (logits + 2 * shape.state) * 4 // 3, limits_for(self.device)
+        most = min(limits.workspace, int(_SHARE_OF_HEAD * (self.size or 0)))
+        rows = max(_LEAST_HEAD_ROWS * row, min(min(one.scored, limits.chunk) * row, most))
         return self.workspace or self._head_fixed + rows
 
     def _beside_the_head(self, one: Pass, size: Size, kept: Cost | None) -> tuple[int, int]:

@@ -11,7 +11,10 @@ from torch import Tensor
 from policyhead._head.records import Compute, Head, LogProbs, Teacher
 from policyhead._hf import footprint, parallel, wrappers
 from policyhead._hf.footprint import Footprint
+from policyhead._hf.forwards import Forwards
+from policyhead._hf.fusion import Fusion
 from policyhead._hf.profile import Profile
+from policyhead._hf.recomputation import Recompute
 from policyhead._hf.runner import ForeignCodeChanged, Runner
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
@@ -121,11 +124,9 @@ class Models:
 
     def follow(self, budget: Budget) -> None:
         """The plan's, which is larger than ours if the longest rollout needs more."""
-        for runner, needs in zip(
-            self._runners, filter(None, (budget.model, budget.teacher)), strict=False
-        ):
-            if runner.fusion is not None and budget.keeps_copies and needs.shape.copies:
-                runner.fusion.keep_copies()
+        for runner, needs in zip(self._runners, (budget.model, budget.teacher), strict=False):
+            if needs and (fusion := _forwards(runner).fusion) is not None:
+                fusion.keeps_copies = budget.keeps_copies and bool(needs.shape.copies)
 
     def run(
         self, one: Pass | None, setting: Setting, fn: Callable[[Live], Any], routers: bool = False
@@ -133,8 +134,7 @@ class Models:
         """Make a forward pass. Its backward belongs in the same `undo.block`."""
         request, student = self._request, self._student
         compute = replace(request.compute, workspace_bytes=setting.workspace)
-        if student.recomputation is not None:
-            student.recomputation.choice = setting.recompute
+        _forwards(student).recompute = setting.recompute
         for runner, positions in zip(self._runners, self.layout.positions, strict=True):
             if positions.is_dynamic and positions.regime(self._longest):
                 with torch.no_grad():  # a short call resets the frequencies that the last one left
@@ -179,10 +179,17 @@ def _hold(request: Request, wrapper: Any, evaluating: bool = False) -> Runner:
     profile.warn_if_slow(layout)
     undo.on_failure(lambda: parallel.end_forward(wrapper))
     reach = profile.reach(wrapper, layout, request.compute, request.group)
+    fusion = None if reach is None else Fusion(request.compute.backend, reach)
     runner = Runner(
-        wrapper, model, layout, request.compute, evaluating=evaluating, reach=reach, recomputes=True
-    )
+        wrapper, model, layout, request.compute, evaluating=evaluating,
+        forwards=Forwards(fusion, Recompute()),
+    )  # fmt: skip
     return runner.hold()
+
+
+def _forwards(runner: Runner) -> Forwards:
+    assert runner.forwards is not None
+    return runner.forwards
 
 
 def _generous_bytes_per_token(runner: Runner) -> int:
@@ -194,7 +201,8 @@ def _generous_bytes_per_token(runner: Runner) -> int:
 
 def _needs(runner: Runner, request: Request, has_graph: bool) -> Needs:
     wrapper, layout, compute, group = runner.wrapper, runner.layout, runner.compute, request.group
-    profile, reach = Profile.of(runner.model), runner.fusion and runner.fusion.reach
+    profile, fusion = Profile.of(runner.model), _forwards(runner).fusion
+    reach = None if fusion is None else fusion.reach
     # Freezing a weight changes what is kept for it, but not the layout.
     state = compute.backend, has_graph and tuple(map(id, wrappers.trained_parameters(wrapper)))
 

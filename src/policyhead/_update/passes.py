@@ -19,8 +19,8 @@ from policyhead._update.budget import Budget
 _MOST_TOKENS = 32_768
 # Times are counted in tokens, as on an H100. A pass's own cost is its traffic in weights and
 # gradients. The host takes as long for a layer as the GPU does for so many tokens times weights.
-_PER_PASS, _HOST_WORK = 500, 2.7e11
-_RECOMPUTING = 0.3  # what a layer's second forward adds to its time
+_PER_PASS, _HOST_WORK = 500, 3e11
+_RECOMPUTING, _HOST_RECOMPUTING = 0.25, 0.7  # what a layer's second forward adds to those times
 
 
 class Setting(NamedTuple):
@@ -129,8 +129,10 @@ class Sizer:
             number = 0 if fit(0) else bisect.bisect(range(len(choices) - 1), False, key=fit)
             sizes = (budget.workspace_for(one, on_tree, self._choice(number)) for one in own)
             settings.append(Setting(choices[number], min(filter(None, sizes), default=None)))
-            work = max(host, *(one.work for one in own))
-            time += _PER_PASS + work * (1 + _RECOMPUTING * number / len(choices))
+            share = number / len(choices)
+            work = max(one.work for one in own) * (1 + _RECOMPUTING * share)
+            # The two overlap only in part, since the host waits for the device at the head.
+            time += _PER_PASS + (work**4 + (host * (1 + _HOST_RECOMPUTING * share)) ** 4) ** 0.25
         return time, Phase(dealt, on_tree, settings)
 
     def fastest(self, budget: Budget) -> Phase:

@@ -1,0 +1,250 @@
+"""One budget sizes the passes and chooses what is recomputed. The gradient stays the same."""
+
+import contextlib
+import random
+import re
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import policyhead as ph
+from policyhead._runtime.measure import peak_bytes
+from tests.support import alone, architectures, models
+from tests.support.marks import cases, slow
+
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:policyhead")
+DAPO = ph.objectives.dapo()
+LAYERS = 4
+
+
+def groups(count, prompt, completion, size=4):
+    draw = random.Random(0)
+
+    def tokens(length):
+        return [draw.randrange(3, 40) for _ in range(length)]
+
+    prompts = [x for x in map(tokens, [prompt] * count) for _ in range(size)]
+    return {
+        "prompt_ids": prompts,
+        "completion_ids": [tokens(draw.randint(completion // 2, completion)) for _ in prompts],
+        "advantages": [draw.gauss(0, 1) for _ in prompts],
+    }
+
+
+DATA = groups(3, 60, 40)
+
+
+def dense(**options):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "max_position_embeddings": 512}
+    return models.build("qwen3", **sizes | {"num_hidden_layers": LAYERS} | options).train()
+
+
+def within(size, **options):
+    return ph.Packing(memory_bytes=size, **options)
+
+
+def least(call, data=DATA):
+    """What the refusal of a budget of one byte says is needed."""
+    with pytest.raises(ValueError, match=r"longest rollout, of \d+ tokens, needs") as error:
+        call(ph.Rollouts(**data), packing=within(1))
+    return int(re.search(r"needs ([\d,]+) bytes", str(error.value))[1].replace(",", ""))
+
+
+def stepping(model, objective=DAPO, **options):
+    return lambda rollouts, packing: ph.forward_backward(
+        model, rollouts, objective, packing=packing, **options
+    )
+
+
+def scoring(model):
+    return lambda rollouts, packing: ph.score(model, rollouts, packing=packing)
+
+
+def peak_of(call, data, size):
+    return peak_bytes(lambda: call(ph.Rollouts(**data), packing=within(size)), models.DEVICE)
+
+
+def lora():
+    pytest.importorskip("peft")
+    return models.with_lora(dense(), target_modules="all-linear")
+
+
+def hybrid():
+    pytest.importorskip("tree_recurrence")
+    return architectures.build("qwen3_5_text").train()
+
+
+@cases(
+    ("build", "data"),
+    {
+        "dense": (dense, DATA),
+        "lora": (lora, DATA),
+        "experts": (lambda: architectures.build("qwen3_moe", num_hidden_layers=3).train(), DATA),
+        "a hybrid, which scans a prompt for each completion": (hybrid, groups(1, 100, 4, size=12)),
+        "rows with eager attention": (
+            lambda: dense(attn_implementation="eager", attention_dropout=1e-12),
+            DATA,
+        ),
+    },
+)
+@pytest.mark.filterwarnings("ignore:policyhead.*padded rows")
+def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, data):
+    model = build()
+    truth, needed, works = alone.update(model, data)[1], least(stepping(model), data), []
+    for size in needed, 3 * needed:
+        for parameter in model.parameters():  # so that the peak holds none of them
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        peak, out = peak_of(stepping(model), data, size)
+        assert peak <= size == out.work.memory_bytes
+        models.assert_same(alone.taken(model), truth, 1e-4)
+        works.append(out.work)
+    assert works[0].largest_pass < works[1].largest_pass
+    assert works[0].recomputed_layers > 0
+
+
+def test_scoring_stays_within_a_smaller_budget():
+    model = dense()
+    needed = least(scoring(model))
+    assert needed < least(stepping(model))
+    peak, found = peak_of(scoring(model), DATA, needed)
+    assert peak <= needed
+    expected = torch.cat(alone.logps(model, DATA))
+    torch.testing.assert_close(torch.cat([x.logp for x in found]).cpu(), expected.float())
+
+
+def test_a_teacher_and_a_wide_vocabulary_are_counted():
+    model, teacher = dense(vocab_size=5000), dense(vocab_size=5000, intermediate_size=1024)
+    call = stepping(model, ph.objectives.distill(), teacher=teacher)
+    size = 3 * least(call) // 2
+    call(ph.Rollouts(**DATA), None)
+    truth = [x.grad.clone() for x in model.parameters()]
+    model.zero_grad(set_to_none=False)
+    assert peak_of(call, DATA, size)[0] <= size
+    models.assert_same(alone.taken(model), truth, 1e-4)
+
+
+@contextlib.contextmanager
+def counting():
+    """The forwards of the MLPs' first matmul, and of attention."""
+    counts = {"mlp": 0, "attention": 0}
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func in (torch.ops.aten.mm.default, torch.ops.aten.mm.out):
+                counts["mlp"] += args[1].shape[1] in (192, 384) and args[1].stride(0) == 1
+            return func(*args, **kwargs or {})
+
+    from policyhead._packing import attention
+
+    own = attention._implementation
+
+    def counted(*args):
+        forward, backward = own(*args)
+        return lambda *x: counts.update(attention=counts["attention"] + 1) or forward(*x), backward
+
+    with pytest.MonkeyPatch.context() as patch, Counting():
+        patch.setattr(attention, "_implementation", counted)
+        yield counts
+
+
+@pytest.mark.parametrize("is_flagged", [False, True])
+def test_the_budget_and_not_the_models_flag_decides_what_is_recomputed(is_flagged):
+    model, data = dense(), groups(1, 100, 20, size=2)
+    if is_flagged:
+        model.gradient_checkpointing_enable()
+    needed, found = least(stepping(model), data), {}
+    for size in [*(needed * x // 20 for x in range(20, 30)), 100 * needed]:
+        stepping(model)(ph.Rollouts(**data), within(size))  # which may measure the model
+        with counting() as counts:
+            work = stepping(model)(ph.Rollouts(**data), within(size)).work
+        if work.layout == "tree":
+            assert counts["mlp"] == 2 * work.passes * (LAYERS + work.recomputed_layers)
+            found[work.recomputed_layers, counts["attention"] // work.passes] = size
+    # The last layer is never recomputed, and attention is the last thing to be.
+    assert {(0, LAYERS), (LAYERS - 1, LAYERS)} <= found.keys()
+    assert all(layers == LAYERS - 1 for layers, attention in found if attention > LAYERS)
+    assert all(layer.gradient_checkpointing is is_flagged for layer in model.model.layers)
+
+
+def test_a_long_rollout_makes_only_its_own_pass_recompute(caplog):
+    model, data = dense(), groups(3, 4, 8)
+    data["completion_ids"][0] = [5] * 300
+    size = least(stepping(model), data)
+    with caplog.at_level("DEBUG", "policyhead.update"):
+        architectures.check(model, alone.update(model, data), data, packing=within(size))
+    first, *others = re.search(r"recomputed layers: (.*)", caplog.text)[1].split(" + ")
+    assert int(first) == LAYERS - 1 > min(map(int, others))
+
+
+def test_max_tokens_still_bounds_a_pass():
+    work = stepping(dense())(ph.Rollouts(**DATA), within(1 << 30, max_tokens=150)).work
+    assert 100 < work.largest_pass <= 150
+
+
+def test_a_refusal_touches_no_gradient():
+    model = dense()
+    least(stepping(model))
+    assert all(x.grad is None for x in model.parameters())
+
+
+def test_work_without_a_model_refuses_a_budget():
+    with pytest.raises(ValueError, match="depends on the model"):
+        ph.Rollouts(**DATA).work(DAPO, packing=within(1 << 30))
+
+
+def test_a_default_budget_refuses_nothing_on_an_estimate(monkeypatch):
+    monkeypatch.setattr("policyhead._runtime.memory.default_budget", lambda *_: 1000)
+    model = dense()
+    out = architectures.check(model, alone.update(model, DATA), DATA)
+    assert out.work.memory_bytes > 1000
+    assert out.work.passes > 1
+
+
+def short_of_memory(model, most_tokens):
+    """Its last norm runs out of memory in any pass of more than so many tokens."""
+
+    def forward(states, own=model.model.norm.forward):
+        if states.shape[:2].numel() > most_tokens and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return own(states)
+
+    model.model.norm.forward = forward
+
+
+def test_a_step_that_runs_out_of_memory_starts_again_with_less_and_remembers():
+    model = dense()
+    truth, size = alone.update(model, DATA), 8 * least(stepping(model))
+    assert architectures.check(model, truth, DATA, packing=within(size)).work.largest_pass > 300
+    short_of_memory(model, 300)
+    first = architectures.check(model, truth, DATA, packing=within(size)).work
+    assert first.largest_pass <= 300
+    with alone.watching(model) as passes:
+        again = architectures.check(model, truth, DATA, packing=within(size)).work
+    assert sum(has_graph for _, has_graph in passes) == again.passes
+
+
+def test_what_never_fits_says_what_it_needs():
+    model = dense()
+    needed = least(stepping(model))
+    short_of_memory(model, 20)
+    with pytest.raises(torch.OutOfMemoryError, match=f"smallest passes.*about {needed:,} bytes"):
+        stepping(model)(ph.Rollouts(**DATA), within(8 * needed))
+    assert all(x.grad is None for x in model.parameters())
+
+
+@pytest.mark.parametrize("backend", ["torch", slow("triton")])
+def test_a_recomputed_layer_replays_its_dropout(backend):
+    pytest.importorskip("peft")
+    if backend == "triton":
+        pytest.importorskip("triton")
+    model = models.with_lora(dense(num_hidden_layers=2), lora_dropout=0.3).train()
+    data, found = groups(1, 6, 4, size=1), []
+    call = stepping(model, compute=ph.Compute(backend=backend))
+    for size in least(call, data), 1 << 30:
+        torch.manual_seed(0)
+        recomputed = call(ph.Rollouts(**data), within(size)).work.recomputed_layers
+        found.append((recomputed, alone.taken(model)))
+    assert [x for x, _ in found] == [1, 0]
+    models.assert_same(found[0][1], found[1][1])
