@@ -12,6 +12,8 @@ from unittest import mock
 import pytest
 
 from policyhead._train import prompts, tables
+from policyhead._train.encoder import Encoder
+from policyhead._train.order import row_at
 from policyhead.train import Config, TrainError
 from tests.support import training
 
@@ -412,7 +414,7 @@ def test_a_dataset_on_the_hub_is_asked_for_by_its_config_and_split():
 
 def encoded(tokenizer, row, **settings):
     given = config([row], **settings)
-    ((prompt, ids),), _ = prompts.Encoder(tokenizer, given, None).first(prompts.read(given)[0], 1)
+    ((prompt, ids),), _ = Encoder(tokenizer, given, None).first(prompts.read(given)[0], 1)
     return " ".join(training.WORDS[i] for i in ids), isinstance(prompt.content, list)
 
 
@@ -465,7 +467,7 @@ def test_a_rows_tools_and_template_arguments_reach_the_template_as_written(form,
         datasets.Dataset.from_list(rows) if form == "table" else rows,
         chat_template_kwargs={"last": "e"},
     )
-    found, _ = prompts.Encoder(tokenizer, settings, None).first(prompts.read(settings)[0], 2)
+    found, _ = Encoder(tokenizer, settings, None).first(prompts.read(settings)[0], 2)
     assert [tokenizer.decode(x.ids) for x in found] == [
         "user a assistant b c d",
         "user a assistant e",
@@ -522,8 +524,8 @@ def test_mistrals_tokenizer_has_no_template_and_is_never_given_its_own_text():
 
 
 def test_every_turn_through_the_prompts_has_each_once_in_a_new_order():
-    taken = [prompts.row_at(position, 20, 0) for position in range(60)]
-    turns = [taken[:20], taken[20:40], taken[40:], [prompts.row_at(i, 20, 1) for i in range(20)]]
+    taken = [row_at(position, 20, 0) for position in range(60)]
+    turns = [taken[:20], taken[20:40], taken[40:], [row_at(i, 20, 1) for i in range(20)]]
     assert all(sorted(turn) == list(range(20)) for turn in turns)
     assert len(set(map(tuple, turns))) == 4
 

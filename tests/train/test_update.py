@@ -305,10 +305,10 @@ def test_lora_trains_only_an_adapter_against_the_base_model(model, tmp_path):
     ],
 )
 def test_schedules(settings, factors):
-    from policyhead._train import model
+    from policyhead._train import optimizer
 
     config = training.Config(prompts="p", reward="r.py:f", steps=4, learning_rate=2, **settings)
-    assert list(map(model.schedule(config), range(4))) == pytest.approx(
+    assert list(map(optimizer.schedule(config), range(4))) == pytest.approx(
         [2 * factor for factor in factors]
     )
 

@@ -11,10 +11,11 @@ from typing import Any, Literal, get_args, get_origin
 import torch.distributed as dist
 
 from policyhead._train import sums
-from policyhead._train.config import flag, kinds
+from policyhead._train.config import flag
 from policyhead._train.errors import is_first_process, listed, note, printable
 from policyhead._train.folder import Folder
 from policyhead._train.settings import FIELDS, OBJECT, found_in, migrate, read_toml
+from policyhead._train.values import kinds
 from policyhead.train import Config, Result, TrainError, train
 
 

@@ -189,3 +189,7 @@ class Distributed:
 def _local(weight: Any) -> Tensor:
     weight = getattr(weight, "ds_tensor", weight).detach()
     return weight.to_local() if hasattr(weight, "to_local") else weight
+
+
+def axes(weight: Any) -> int:
+    return len(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 empties the weight itself

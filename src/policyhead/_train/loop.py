@@ -13,11 +13,11 @@ import policyhead as ph
 from policyhead._sample.job import Completion
 from policyhead._train import checkpoints, model, prompts, report
 from policyhead._train.distributed import Distributed
+from policyhead._train.encoder import EncodedPrompt, Encoder
 from policyhead._train.errors import TrainError, note
 from policyhead._train.folder import REPLICATED
 from policyhead._train.inputs import Inputs
 from policyhead._train.interrupts import Interrupts
-from policyhead._train.prompts import EncodedPrompt
 from policyhead._train.report import Report, Row
 from policyhead._train.rewards import Reply, Scores
 from policyhead._train.sampler import Sampler
@@ -69,7 +69,7 @@ class _Run:
         source = model.Pretrained(config.model)
         teacher_source = model.Pretrained(config.teacher) if config.teacher else None
         contexts = [x.context for x in (source, teacher_source) if x and x.context]
-        self.encoder = prompts.Encoder(source.tokenizer, config, min(contexts, default=None))
+        self.encoder = Encoder(source.tokenizer, config, min(contexts, default=None))
         self.encoder.first(inputs.prompts, prompts.ROWS_TRIED_FIRST)
         self.held_out = self._held_out()
 

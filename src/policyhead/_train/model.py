@@ -1,8 +1,7 @@
-"""The policy with its adapter and its optimizer, and its reference and teacher."""
+"""Loads the policy with its adapter, and the teacher, and saves the policy."""
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from policyhead._train.config import Config
-from policyhead._train.distributed import Distributed
+from policyhead._train.distributed import Distributed, axes
 from policyhead._train.errors import TrainError, note, reason
 
 _PROCESSOR_FILES = "*processor_config.json"
@@ -147,10 +146,6 @@ def _checkpoint_layers(model: Any) -> None:
         layer.forward = functools.update_wrapper(functools.partial(recomputed, own), own)
 
 
-def _axes(weight: Any) -> int:
-    return len(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 empties the weight itself
-
-
 def _with_lora(model: Any, config: Config) -> Any:
     import peft
 
@@ -158,7 +153,7 @@ def _with_lora(model: Any, config: Config) -> Any:
         return f".{path}".endswith(f".{name}")
 
     # Routed experts are not layers: each of their weights stacks the matrices of all experts.
-    stacks = [n for n, x in model.named_parameters() if _axes(x) == 3 and "experts" in n]
+    stacks = [n for n, x in model.named_parameters() if axes(x) == 3 and "experts" in n]
     layers, experts = [], []
     for name in config.lora_modules:
         found = [path for path in stacks if is_named(path.rpartition(".")[0], name)]
@@ -185,60 +180,3 @@ def _with_lora(model: Any, config: Config) -> Any:
     if stacks and not (config.lora_modules or model.peft_config["default"].target_parameters):
         note("the routed experts get no adapter; to train them, name `experts` in lora_modules")
     return model
-
-
-def adamw(model: nn.Module, config: Config) -> torch.optim.AdamW:
-    decays: dict[bool, list[nn.Parameter]] = {True: [], False: []}
-    for weight in model.parameters():
-        if weight.requires_grad:
-            decays[_axes(weight) > 1 or config.decay_biases_and_norms].append(weight)
-    groups = [
-        {"params": weights, "weight_decay": config.weight_decay * decay}
-        for decay, weights in decays.items()
-        if weights
-    ]
-    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=config.fused_adamw or None)
-
-
-def schedule(config: Config) -> Callable[[int], float]:
-    """The learning rate as a function of the update's number, so it has no state to save."""
-    per_step = config.epochs * config.mini_batches
-    updates = config.steps * per_step
-    warmup = config.warmup_steps * per_step or math.ceil(round(config.warmup_ratio * updates, 9))
-    name: str = config.lr_schedule
-    options = {}
-    if name == "constant" or warmup >= updates:  # its plain "constant" ignores the warm-up
-        name = "constant_with_warmup"
-    if name == "polynomial":
-        options = {"lr_end": 0.0, "power": 2.0}  # at its default power it is linear
-    unit = torch.optim.SGD([torch.zeros(())], lr=1.0)
-    (factor,) = transformers.get_scheduler(name, unit, warmup, updates, options).lr_lambdas
-    return lambda update: config.learning_rate * factor(update)
-
-
-class Reference:
-    """The reference policy: a second set of the trained weights, swapped in for its passes.
-
-    A second model would need its own sharding. This needs none, and under LoRA is only an adapter.
-    """
-
-    def __init__(self, model: Any, ranks: Distributed) -> None:
-        self._shards = functools.partial(ranks.shards, model)
-        # In 16 bits, a small Polyak step would round to nothing.
-        self.weights = {name: x.to(torch.float32, copy=True) for name, x in self._shards().items()}
-
-    @contextlib.contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        """The copy of the policy that this makes takes the room that gradients take later."""
-        policy = {name: shard.clone() for name, shard in self._shards().items()}
-        try:
-            for name, shard in self._shards().items():
-                shard.copy_(self.weights[name])
-            yield
-        finally:
-            for name, shard in self._shards().items():
-                shard.copy_(policy[name])
-
-    def follow(self, tau: float) -> None:
-        for name, shard in self._shards().items():
-            self.weights[name].lerp_(shard.float(), tau)

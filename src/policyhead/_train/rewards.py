@@ -17,8 +17,10 @@ import torch
 import policyhead as ph
 from policyhead._train import interrupts, user_code
 from policyhead._train.config import MAX_REWARD, Config, rewards_of
+from policyhead._train.deadline import BrokenOff, can_time_out
 from policyhead._train.errors import TrainError, listed, note
-from policyhead._train.prompts import Messages, Prompt, Prompts
+from policyhead._train.messages import Messages
+from policyhead._train.prompts import Prompt, Prompts
 from policyhead._train.tables import plain
 
 _PER_COMPLETION = ("prompts", "completions", "completion_texts", "completion_ids", "truncated")
@@ -156,7 +158,7 @@ class Reward:
                 result = result.tolist()
             if isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set):
                 result = list(result)
-        except interrupts.BrokenOff:
+        except BrokenOff:
             raise
         except BaseException as error:  # SystemExit and CancelledError must not lose a run either
             failure = user_code.failure(error, self._file)
@@ -189,7 +191,7 @@ class Rewards:
 
     def __init__(self, config: Config, load: user_code.Loader) -> None:
         self._timeout, self._weights = config.reward_timeout, config.reward_weights or None
-        if self._timeout and not interrupts.can_time_out():
+        if self._timeout and not can_time_out():
             raise TrainError("reward_timeout works only in the main thread, and not on Windows")
         self._rewards: dict[str, Reward] = {}
         for spec in rewards_of(config):
@@ -225,7 +227,7 @@ class Rewards:
             call = functools.partial(reward, reward.arguments(replies, per_call), replies)
             try:
                 values = signals.call(call, self._timeout)
-            except interrupts.BrokenOff:
+            except BrokenOff:
                 values = [math.nan] * len(replies)
                 scores.timed_out.append(name)
             for score, value in zip(scores.each, values, strict=True):

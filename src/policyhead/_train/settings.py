@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from policyhead._train import tables, user_code
-from policyhead._train.config import Config, check_limits, checked, too_deep
+from policyhead._train.config import Config
 from policyhead._train.errors import TrainError, did_you_mean, reason, require
+from policyhead._train.values import check_limits, checked, too_deep
 
 # Raise it only with a change that older releases would misread, and go on reading the old ones.
 FORMAT = 1

@@ -7,6 +7,7 @@ datetime, and cannot say on which line a row stands.
 """
 
 import csv
+import functools
 import glob
 import io
 import itertools
@@ -16,12 +17,12 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from policyhead._train.config import too_deep
 from policyhead._train.errors import TrainError, listed, note, reason, require
+from policyhead._train.values import MAX_NESTING, too_deep
 
 MAX_TEXT_BYTES = 2 << 30
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
@@ -85,6 +86,20 @@ class Source(NamedTuple):
         )
 
 
+def is_blank(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank_row(row: Any, depth: int = 0) -> bool:
+    if isinstance(row, Mapping) and depth < MAX_NESTING:
+        return all(is_blank_row(value, depth + 1) for value in row.values())
+    return is_blank(row)
+
+
+@functools.lru_cache(maxsize=1000, typed=True)  # every row asks again
 def plain(name: object) -> str:
     """A column's name as a Python argument: ` Ground Truth` is `ground_truth`."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())

@@ -11,10 +11,11 @@ from torch import Tensor
 
 import policyhead as ph
 from policyhead._sample.job import Completion
-from policyhead._train import model as models
 from policyhead._train.config import Config
 from policyhead._train.distributed import Distributed
 from policyhead._train.errors import TrainError, reason
+from policyhead._train.optimizer import adamw, schedule
+from policyhead._train.reference import Reference
 from policyhead._update.ragged import RaggedIds
 from policyhead._update.stale import StaleRollouts
 
@@ -39,13 +40,13 @@ class Learner:
         self, model: Any, teacher: Any, objective: ph.Objective, config: Config, ranks: Distributed
     ) -> None:
         self.teacher, self.objective, self.config, self.ranks = teacher, objective, config, ranks
-        optimizer = models.adamw(model, config)
+        optimizer = adamw(model, config)
         self.is_half_updated = False  # from a step's first change to the weights until its end
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_half_updated", True))
         self.model, self.optimizer = ranks.prepare(model, optimizer)
         self.model.eval()  # dropout would make two passes over the same tokens disagree
-        self.reference = models.Reference(self.model, ranks) if config.reference else None
-        self._learning_rate = models.schedule(config)
+        self.reference = Reference(self.model, ranks) if config.reference else None
+        self._learning_rate = schedule(config)
 
     def check_model(self) -> None:
         """One short pass, so that a model that cannot be trained is refused before the run."""
