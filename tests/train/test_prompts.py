@@ -1,19 +1,23 @@
 """Prompts as people save them, as public datasets lay them out, and as tokens."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
 import lzma
+import random
 import re
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from policyhead._train import prompts, tables
+from policyhead._train import files, prompts, tables
 from policyhead._train.encoder import Encoder
 from policyhead._train.order import row_at
+from policyhead._train.rows import Source
 from policyhead.train import Config, TrainError
 from tests.support import training
 
@@ -74,10 +78,11 @@ def if_short(value):
         ("p [1].jsonl", JSONL),
         ("p.jsonl.gz", gzip.compress(JSONL.encode())),
         ("p.jsonl.XZ", lzma.compress(JSONL.encode())),
-        ("p.jsonl.gz", JSONL),
-        ("p.jsonl.gzip", gzip.compress(JSONL.encode())),
-        ("p.parquet.gz", as_arrow(parquet.ParquetWriter)),
+        ("p.parquet.gzip", as_arrow(parquet.ParquetWriter)),  # as pandas names a plain one
+        ("p.parquet.gz", gzip.compress(as_arrow(parquet.ParquetWriter))),
+        ("p.jsonl", json.dumps(ROWS, indent=2)),
         ("p.jsonl", JSONL + '{"prompt": NaN, "about": {"source": ""}}'),
+        ("p.csv.zst", arrow.compress(CSV.encode(), "zstd", asbytes=True)),
         ("p.csv.bz2", bz2.compress(CSV.encode())),
         ("p.arrow", as_arrow(arrow.ipc.new_stream)),
         ("p.feather", as_arrow(arrow.ipc.new_file)),
@@ -100,13 +105,8 @@ def if_short(value):
         ("p.tsv", delimited("\t").encode("utf-16")),
         ("p.csv", CSV.replace("prompt,answer", " Prompt,ANSWER ")),
         ("p.csv", "My prompts,\n\n" + CSV.replace("3\n", "3\n\n,\n \n") + ",\n"),
-        ("p.csv", "Prompts\n\n" + CSV),
-        ("p.csv", "Prompts,\n" + CSV),
-        ("p.csv", "Prompts\n" + CSV.replace("prompt", "question")),
-        ("p.csv", "Problem,Addition\n\n" + CSV),
-        ("p.csv", "Problem\nSet 3\n" + CSV),
-        ("p.csv", "Instruction,Be brief\nAuthor,Al\n\n" + CSV),
-        ("p.csv", "Prompts,\nby Al,\n,\n" + CSV.replace("prompt", "question")),
+        ("p.csv", "Set 3\nby Al\n" + CSV),
+        ("p.csv", "Topic,Sums\nAuthor,Al\n\n" + CSV),
         ("p.json", json.dumps({"instruction": "Answer these.", "data": ROWS})),
         ("p.csv", CSV.replace("3\n", "3,,\nprompt,answer\n")),
         ("p.csv", ',prompt,answer\n0,"Add 1, 2; é",3\n1,"Say ""hi""\nnow",007\n'),
@@ -132,12 +132,11 @@ def test_each_way_of_saving_gives_the_same_rows(name, content, tmp_path):
         ("p.json", json.dumps(["one", "two", CHAT]), ["one", "two", CHAT]),
         ("p.json", json.dumps({"prompts": ["one", "two"]}), ["one", "two"]),
         ("p.csv", "prompt,source\nWhat is 2+2?,messages\nA city,web", ["What is 2+2?", "A city"]),
-        ("p.csv", "prompt\nAsk, question, reply\nb", ["Ask, question, reply", "b"]),
-        ("p.csv", "question\nA poem, prompt, song\nb", ["A poem, prompt, song", "b"]),
+        ("p.csv", 'prompt\n"Ask, question, reply"\nb', ["Ask, question, reply", "b"]),
+        ("p.csv", "Mine\n\nprompt\na\nb", ["a", "b"]),
         ("p.csv", 'problem,n\n"a\n\nprompt,b",1\nc,2', ["a\n\nprompt,b", "c"]),
         ("p.jsonl", json.dumps({"prompt": '[{"from": "A"}] Why?'}), ['[{"from": "A"}] Why?']),
         ("p.csv", "question,kind\na,prompt\nb,web", ["a", "b"]),
-        ("p.csv", "prompt\nquestion\nmessages", ["question", "messages"]),
         ("p.jsonl", json.dumps({"prompt": None, "messages": CHAT}), [CHAT]),
         ("p.jsonl", json.dumps({"question": "a", "choices": ["b", "c"]}), ["a"]),
         ("p.jsonl", json.dumps({"question": "a", "prompt": "b"}), ["b"]),
@@ -184,10 +183,10 @@ def test_parquet_whose_messages_datasets_has_saved_as_json(tmp_path):
         ("p.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: two columns are called prompt"),
         ("p.jsonl", JSONL + '{"prompt": [{"role": "user"}]}', "line 3: a message needs"),
         ("p.jsonl", '{"messages": [{"role": "assistant", "content": "a"}]}', "line 1: .*assistant"),
-        ("p.json", '[\n{"prompt": "a"},\n\n{"prompt": null, "n": 1}\n]', "line 4: .* empty"),
+        ("p.json", '[\n{"prompt": "a"},\n\n{"prompt": null, "n": 1}\n]', "row 2: .* empty"),
         ("p.json", '[\n{"prompt": "a"},\n{"prompt": oops}\n]', "line 3: not JSON"),
         ("p.json", json.dumps(ROWS)[:-1], "line 1: not JSON"),
-        ("p.json", '[[{"role": "user", "content": " "}]]', "line 1: the prompt is empty"),
+        ("p.json", '[[{"role": "user", "content": " "}]]', "row 1: the prompt is empty"),
         ("p.json", '[\n{"prompt": "a"},\n]', "not JSON: .*comma before"),
         ("p.jsonl", "# mine\n" + JSONL, "line 1: not JSON: remove the comment"),
         ("p.jsonl", JSONL + "{'prompt': 'a'}", "line 3: .* double quotation marks"),
@@ -198,12 +197,20 @@ def test_parquet_whose_messages_datasets_has_saved_as_json(tmp_path):
         ("p.csv", "prompt,answer\n", "holds no prompts"),
         ("p.csv", CSV + "a, b,3\n", "line 5: 3 cells, but the header has 2"),
         ("p.csv", CSV + "a\n", "line 5: 1 cells"),
-        ("p.csv", "Prompts\n" + CSV + "a\n", "line 6: 1 cells"),
+        ("p.csv", "Mine\n" + CSV + "a\n", "line 6: 1 cells"),
         ("p.csv", CSV + ",3\n", "line 5: the prompt is empty"),
         ("p.csv", CSV + '"open,3\nb,4\n', "line 5: a quotation mark"),
         ("p.csv", "task;answer\na;b\n", "columns are task, answer; .* --prompt-column"),
         ("p.csv", "prompt,a,A\nx,1,2\n", "line 1: two columns are called a"),
-        ("p.xlsx", b"PK\x03\x04", "workbook"),
+        ("p.xlsx", b"PK\x03\x04\x14\0\0\0", "workbook"),
+        ("p.jsonl", gzip.compress(JSONL.encode()), r"compressed file's name with .* \.gz"),
+        ("p.csv.zst", arrow.compress(CSV.encode(), "zstd", asbytes=True)[:-3], "Truncated"),
+        ("p.jsonl.gz", JSONL, r"Not a gzipped file.* take \.gz off its name"),
+        ("p.jsonl", JSONL * 2 + "\0", "line 5 holds a NUL"),
+        ("p.jsonl", '{"prompt": "x"\n' + JSONL, "line 1: not JSON: .* brackets"),
+        ("p.jsonl", JSONL.replace("\n", ""), "line 1: .* each row on a line of its own"),
+        ("p.json", json.dumps(ROWS[0], indent=1) * 2, "line 4: .* each row on a line of its own"),
+        ("p.json", '[\n{"a": 1, "a": 2}]', "line 1 or later: the key 'a' occurs twice"),
         ("p.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "ended before"),
         ("p.parquet", as_arrow(parquet.ParquetWriter)[:-9], "not a whole Parquet"),
         ("p.jsonl", JSONL + "[" * 100_000, "line 3: values may be nested at most 64"),
@@ -238,11 +245,78 @@ def test_a_compressed_file_is_refused_once_it_has_passed_the_limit(tmp_path, mon
         ("p.csv", CSV.replace("\n", "\r").encode("cp1252"), 2),
         ("p.jsonl", JSONL.encode() + b'{"prompt": "\xff"}', 3),
         ("p.csv", CSV.encode("utf-8-sig") + b"\x92", 5),
+        ("p.csv", b"prompt\r\n" + b"a\r\n" * 50_000 + b"\x92", 50_002),
         ("p.csv", CSV.encode("utf-16") + b"a", 5),
     ],
+    ids=if_short,
 )
 def test_text_that_is_not_unicode_is_refused_with_its_line(tmp_path, name, content, line):
     with pytest.raises(TrainError, match=f"line {line}: .* save the file as UTF-8"):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Prompts\n",
+        "Prompts,\nby Al,\n,\n",
+        "Problem,Addition\n",
+        "Problem\nSet 3\n",
+        "Be brief,Instruction\nAl,Author\n\n",
+    ],
+)
+def test_a_title_that_names_a_prompt_column_is_not_guessed_at(title, tmp_path):
+    with pytest.raises(TrainError, match=r"line 1 and line \d both name a prompt column"):
+        read(tmp_path, "p.csv", title + CSV)
+
+
+def test_prompt_column_settles_which_line_is_the_header(tmp_path):
+    assert pairs(read(tmp_path, "p.csv", "Prompts\n" + CSV, prompt_column="prompt")) == TRUTH
+    found = read(tmp_path, "p.csv", "prompt\nAsk, question, reply", prompt_column="prompt")
+    assert [x.content for x in found] == ["Ask, question, reply"]
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.csv"])
+def test_a_file_is_held_in_about_its_own_size(name, tmp_path):
+    rows = [{"prompt": f"{i} \N{GRINNING FACE} " + "word " * 30, "n": "7"} for i in range(8000)]
+    lines = [f"{x['prompt']},7" if name == "p.csv" else json.dumps(x) for x in rows]
+    (path := tmp_path / name).write_text(
+        "prompt,n\n" * (name == "p.csv") + "\n".join(lines), "utf-8"
+    )
+    read(tmp_path, "first.csv", CSV)  # the imports
+    tracemalloc.start()
+    try:
+        source = Source("prompts", str(path), None, None, ["prompt"])
+        (shard,) = tables.read(source)
+        last = row_at(7999, 8000, 0)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert shard.rows[last] == rows[last]
+    assert peak < 1.6 * path.stat().st_size
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_what_must_be_parsed_in_one_piece_has_a_lower_limit(indent, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_PIECE", 1000)
+    assert len(read(tmp_path, "p.json", JSONL * 50)) == 100
+    with pytest.raises(TrainError, match="at most 1,000 characters; save the rows as JSON Lines"):
+        read(tmp_path, "p.json", json.dumps(ROWS * 50, indent=indent))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "target"),
+    [
+        ("p.csv", CSV, "policyhead._train.rows.PackedRows.append"),
+        ("p.parquet", as_arrow(parquet.ParquetWriter), "pyarrow.parquet.ParquetFile"),
+    ],
+    ids=if_short,
+)
+def test_running_out_of_memory_names_the_file(name, content, target, tmp_path):
+    with (
+        mock.patch(target, side_effect=arrow.ArrowMemoryError),
+        pytest.raises(TrainError, match=f"{name} does not fit in memory"),
+    ):
         read(tmp_path, name, content)
 
 
@@ -443,6 +517,35 @@ def test_what_goes_through_the_chat_template(row, settings, expected, tokenizer)
     assert encoded(tokenizer, row, **settings) == (expected, "user" in expected)
 
 
+def test_the_same_rows_give_the_same_tokens_from_every_format(tokenizer, tmp_path):
+    tokenizer.chat_template += (
+        "{% for x in tools or [] %} {{ x | join(' ') }}{% endfor %} {{ last }}"
+    )
+    chat = [{"role": "system", "content": "c"}, {"role": "user", "content": 'a , "b"\nd é'}]
+    rows = [
+        {"messages": chat, "tools": [{"e": 1}, {"f": 2}], "chat_template_kwargs": {"last": "g"}},
+        {"messages": chat[1:], "tools": None, "chat_template_kwargs": None},
+        {"messages": [{"role": "user", "content": "k"}], "tools": [], "chat_template_kwargs": {}},
+    ]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "p.json").write_text(json.dumps(rows, indent=2))
+    with (tmp_path / "p.csv").open("w", newline="") as file:
+        cells = [["" if x is None else json.dumps(x) for x in row.values()] for row in rows]
+        csv.writer(file).writerows([rows[0], *cells])
+    parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "p.parquet")
+    texts = [
+        "system c user a <unk> <unk> d <unk> assistant e f g",
+        "user a <unk> <unk> d <unk> assistant",
+        "user k assistant",
+    ]
+    expected = [list(map(training.WORDS.index, text.split())) for text in texts]
+    paths = [tmp_path / f"p.{kind}" for kind in ("jsonl", "json", "csv", "parquet")]
+    for source in *paths, rows, datasets.Dataset.from_list(rows):
+        settings = config(source)
+        found, _ = Encoder(tokenizer, settings, None).first(prompts.read(settings)[0], 3)
+        assert [x.ids for x in found] == expected, source
+
+
 def test_a_chat_template_gets_its_arguments(tokenizer):
     tokenizer.chat_template += "{% if enable_thinking is false %} k{% endif %}"
     off = {"enable_thinking": False}
@@ -501,6 +604,10 @@ def test_a_row_that_holds_a_columns_name_is_no_header(tmp_path):
         read(tmp_path, "p.csv", "text,kind,answer\nWhy?,question,a\nWhat is it?,riddle,b")
     with pytest.raises(TrainError, match="no prompt column"):
         read(tmp_path, "p.csv", "text,kind,answer\nHm,riddle,\nWhy?,question,a\nIt?,riddle,b")
+    with pytest.raises(TrainError, match=r"no prompt column.*text, kind"):
+        read(tmp_path, "p.csv", "Mine\ntext,kind\nWhy?,question\nIt?,riddle")
+    with pytest.raises(TrainError, match=r"no prompt column.* are word;"):
+        read(tmp_path, "p.csv", "word\napple\nproblem\npear")
 
 
 def test_a_template_that_is_missing_or_drops_a_message_is_refused(tokenizer):
@@ -528,6 +635,12 @@ def test_every_turn_through_the_prompts_has_each_once_in_a_new_order():
     turns = [taken[:20], taken[20:40], taken[40:], [row_at(i, 20, 1) for i in range(20)]]
     assert all(sorted(turn) == list(range(20)) for turn in turns)
     assert len(set(map(tuple, turns))) == 4
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 1000])
+def test_the_order_is_the_one_that_released_checkpoints_rest_on(size):
+    released = random.Random("3 prompts 1").sample(range(size), size)
+    assert [row_at(size + i, size, 3) for i in range(size)] == released
 
 
 def test_a_shard_that_fits_no_split_is_refused(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from policyhead._train.errors import TrainError, listed
-from policyhead._train.tables import is_blank, plain
+from policyhead._train.rows import is_blank, plain
 from policyhead._train.values import scalars
 
 MAX_CHARACTERS = 1_000_000  # in a prompt; a tokenizer takes 300 bytes of memory for each

@@ -2,12 +2,17 @@
 
 import functools
 import random
+from array import array
 from collections.abc import Sequence
 
 
 @functools.lru_cache(maxsize=2)
 def _shuffled(size: int, seed: int, turn: int) -> Sequence[int]:
-    return random.Random(f"{seed} prompts {turn}").sample(range(size), size)
+    """What `Random.sample(range(size), size)` gives, in a twelfth of its memory."""
+    order = array("I", range(size))
+    random.Random(f"{seed} prompts {turn}").shuffle(order)
+    order.reverse()
+    return order
 
 
 def row_at(position: int, size: int, seed: int) -> int:

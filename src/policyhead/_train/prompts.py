@@ -2,9 +2,8 @@
 
 import bisect
 import dataclasses
-import itertools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,9 @@ from policyhead._train import messages, tables
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError, note, reason
 from policyhead._train.messages import Messages, OverlongPrompt
-from policyhead._train.tables import Shard, Source, is_blank_row, plain
+from policyhead._train.rows import Shard, Source, check_width, plain, repeated
 from policyhead._train.values import scalars
 
-MAX_COLUMNS = 1000
 # So many rows are checked, and so many tokenised, before the model loads. That shows most faults at
 # once, and takes under a second. The others wait until a step needs them.
 _ROWS_CHECKED_FIRST, ROWS_TRIED_FIRST = 10_000, 256
@@ -41,7 +39,7 @@ class Prompts:
     def __init__(self, source: Source, config: Config) -> None:
         self._source = source
         self._spellings: dict[str, str] = {}  # each column as it was first written
-        self._shards: list[tuple[Shard, Sequence[int], Sequence[str]]] = []
+        self._shards: list[tuple[Shard, Sequence[str]]] = []  # each with its prompt columns
         self._ends: list[int] = []
         self._noted_answers = False
         self.columns: dict[str, None] = {}  # those that a reward can have
@@ -53,7 +51,7 @@ class Prompts:
         if not len(self):
             raise TrainError(f"{self.name} holds no prompts")
         # A table takes ten times as long as a list to give a row.
-        is_in_lists = not any(hasattr(shard.rows, "column_names") for shard in shards)
+        is_in_lists = not any(shard.is_table for shard in shards)
         for index in range(
             min(len(self), _ROWS_CHECKED_FIRST if is_in_lists else ROWS_TRIED_FIRST)
         ):
@@ -64,26 +62,18 @@ class Prompts:
                     raise
 
     def _add(self, shard: Shard) -> None:
-        rows = shard.rows
-        kept: Sequence[int] = range(len(rows))
-        if hasattr(rows, "column_names"):
-            names = dict.fromkeys(rows.column_names)
-        else:
-            kept = [i for i in kept if not is_blank_row(rows[i])]
-            keys = (rows[i] if isinstance(rows[i], Mapping) else ["prompt"] for i in kept)
-            names = dict.fromkeys(itertools.chain.from_iterable(keys))
-        if kept:
-            candidates = self._prompt_columns(names, shard.where(kept[0]))
+        if len(shard.rows):
+            candidates = self._prompt_columns(shard.columns, shard.where(0))
             own = set(candidates).intersection(_OWN_COLUMNS)
-            self.columns |= {self._spellings[x]: None for x in map(plain, names) if x not in own}
-            self._shards.append((shard, kept, candidates))
-            self._ends.append(len(self) + len(kept))
+            names = (x for x in map(plain, shard.columns) if x not in own)
+            self.columns |= {self._spellings[name]: None for name in names}
+            self._shards.append((shard, candidates))
+            self._ends.append(len(self) + len(shard.rows))
 
-    def _prompt_columns(self, names: Mapping[Any, None], where: str) -> Sequence[str]:
+    def _prompt_columns(self, names: Collection[Any], where: str) -> Sequence[str]:
         for name in names:
             self._spellings.setdefault(plain(name), str(name).strip())
-            if len(self._spellings) > MAX_COLUMNS:
-                raise TrainError(f"{where} and on: the rows have more than {MAX_COLUMNS:,} columns")
+        check_width(self._spellings, f"{where} and on")
         present = set(map(plain, names))
         found = [name for name in self._source.prompt_columns if name in present]
         if not found:
@@ -99,8 +89,8 @@ class Prompts:
 
     def _prompt(self, index: int) -> Prompt:
         number = bisect.bisect_right(self._ends, index)
-        shard, kept, candidates = self._shards[number]
-        place = kept[index - self._ends[number]]  # counted from the shard's end
+        shard, candidates = self._shards[number]
+        place = index - self._ends[number] + len(shard.rows)
         where = shard.where(place)
         try:
             row = shard.rows[place]
@@ -111,13 +101,13 @@ class Prompts:
             pass
         cells = {plain(name): value for name, value in row.items()}
         if len(cells) < len(row):
-            raise TrainError(f"{where}: two columns are called {tables.repeated(map(plain, row))}")
+            raise TrainError(f"{where}: two columns are called {repeated(map(plain, row))}")
         messages.refuse_media(cells, where)
         if not cells.keys() & candidates:
             raise TrainError(f"{where}: this row has no {' or '.join(candidates)}, as others do")
         column = next((name for name in candidates if cells.get(name) is not None), candidates[0])
         written = {name: cells.get(name) for name in (column, *messages.TEMPLATE_COLUMNS)}
-        if hasattr(shard.rows, "column_names"):
+        if shard.is_table:
             written = messages.without_nulls(written)
         content, answer = messages.content_of(written.get(column), where)
         if column in _OWN_COLUMNS:

@@ -21,7 +21,7 @@ from policyhead._train.deadline import BrokenOff, can_time_out
 from policyhead._train.errors import TrainError, listed, note
 from policyhead._train.messages import Messages
 from policyhead._train.prompts import Prompt, Prompts
-from policyhead._train.tables import plain
+from policyhead._train.rows import plain
 
 _PER_COMPLETION = ("prompts", "completions", "completion_texts", "completion_ids", "truncated")
 _PER_CALL = ("trainer_state", "log_metric", "log_extra")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from policyhead._train import tables, user_code
+from policyhead._train import files, tables, user_code
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError, did_you_mean, reason, require
 from policyhead._train.values import check_limits, checked, too_deep
@@ -109,7 +109,8 @@ def _parse_toml(path: Path) -> dict[str, Any]:
     else:
         require("tomli")
         import tomli as tomllib
-    text = tables.decode(tables.read_bytes(path, _MAX_TOML_BYTES), path)
+    with files.opened(path, _MAX_TOML_BYTES) as file:
+        text = "".join(files.lines(file, path))
     if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):
         raise TrainError(f"{path}: a line may hold at most {_MAX_DOTS:,} dots")
     try:
