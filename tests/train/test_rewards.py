@@ -36,7 +36,7 @@ def scores(reward, **settings):
     rewards.check(pair)
     replies = [Reply(pair[0], "x", [5, 0], False), Reply(pair[1], "y", [6], True)]
     with Interrupts() as signals:
-        return rewards(replies, "the state", signals)
+        return rewards(replies, 2, "the state", signals)
 
 
 def score(reward, **settings):
@@ -155,7 +155,7 @@ def test_a_reward_that_passes_its_time_limit_leaves_its_completions_unscored(han
     started = time.monotonic()
     result = scores([lambda: [1, 2], hangs], reward_timeout=0.05)
     assert time.monotonic() - started < 10
-    assert len(result.timed_out) == 1
+    assert [len(each.timed_out) for each in result.each] == [1, 1]
     assert all(math.isnan(each.total) for each in result.each)
     assert score(later, reward_timeout=20) == [1, 0]
 
@@ -166,11 +166,43 @@ def test_a_run_goes_on_after_a_time_out_but_not_after_five_in_a_row(model, tmp_p
     recorder.before = lambda _: next(calls) != 1 and time.sleep(20)
     with pytest.raises(TrainError, match=r"5 times in a row; .*checkpoint-6"):
         training.run(
-            model, tmp_path, reward=recorder, reward_timeout=0.2, steps=9, max_completion_length=2
+            model,
+            tmp_path,
+            reward=recorder,
+            reward_timeout=0.2,
+            steps=9,
+            max_completion_length=2,
+            batch_size=4,
         )
     rows = training.metrics(tmp_path)
     assert [row["unscored_fraction"] for row in rows] == [1, 0, 1, 1, 1, 1]
     assert capsys.readouterr().err.count("longer than reward_timeout (0.2 s)") == 5
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_one_slow_group_of_four_is_the_only_one_left_unscored(model, tmp_path, capsys):
+    """It is slow in each of five steps, which must not stop the run."""
+    sizes = []
+
+    def reward(prompts, log_metric, log_extra):
+        sizes.append(len(prompts))
+        log_metric("size", len(prompts))
+        log_extra("size", [len(prompts)] * len(prompts))
+        time.sleep(20 * ("c" in prompts))
+        return [0, 1] * (len(prompts) // 2)
+
+    rows = training.run(
+        model, tmp_path, prompts=list("abcd"), reward=[reward, lambda prompts: [10] * len(prompts)],
+        reward_timeout=0.25, steps=5, batch_size=8, group_size=2, max_completion_length=1,
+    ).metrics  # fmt: skip
+    assert sizes == [8, 2, 2, 2, 2] * 5
+    names = "unscored_fraction", "reward", "reward/reward/size"
+    assert [[row[name] for name in names] for row in rows] == [[0.25, 10.5, 2]] * 5
+    for sample in training.samples(tmp_path, "step-000001"):
+        is_slow = sample["prompt"] == "c"
+        assert (sample["reward"] is None) == is_slow
+        assert sample["extras"] == ({} if is_slow else {"size": "2"})
+    assert "1 of 4 groups unscored; the first is that of prompts[2]" in capsys.readouterr().err
 
 
 def test_the_command_ends_the_processes_that_a_reward_has_left_behind():
@@ -247,7 +279,7 @@ def test_a_reward_of_trls_is_named_by_its_module(separator):
     config = Config(prompts=[CHAT], reward=f"trl.rewards{separator}think_format_reward")
     prompt = prompts.read(config)[0][0]
     replies = [Reply(prompt, text, [], False) for text in ("<think>a</think>b", "b")]
-    result = Rewards(config, user_code.Loader())(replies, None, Interrupts())
+    result = Rewards(config, user_code.Loader())(replies, 1, None, Interrupts())
     assert [each.total for each in result.each] == [1, 0]
 
 
@@ -279,7 +311,7 @@ def test_the_example_for_gsm8k():
     config = Config(prompts=[{"prompt": CHAT, "answer": "2 * 617\n#### 1,234"}], reward=rewards)
     prompt = prompts.read(config)[0][0]
     replies = [Reply(prompt, x, [], False) for x in ("#### 1234", "1,234.", "1234 #### 7", "no")]
-    result = Rewards(config, user_code.Loader())(replies, None, Interrupts())
+    result = Rewards(config, user_code.Loader())(replies, 1, None, Interrupts())
     assert [list(x.parts.values()) for x in result.each] == [[1, 1], [1, 0], [0, 1], [0, 0]]
 
 
@@ -293,7 +325,7 @@ def test_the_built_in_task():
     ids = [[0] * length for length in (12, 2, 5, 12, 13, 2)]
     truncated = [False, False, False, True, False, False]
     replies = list(map(Reply, rows[:1] * 6, texts, ids, truncated))
-    result = Rewards(config, user_code.Loader())(replies, None, Interrupts())
+    result = Rewards(config, user_code.Loader())(replies, 1, None, Interrupts())
     assert [each.total for each in result.each] == [1, 0, 0, 0, 0, 0]
 
 

@@ -119,7 +119,8 @@ class Config:
     reward_weights: tuple[float, ...] = setting((), "one for each reward (default: 1 each)")
     reward_timeout: float | None = setting(
         None,
-        "abandon a call of a reward after this long, and leave its completions unscored",
+        "abandon a call of a reward after this long, and call it for each group apart; a group "
+        "that takes as long alone is left unscored",
         metavar="SECONDS",
         above=0,
         at_most=1e6,

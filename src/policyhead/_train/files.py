@@ -31,7 +31,7 @@ COMPRESSIONS = {
     ".xz": _with_module("lzma"),
     ".zst": _unzstd,
 }
-# What is parsed in one piece takes up to nine times its size: a line, or JSON that spans lines.
+# What is parsed in one piece takes twelve times its size: a line, or JSON that spans lines.
 MAX_PIECE = 200_000_000
 
 

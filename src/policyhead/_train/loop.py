@@ -19,7 +19,7 @@ from policyhead._train.folder import REPLICATED
 from policyhead._train.inputs import Inputs
 from policyhead._train.interrupts import Interrupts
 from policyhead._train.report import Report, Row
-from policyhead._train.rewards import Reply, Scores
+from policyhead._train.rewards import Reply, Score, Scores
 from policyhead._train.sampler import Sampler
 from policyhead._train.update import Learner
 
@@ -188,7 +188,7 @@ class _Run:
             self._stop_if_asked()  # Ctrl-C also reaches the programs that a reward runs
             raise
         self._stop_if_asked()
-        self._count_timeouts(scores)
+        self._count_timeouts(replies[::group_size], scores.each[::group_size])
         return completions, replies, scores, seconds
 
     def _score(self, replies: Sequence[Reply], group_size: int) -> Scores:
@@ -203,21 +203,28 @@ class _Run:
             is_world_process_zero=self.ranks.rank == 0,
             is_local_process_zero=self.ranks.accelerator.is_local_main_process,
         )
-        parts = self.ranks.on_all(lambda: self.inputs.rewards(mine, state, self.signals))
+        parts = self.ranks.on_all(
+            lambda: self.inputs.rewards(mine, group_size, state, self.signals)
+        )
         return Scores(
             each=[score for part in parts for score in part.each],
             metrics=[metric for part in parts for metric in part.metrics],
-            timed_out=sorted({name for part in parts for name in part.timed_out}),
         )
 
-    def _count_timeouts(self, scores: Scores) -> None:
-        self.timeouts_in_a_row = self.timeouts_in_a_row + 1 if scores.timed_out else 0
-        if scores.timed_out:
-            names, seconds = " and ".join(scores.timed_out), self.config.reward_timeout
+    def _count_timeouts(self, replies: Sequence[Reply], scores: Sequence[Score]) -> None:
+        """Takes one completion of each group. Only a step that lost them all counts as failed."""
+        late = [x.prompt.where for x, score in zip(replies, scores, strict=True) if score.timed_out]
+        self.timeouts_in_a_row = self.timeouts_in_a_row + 1 if len(late) == len(scores) else 0
+        if late:
+            names = " and ".join(sorted({name for score in scores for name in score.timed_out}))
+            seconds = self.config.reward_timeout
             message = f"reward {names} took longer than reward_timeout ({seconds:g} s)"
             if self.timeouts_in_a_row == _PATIENCE:
-                raise TrainError(f"{message} {_PATIENCE} times in a row")
-            note(f"{message}, so the completions of that call are unscored")
+                raise TrainError(f"{message} on every group, {_PATIENCE} times in a row")
+            note(
+                f"{message}, which leaves {len(late)} of {len(scores)} groups unscored; the first "
+                f"is that of {late[0]}"
+            )
 
     def _save(self) -> str:
         """Saves the last finished step, and says where the run can go on from."""

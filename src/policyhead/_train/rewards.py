@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 import policyhead as ph
-from policyhead._train import interrupts, user_code
+from policyhead._train import user_code
 from policyhead._train.config import MAX_REWARD, Config, rewards_of
 from policyhead._train.deadline import BrokenOff, can_time_out
 from policyhead._train.errors import TrainError, listed, note
+from policyhead._train.interrupts import Interrupts
 from policyhead._train.messages import Messages
 from policyhead._train.prompts import Prompt, Prompts
 from policyhead._train.rows import plain
@@ -51,6 +52,7 @@ class Score:
     total: float = math.nan
     parts: dict[str, float] = field(default_factory=dict)  # by reward, before the weights
     extras: dict[str, str] = field(default_factory=dict)  # from `log_extra`
+    timed_out: list[str] = field(default_factory=list)  # the rewards that did, on its group
 
 
 @dataclass
@@ -59,7 +61,6 @@ class Scores:
 
     each: list[Score]
     metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
-    timed_out: list[str] = field(default_factory=list)  # the rewards that did
 
 
 @functools.cache
@@ -213,31 +214,48 @@ class Rewards:
             reward.check(prompts)
 
     def __call__(
-        self, replies: Sequence[Reply], trainer_state: Any, signals: interrupts.Interrupts
+        self, replies: Sequence[Reply], group_size: int, trainer_state: Any, signals: Interrupts
     ) -> Scores:
+        """A call that times out is made again for each group, so a slow one costs only itself.
+
+        The first call has all groups, since many rewards work on their completions at once.
+        """
         scores = Scores([Score() for _ in replies])
         if not (replies and self._rewards):
             return scores
-        for name, reward in self._rewards.items():
+
+        def has_finished(reward: Reward, part: slice) -> bool:
+            logged = Scores([Score() for _ in replies[part]])  # dropped if the call is broken off
             per_call = {
                 "trainer_state": trainer_state,
-                "log_metric": functools.partial(_log_metric, scores, name),
-                "log_extra": functools.partial(_log_extra, scores),
+                "log_metric": functools.partial(_log_metric, logged, reward.name),
+                "log_extra": functools.partial(_log_extra, logged),
             }
-            call = functools.partial(reward, reward.arguments(replies, per_call), replies)
+            arguments = reward.arguments(replies[part], per_call)
             try:
-                values = signals.call(call, self._timeout)
+                values = signals.call(lambda: reward(arguments, replies[part]), self._timeout)
             except BrokenOff:
-                values = [math.nan] * len(replies)
-                scores.timed_out.append(name)
-            for score, value in zip(scores.each, values, strict=True):
-                score.parts[name] = value
-        # The rewards that did finish are not the goal alone, so a time-out leaves no total.
-        if not scores.timed_out:
-            table = torch.tensor([list(x.parts.values()) for x in scores.each], dtype=torch.float64)
-            totals = ph.advantages.weighted_sum(table, self._weights).tolist()
-            for score, total in zip(scores.each, totals, strict=True):
-                score.total = total
+                return False
+            scores.metrics += logged.metrics
+            for score, own, value in zip(scores.each[part], logged.each, values, strict=True):
+                score.parts[reward.name] = value
+                score.extras |= own.extras
+            return True
+
+        groups = [slice(i, i + group_size) for i in range(0, len(replies), group_size)]
+        for reward in self._rewards.values():
+            if has_finished(reward, slice(None)):
+                continue
+            for group in groups:
+                if len(groups) == 1 or signals.stop_asked or not has_finished(reward, group):
+                    for score in scores.each[group]:
+                        score.parts[reward.name] = math.nan
+                        score.timed_out.append(reward.name)
+        table = torch.tensor([list(x.parts.values()) for x in scores.each], dtype=torch.float64)
+        totals = ph.advantages.weighted_sum(table, self._weights).tolist()
+        for score, total in zip(scores.each, totals, strict=True):
+            # The rewards that did finish are not the goal alone, so a time-out leaves no total.
+            score.total = math.nan if score.timed_out else total
         return scores
 
 
