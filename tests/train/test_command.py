@@ -227,6 +227,10 @@ def test_a_flag_that_replaces_an_earlier_one_says_so(capsys):
     with pytest.raises(SystemExit):
         parsed(*TASK, "--prompts", "q.csv")
     assert "--prompts: given twice; name several files with a glob" in capsys.readouterr().err
+    for name in "--config", "--split", "--dataset-config":
+        with pytest.raises(SystemExit):
+            parsed(*TASK, name, "a", name, "b")
+        assert f"{name}: given twice" in capsys.readouterr().err
 
 
 def test_a_files_rewards_and_glob_are_found_next_to_it(tmp_path):

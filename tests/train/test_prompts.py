@@ -434,6 +434,8 @@ def test_a_glob_and_a_folder_with_its_splits(shards):
     ("names", "message"),
     [
         (("prompts.csv", "test.csv"), "no split holds prompts.csv"),
+        (("train.txt", "more.txt"), "no split holds more.txt"),
+        (("train-1.csv", "train-2.csv", "train.jsonl"), "no split holds train.jsonl"),
         (("Train.csv", "Test.csv"), "lower case; rename Test.csv"),
     ],
 )
@@ -444,11 +446,14 @@ def test_a_folders_test_file_is_not_trained_on_unasked(names, message, tmp_path)
         prompts_of(tmp_path)
 
 
-def test_files_that_are_in_no_split_get_a_note(shards, capsys):
-    Path("data/about.json").write_text("{}", "utf-8")
+def test_a_file_of_another_format_is_not_left_out_but_a_datasets_own_notes_are(shards):
+    for name in "dataset_infos.json", "LICENSE.txt":
+        Path("data", name).write_text("{}", "utf-8")
     Path("link").symlink_to("data")
     assert pairs(prompts_of("link")) == TRUTH
-    assert "link: no split holds about.json;" in capsys.readouterr().err
+    Path("data/more.csv").write_text(CSV, "utf-8")
+    with pytest.raises(TrainError, match=r"link: no split holds more\.csv;"):
+        prompts_of("link")
 
 
 def test_a_dataset_that_is_set_to_give_arrays(tmp_path):
@@ -583,6 +588,13 @@ def test_a_rows_tools_and_template_arguments_reach_the_template_as_written(form,
         ({"question": "a", "tools": [{"b": 1}]}, "drops the row's tools"),
         ({"question": "a", "chat_template_kwargs": {"last": 1}}, "does not use last"),
         ({"question": "a", "tools": "a hammer"}, "tools must be JSON"),
+        (
+            {
+                "messages": [*ASKED, {"role": "assistant", "content": "a"}],
+                "chat_template_kwargs": {"continue_final_message": 1, "add_generation_prompt": 0},
+            },
+            "continue_final_message cannot go on",
+        ),
         ({"prompt": "a", "tools": [{"b": 1}]}, "--text-prompts chat or raw"),
     ],
 )

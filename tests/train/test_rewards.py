@@ -20,7 +20,7 @@ import torch
 
 from policyhead._train import prompts, user_code
 from policyhead._train.interrupts import Interrupts
-from policyhead._train.rewards import Reply, Rewards
+from policyhead._train.rewards import Reply, Reward, Rewards
 from policyhead._train.sums import TASK
 from policyhead.train import Config, TrainError
 from tests.support import training
@@ -68,6 +68,22 @@ def test_a_reward_gets_what_trl_would_pass_and_cannot_spoil_the_prompts():
 def test_the_answer_may_go_by_another_name(capsys):
     assert score(lambda solution: [solution[0][0], 0]) == [1, 0]
     assert "gets the column Ground Truth as solution" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda solution: [], "needs solution, .* could be answer or output"),
+        (lambda truncated: [], "both the trainer's argument and a column"),
+    ],
+)
+def test_an_argument_that_could_mean_two_things_is_refused(reward, message):
+    config = Config(
+        prompts=[{"prompt": "a", "answer": 1, "Output": 2, "truncated": 3}], reward="r.py:f"
+    )
+    with pytest.raises(TrainError, match=message):
+        Reward(reward, "f").check(prompts.read(config)[0])
+    Reward(lambda output, **others: [], "f").check(prompts.read(config)[0])
 
 
 def test_several_rewards_are_weighed_and_keep_their_own_names():

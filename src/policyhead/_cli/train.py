@@ -18,14 +18,22 @@ from policyhead._train.settings import FIELDS, OBJECT, found_in, migrate, read_t
 from policyhead._train.values import kinds
 from policyhead.train import Config, Result, TrainError, train
 
+# Whoever gives one of these twice may well mean both, and would train on only the second.
+_GIVEN_ONCE = {
+    **dict.fromkeys(("prompts", "eval_prompts"), "name several files with a glob"),
+    **dict.fromkeys(("split", "eval_split"), "give one, which on the Hub may be a sum such as a+b"),
+    **dict.fromkeys(("dataset_config", "eval_dataset_config", "prompt_column"), "give only one"),
+    "config": "put the settings in one file",
+}
+
 
 class _LastWins(argparse.Action):
     """Stores a flag's value, as argparse does, but says so if that drops an earlier one."""
 
     def __call__(self, _: object, options: argparse.Namespace, value: Any, *__: object) -> None:
         if self.dest in options and (earlier := getattr(options, self.dest)) != value:
-            if self.dest in ("prompts", "eval_prompts"):
-                raise argparse.ArgumentError(self, "given twice; name several files with a glob")
+            if advice := _GIVEN_ONCE.get(self.dest):
+                raise argparse.ArgumentError(self, f"given twice; {advice}")
             note(f"{flag(self.dest)} is given twice, so {value} replaces {earlier}")
         setattr(options, self.dest, value)
 

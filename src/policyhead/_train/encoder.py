@@ -94,6 +94,12 @@ class Encoder:
         content, options = prompt.content, prompt.template_options
         if not isinstance(content, str):
             self._check_options(options, prompt.where)
+        given = {**self._config.chat_template_kwargs, **options}
+        if prompt.had_answer and given.get("continue_final_message"):
+            raise TrainError(
+                f"{prompt.where}: a last message from the assistant is taken off as the answer, so "
+                "continue_final_message cannot go on with it; give the formatted text as the prompt"
+            )
         try:
             ids = (
                 self._text_ids(content)

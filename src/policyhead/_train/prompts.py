@@ -31,6 +31,7 @@ class Prompt:
     where: str
     is_raw: bool  # text from a `prompt` column, which is taken to be ready for the model
     template_options: dict[str, Any]  # the row's own, its tools among them
+    had_answer: bool  # the row ended with an assistant's message, which `content` lacks
 
 
 class Prompts:
@@ -120,13 +121,8 @@ class Prompts:
         columns = {self._spellings[name]: value for name, value in cells.items()}
         columns |= self._answers(cells, answer, where)
         self.columns.update(dict.fromkeys(columns))
-        return Prompt(
-            content,
-            columns,
-            where,
-            column in _OWN_COLUMNS,
-            messages.template_options(written, where),
-        )
+        options = messages.template_options(written, where)
+        return Prompt(content, columns, where, column in _OWN_COLUMNS, options, answer is not None)
 
     def _answers(self, cells: dict[str, Any], last_message: Any, where: str) -> dict[str, Any]:
         """Columns for the answers that verl's layout and conversations hold further in."""

@@ -25,6 +25,8 @@ from policyhead._train.prompts import Prompt, Prompts
 from policyhead._train.rows import plain
 
 _PER_COMPLETION = ("prompts", "completions", "completion_texts", "completion_ids", "truncated")
+# TRL has no such arguments, so a reward that was written for it means a column by these names.
+_OURS_ALONE = ("completion_texts", "truncated")
 _PER_CALL = ("trainer_state", "log_metric", "log_extra")
 # Datasets and rewards disagree on what the right answer is called.
 _ANSWERS = ("answer", "solution", "ground_truth", "output")
@@ -120,7 +122,7 @@ class Reward:
 
     def check(self, prompts: Prompts) -> None:
         """Raises unless the function can be called with the columns of these prompts."""
-        sources = self._sources(prompts.columns)
+        sources, columns = self._sources(prompts.columns), set(map(plain, prompts.columns))
         for parameter in self._named:
             source = sources.get(parameter.name)
             if parameter.kind is parameter.POSITIONAL_ONLY:
@@ -130,7 +132,17 @@ class Reward:
                     f"reward {self.name} needs {parameter.name}, which is not a column of "
                     f"{prompts.name}; it can have {listed([*_PER_COMPLETION, *prompts.columns])}"
                 )
+            if plain(parameter.name) in _OURS_ALONE and plain(parameter.name) in columns:
+                raise TrainError(
+                    f"reward {self.name} takes {parameter.name}, which is both the trainer's "
+                    f"argument and a column of {prompts.name}; rename the column"
+                )
             if source and plain(source) != plain(parameter.name):
+                if len(answers := [name for name in _ANSWERS if name in columns]) > 1:
+                    raise TrainError(
+                        f"reward {self.name} needs {parameter.name}, which in {prompts.name} could "
+                        f"be {' or '.join(answers)}; give the argument and the column one name"
+                    )
                 note(f"reward {self.name} gets the column {source} as {parameter.name}")
 
     def arguments(self, replies: Sequence[Reply], per_call: Mapping[str, Any]) -> dict[str, Any]:

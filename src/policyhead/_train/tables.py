@@ -18,13 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from policyhead._train import csv_rows, files, json_rows
-from policyhead._train.errors import TrainError, listed, note, reason, require
+from policyhead._train.errors import TrainError, listed, reason, require
 from policyhead._train.rows import PackedRows, Shard, Source, filled, repeated
 from policyhead._train.values import too_deep
 
 MAX_TEXT_BYTES = 2 << 30
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
 _ARROW = (".parquet", ".arrow", ".feather")
+_METADATA = {"dataset_info.json", "dataset_infos.json"}  # which `datasets` writes beside the rows
 _HELD_OUT = r"(?<![A-Za-z])(test(ing)?|eval(uation)?|val(id(ation)?)?|dev)(?![A-Za-z])"
 
 
@@ -142,16 +143,16 @@ def _check_splits(folder: str, splits: dict[str, list[str]]) -> None:
         raise ValueError(
             f"a split's name must be in lower case; rename {held_out[0]}, or use a glob"
         )
-    kinds = {*_JSON, *_CSV, *_ARROW} - {".txt"}
-    others = set(glob.glob("**", root_dir=folder, recursive=True)) - used
-    if left_out := sorted(x for x in others if files.format_suffix(Path(x)) in kinds):
-        fault = f"no split holds {listed(left_out, 5)}; a glob can name any files"
-        formats = {files.format_suffix(Path(x)) for x in used}
-        card = Path(folder, "README.md")
-        is_declared = card.exists() and b"data_files" in card.read_bytes()
-        if not is_declared and any(files.format_suffix(Path(x)) in formats for x in left_out):
-            raise ValueError(fault)
-        note(f"{folder}: {fault}")
+    card = Path(folder, "README.md")
+    if card.exists() and b"data_files" in card.read_bytes():  # it says which files count
+        return
+    # A text file is rows only among its like. Beside others it is a licence, or notes.
+    kinds = {*_JSON, *_CSV, *_ARROW} - {".txt"} | {files.format_suffix(Path(x)) for x in used}
+    others = set(glob.glob("**", root_dir=folder, recursive=True)) - used - _METADATA
+    if left_out := sorted(x for x in others if files.format_suffix(Path(x)) in kinds - {""}):
+        raise ValueError(
+            f"no split holds {listed(left_out, 5)}; move that away, or name the files with a glob"
+        )
 
 
 def _file(path: Path, source: Source) -> Shard:
