@@ -81,7 +81,7 @@ EVERYTHING = {
     "reward_timeout": 2.5, "keep_special_tokens": True, "top_k": 5, "top_p": 0.9,
     "mask_truncated": True, "activation_checkpointing": True, "eval_dataset_config": "hard",
     "log_samples": 3, "log_samples_every": 4, "export_every": 5, "teacher": "some/other",
-    "teacher_coef": 0.2,
+    "teacher_coef": 0.2, "load_in_4bit": True,
     "objective_options": {"clip_low": 0.1, "level": "token"}, "kl_options": {"max_gap": 20},
     "chat_template_kwargs": {"enable_thinking": False}, "teacher_options": {"kind": "jsd"},
 }  # fmt: skip
@@ -164,6 +164,7 @@ def test_only_the_built_in_task_changes_the_defaults():
         ("--mini-batches 17", "", "more than the batch_size"),
         ("--pack-length 100", "", "must hold a prompt"),
         ("--lora-alpha 4", "", "lora_alpha needs lora_rank"),
+        ("--load-in-4bit", "", "load_in_4bit needs lora_rank"),
         ("--eval-on-start", "", "eval_on_start needs eval_prompts"),
         ("--objective GRPO", "", r"did you mean grpo\?"),
         ("--objective cispo --objective-options clip_low=1", "", "it has max_ratio, min_ratio"),

@@ -123,8 +123,11 @@ def test_a_vision_tower_is_kept_as_it_was(with_a_tower, tmp_path):
     assert (result.model_dir / "preprocessor_config.json").read_text() == '{"patch_size": 2}'
 
 
-def test_an_adapter_loads_on_the_model_with_its_tower(with_a_tower, tmp_path):
-    adapter = run(with_a_tower, tmp_path, lora_rank=2, **SMALL).model_dir
+@pytest.mark.parametrize("in_4_bits", [False, True])
+def test_an_adapter_loads_on_the_model_with_its_tower(in_4_bits, with_a_tower, tmp_path):
+    if in_4_bits:
+        pytest.importorskip("bitsandbytes")
+    adapter = run(with_a_tower, tmp_path, lora_rank=2, load_in_4bit=in_4_bits, **SMALL).model_dir
     original = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(with_a_tower)
     loaded = peft.PeftModel.from_pretrained(original, adapter)
     factors = {name: x for name, x in loaded.named_parameters() if "lora_B" in name}

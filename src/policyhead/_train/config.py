@@ -35,6 +35,7 @@ _NEEDS = {
     "teacher_options": "teacher_coef",
     "lora_alpha": "lora_rank",
     "lora_modules": "lora_rank",
+    "load_in_4bit": "lora_rank",
     "eval_every": "eval_prompts",
     "eval_on_start": "eval_prompts",
     "eval_dataset_config": "eval_prompts",
@@ -239,6 +240,9 @@ class Config:
         "the layers that get adapters; `experts` names routed experts (default: every linear layer "
         "but the head)",
         metavar="NAME",
+    )
+    load_in_4bit: bool = setting(
+        False, "under LoRA, keep the frozen linear layers in 4 bits (QLoRA); needs bitsandbytes"
     )
 
     # What a run leaves behind

@@ -26,7 +26,7 @@ REPLICATED = "replicated"  # the layout of one process, and of DDP
 _PARTIAL = ".partial-"
 _PROGRESS = "checkpoint.json"
 # What a checkpoint's tensors mean depends on these.
-_FIXED = ("model", "lora_rank", "lora_alpha", "lora_modules")
+_FIXED = ("model", "lora_rank", "lora_alpha", "lora_modules", "load_in_4bit")
 # A sharded optimizer's state brings its own copies of these back.
 _FIXED_IF_SHARDED = ("weight_decay", "decay_biases_and_norms", "fused_adamw", "dtype")
 

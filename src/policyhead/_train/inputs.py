@@ -33,7 +33,7 @@ class Inputs:
 def read(given: Config) -> Inputs:
     packages = ("accelerate", "matplotlib", "tqdm", "transformers")
     require(*packages, *["peft"] * bool(given.lora_rank))
-    require(*given.log_with, extra=None)
+    require(*given.log_with, *["bitsandbytes"] * given.load_in_4bit, extra=None)
     config = settings.with_whole_paths(given)  # before any of the user's code has run
     out = Folder(config.output_dir)
     out.check(config)

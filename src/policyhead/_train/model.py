@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from policyhead._train import quantized
 from policyhead._train.config import Config
 from policyhead._train.distributed import Distributed, axes
 from policyhead._train.errors import TrainError, note, reason
@@ -36,8 +37,10 @@ class Pretrained:
         text_config = config.get_text_config()
         self.context: int | None = getattr(text_config, "max_position_embeddings", None)
         self.vocab_size: int | None = getattr(text_config, "vocab_size", None)
+        self.quantization: Any = getattr(config, "quantization_config", None)  # as it was saved
         self._has_towers = text_config is not config
         self._rescale_every = getattr(config, "rescale_every", 0)
+        self.tower_layers: list[str] = []  # the linear ones that `load` has frozen
         self._processor_files: dict[str, bytes] = {}
 
     @contextlib.contextmanager
@@ -49,7 +52,7 @@ class Pretrained:
         except Exception as error:  # the Hub, safetensors and tokenizers each raise their own
             raise TrainError(f"cannot load the model {self.name}: {reason(error)}") from error
 
-    def load(self, dtype: torch.dtype, *, frozen_towers: bool) -> Any:
+    def load(self, dtype: torch.dtype, *, frozen_towers: bool, **options: Any) -> Any:
         """With `frozen_towers`, a model that also sees images is loaded whole, as its own class.
 
         `AutoModelForCausalLM` leaves the vision tower of Qwen3.5 out, and renames the weights.
@@ -58,7 +61,7 @@ class Pretrained:
         is_whole = frozen_towers and self._has_towers and sees
         loader = "AutoModelForImageTextToText" if is_whole else "AutoModelForCausalLM"
         with self._loading():
-            model = getattr(transformers, loader).from_pretrained(self.name, dtype=dtype)
+            model = getattr(transformers, loader).from_pretrained(self.name, dtype=dtype, **options)
             if self._has_towers:
                 folder = self.name
                 if not os.path.isdir(folder):
@@ -68,9 +71,15 @@ class Pretrained:
                 files = Path(folder).glob(_PROCESSOR_FILES)
                 self._processor_files = {file.name: file.read_bytes() for file in files}
         if is_whole:
-            model.requires_grad_(False)
-            for part in (model.get_decoder(), model.get_output_embeddings()):
-                part.requires_grad_(True)
+            parts = model.get_decoder(), model.get_output_embeddings()
+            trained = {weight for part in parts for weight in part.parameters()}
+            for weight in model.parameters():
+                weight.requires_grad_(weight in trained and weight.is_floating_point())
+            self.tower_layers = [
+                path
+                for path, module in model.named_modules()
+                if isinstance(module, nn.Linear) and module.weight not in trained
+            ]
         if self._rescale_every:  # in eval mode, RWKV would divide its weights in place
             model.config.rescale_every = 0
         return model
@@ -100,11 +109,17 @@ def policy(source: Pretrained, config: Config, ranks: Distributed, frozen_towers
     transformers.set_seed(config.seed % 2**32)
     # Updates are smaller than a 16-bit weight's last digit, so only frozen weights are 16-bit.
     is_narrow = ranks.deepspeed or (config.lora_rank and not ranks.is_fsdp)
-    model = source.load(ranks.dtype if is_narrow else torch.float32, frozen_towers=frozen_towers)
+    options = quantized.loading_options(source.quantization, config, ranks)
+    dtype = ranks.dtype if is_narrow else torch.float32
+    model = source.load(dtype, frozen_towers=frozen_towers, **options)
     try:
+        if options:
+            quantized.prepare(model, dtype)
+        if config.load_in_4bit and _expert_stacks(model):
+            raise ValueError("load_in_4bit cannot shrink routed experts, which are most of it")
         if config.activation_checkpointing:
             _checkpoint_layers(model)
-        return _with_lora(model, config) if config.lora_rank else model
+        return _with_lora(model, config, source.tower_layers) if config.lora_rank else model
     except (ValueError, RuntimeError) as error:
         raise TrainError(f"cannot train {config.model}: {reason(error)}") from error
 
@@ -146,14 +161,18 @@ def _checkpoint_layers(model: Any) -> None:
         layer.forward = functools.update_wrapper(functools.partial(recomputed, own), own)
 
 
-def _with_lora(model: Any, config: Config) -> Any:
+def _expert_stacks(model: Any) -> list[str]:
+    """Routed experts are not layers: each of their weights stacks the matrices of all experts."""
+    return [name for name, x in model.named_parameters() if axes(x) == 3 and "experts" in name]
+
+
+def _with_lora(model: Any, config: Config, frozen: list[str]) -> Any:
     import peft
 
     def is_named(path: str, name: str) -> bool:
         return f".{path}".endswith(f".{name}")
 
-    # Routed experts are not layers: each of their weights stacks the matrices of all experts.
-    stacks = [n for n, x in model.named_parameters() if axes(x) == 3 and "experts" in n]
+    stacks = _expert_stacks(model)
     layers, experts = [], []
     for name in config.lora_modules:
         found = [path for path in stacks if is_named(path.rpartition(".")[0], name)]
@@ -163,11 +182,6 @@ def _with_lora(model: Any, config: Config) -> Any:
             experts += found
         else:  # PEFT objects only if it finds none of the names
             raise ValueError(f"lora_modules names {name}, but the model has no such layer")
-    frozen = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Linear) and not module.weight.requires_grad
-    ]
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_rank,

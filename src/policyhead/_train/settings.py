@@ -44,7 +44,7 @@ _FORMAT_1_DEFAULTS: dict[str, Any] = {
     "eval_prompts": None, "eval_dataset_config": None, "eval_split": None, "eval_every": 0,
     "eval_on_start": False, "log_entropy": False, "log_samples": 16, "log_samples_every": 10,
     "log_with": [], "checkpoint_every": 50, "keep_checkpoints": 2, "export_every": 0,
-    "push_to_hub": None,
+    "push_to_hub": None, "load_in_4bit": False,
 }  # fmt: skip
 # A setting that is removed or renamed moves here from the table above, with a function from its
 # value to the settings that now say the same.
