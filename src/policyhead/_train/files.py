@@ -101,11 +101,9 @@ def lines(file: "io.BufferedReader[Content]", path: Path) -> Iterator[str]:
     """The lines of a text, with every line end as a newline, and with no byte-order marks."""
     start = file.peek()
     encoding = json.detect_encoding(start)
-    if "\0" in start[:100].decode(encoding, "ignore"):
-        raise TrainError(
-            f"{path} is not a text file. Save a workbook as CSV, unpack an archive, and end a "
-            f"compressed file's name with its method: {', '.join(COMPRESSIONS)}"
-        )
+    before, nul, _ = start[:1000].decode(encoding, "ignore").partition("\0")
+    if nul:  # found first, since a file that is not text would also fail to decode
+        raise _not_text(path, 1 + before.count("\n"))
     text, count, has_begun = io.TextIOWrapper(file, encoding, newline=None), 0, False
     try:
         while line := text.readline(MAX_PIECE + 1):
@@ -113,7 +111,7 @@ def lines(file: "io.BufferedReader[Content]", path: Path) -> Iterator[str]:
             if len(line) > MAX_PIECE:
                 raise too_large(f"{path}, line {count}")
             if "\0" in line:
-                raise TrainError(f"{path}, line {count} holds a NUL character, so it is not text")
+                raise _not_text(path, count)
             line = line.lstrip("\ufeff")  # files that were joined with `cat` keep theirs
             if not has_begun and line.lstrip().startswith("```"):
                 raise TrainError(
@@ -127,6 +125,14 @@ def lines(file: "io.BufferedReader[Content]", path: Path) -> Iterator[str]:
             f"{path}, line {count + len(before.encode().splitlines())}: this is not UTF-8, and a "
             'guess could garble it; save the file as UTF-8 (in Excel, "CSV UTF-8")'
         ) from None
+
+
+def _not_text(path: Path, line: int) -> TrainError:
+    return TrainError(
+        f"{path}, line {line} holds a NUL character; remove it. If this is not a text file, save a "
+        "workbook as CSV, unpack an archive, or end a compressed file's name with its method: "
+        + ", ".join(COMPRESSIONS)
+    )
 
 
 def too_large(where: object) -> TrainError:
