@@ -18,6 +18,13 @@ class TreeMask:
     def __init__(self, window: int | None) -> None:
         self.window = window
 
+    def __getitem__(self, index: Any) -> "TreeMask":
+        """Gemma 4 cuts its masks down to the rows that `logits_to_keep` names, which are all."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(x, slice) and x in (slice(None), slice(0, None)) for x in parts):
+            raise TypeError("it reads a part of its attention mask, which a tree does not have")
+        return self
+
 
 def tree_mask(*, local_size: int | None = None, **_: Any) -> TreeMask:
     return TreeMask(local_size)

@@ -23,6 +23,14 @@ from policyhead._packing.plan import KINDS, Kind
 _CPU = torch.device("cpu")
 
 
+def dropout_note(because: str) -> str:
+    """For `Profile.warn_once`, where `because` says why the loss is no sum over rollouts."""
+    return (
+        f"shares no prefix, since its dropout needs a mask for each rollout: {because}. To share, "
+        "turn dropout off, with disable_dropout=True in TRL or model.eval() in a loop of your own"
+    )
+
+
 def _kept_keys(config: Any) -> int | None:
     """How many keys a sparse indexer lets each query see."""
     if blocks := getattr(config, "index_topk_blocks", None):
@@ -91,7 +99,8 @@ class Layout:
     Attributes:
         kind: the first of the layouts above that is right for it.
         reason: why that is not the tree.
-        share: False if equal tokens get different results.
+        share: False if rollouts may not have a token in common.
+        has_dropout: rollouts that share a token also share the masks of its dropout.
         left_padding: why padding on the left of a row changes its results, or empty.
         positions: its own, and then its teacher's.
         transform: None takes the model's first output as it is: logits, or a backbone's states.
@@ -112,6 +121,7 @@ class Layout:
     kind: Kind = "tree"
     reason: str = ""
     share: bool = True
+    has_dropout: bool = False
     left_padding: str = ""
     positions: tuple[Positions, ...] = (Positions(),)
     transform: LogitTransform | None = None
@@ -136,7 +146,10 @@ class Layout:
         if self.kind == "alone":
             return self.reason
         if any(self.regime(width)):
-            return "its rows are long enough to change the model's rotary frequencies or its keys"
+            return (
+                "its rows are long enough to change the model's rotary frequencies or its keys. "
+                "Shorter prompts or completions would avoid that"
+            )
         return self.left_padding if on_the_left and self.left_padding else None
 
     def with_teacher(self, teacher: "Layout") -> "Layout":

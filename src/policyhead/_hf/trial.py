@@ -11,6 +11,10 @@ in fp32:
 - No number may be computed from a token's index in the row, which can matter only in a long row.
 - Attention may be given no option and no mask that the tree's attention does not apply.
 - Foreign code may not pick tokens by their place in the row; see `foreign.py`.
+
+Dropout is left out of these passes, so that they can be compared. It treats every number alike, so
+a rollout gets masks of the same distribution in any layout. No other noise is trusted to do so:
+NEFTune's, for one, shrinks with the length of the row.
 """
 
 import contextlib
@@ -30,7 +34,7 @@ from policyhead._hf import adapters, attention, foreign, overrides, recurrent, w
 from policyhead._hf.attention import Attention, TreeMask, own_attention
 from policyhead._hf.layout import Layout, Positions
 from policyhead._hf.overrides import own_class
-from policyhead._hf.router import RouterLoss
+from policyhead._hf.router import RouterLoss, UnusualRouterLoss
 from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._hf.transform import LogitTransform, UnsupportedModel
 from policyhead._packing import attention as trees
@@ -53,8 +57,9 @@ _ATTENTION_KEYWORDS = {
 _LEAK = "something other than attention carries one token into another"
 _MOVES = ("getitem", "index", "gather", "scatter")  # parts of the names of torch's functions
 _RANDOM = (
-    "it draws random numbers, as dropout does, so equal prompts get different results. To share "
-    "them, call model.eval() or set its dropout to 0"
+    "it draws random numbers that a tree cannot share, for dropout on attention weights or for "
+    "noise such as neftune_noise_alpha's. Turn that off, usually with attention_dropout=0 in the "
+    "model's config. TRL's disable_dropout=True is enough only where it is an nn.Dropout layer"
 )
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 _PLAIN = Compute(backend="torch")  # so that the trial compiles no kernel
@@ -94,6 +99,15 @@ class _Arithmetic(TorchFunctionMode):
                 self._indices[id(result)] = result
                 self.uses_row_index |= result.is_floating_point()
         return result
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Unlike eval mode, it leaves all else that a model does only in training to be tried."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.dropout:  # which hands on all but its input by keyword
+            kwargs = kwargs | {"training": False}
+        return func(*args, **kwargs or {})
 
 
 class _Seen(NamedTuple):
@@ -140,6 +154,8 @@ class _Decoy:
         self, operands: list[Tensor], mask: object, options: dict[str, Any]
     ) -> str | None:
         given = {name for name, x in options.items() if isinstance(x, Tensor) or x}
+        if "dropout" in given:
+            return _RANDOM
         if unknown := sorted(given - _ATTENTION_KEYWORDS):
             return f"its attention takes {', '.join(unknown)}"
         if "policyhead_tree" not in options or not isinstance(mask, _TrialMask):
@@ -181,6 +197,7 @@ class _Trial:
     def __init__(self, subject: Subject, layout: Layout) -> None:
         self.subject, self.layout, self.evaluating = subject, layout, subject.evaluating
         self.autocast: torch.dtype | None = None
+        self.drops = True  # False leaves dropout out
         self.has_window, self.uses_row_index, self.tree_layers = False, False, 0
         ids = ordinary_ids(subject.model, _PROMPT + sum(_BRANCHES))
         prompt, *branches = ids.split([_PROMPT, *_BRANCHES])
@@ -217,7 +234,8 @@ class _Trial:
         for module in wrappers.modules(model):
             if isinstance(module, nn.Embedding) or module is first:
                 runner.overrides.set(module, _TAPPED, functools.partial(tap, module))
-        with undo.block(), _Arithmetic(places) as arithmetic:
+        dropout = contextlib.nullcontext() if self.drops else _WithoutDropout()
+        with undo.block(), dropout, _Arithmetic(places) as arithmetic:
             result, outputs = runner.hold().run(pack, keep, **options)
         return _Seen(result.logp, lookups, outputs, arithmetic)
 
@@ -340,15 +358,18 @@ def _random_states(device: torch.device) -> list[Tensor]:
     return [torch.get_rng_state(), *others]
 
 
+def _has_drawn(before: list[Tensor], device: torch.device) -> bool:
+    return not all(map(torch.equal, before, _random_states(device)))
+
+
 def _confirmed_router(trial: _Trial, router: RouterLoss | None, outputs: Any) -> RouterLoss | None:
     own = getattr(outputs, "aux_loss", None)
     if router is None or not isinstance(own, Tensor):
         return None
     with contextlib.suppress(RuntimeError, AttributeError):  # logits of another shape
-        sums = router.sums(trial.alone, outputs)
-        if abs(float(router.share(sums, sums) / own) - 1) < 0.05:
+        if router.agrees(router.sums(trial.alone, outputs), own):
             return router
-    raise ValueError(
+    raise UnusualRouterLoss(
         f"the router loss of this {type(trial.subject.model).__name__} is not the usual one, which "
         "can be summed over a step's passes. Set output_router_logits=False in its config"
     )
@@ -390,9 +411,12 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
         router, before = RouterLoss.asked_for(model), _random_states(device)
         alone = trial.run(trial.alone, routers=router is not None)
         router, autocast = _confirmed_router(trial, router, alone.outputs), trial.autocast
-        if is_random := not all(map(torch.equal, before, _random_states(device))):
-            trial.evaluating = True
-            alone, not_tree = trial.run(trial.alone), _RANDOM
+        if is_random := _has_drawn(before, device):
+            trial.drops, before = False, _random_states(device)
+            alone = trial.run(trial.alone)
+            if _has_drawn(before, device):
+                trial.evaluating = True
+                alone, not_tree = trial.run(trial.alone), not_tree or _RANDOM
         not_rows = _against_rows(model, configs) or trial.fault_in_rows(alone)
         not_tree = not_tree or not_rows or trial.fault_in_tree(alone)
         # A sharded model's ranks must make the same passes, though their hooks may differ.
@@ -416,7 +440,8 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
     return Layout(
         kind="alone" if not_rows else "rows" if not_tree else "tree",
         reason=not_rows or not_tree or "",
-        share=not (is_random or not_rows),
+        share=not (not_rows or (is_random and not_tree)),
+        has_dropout=is_random and not (not_rows or not_tree),
         left_padding=left_padding or "",
         positions=(positions,),
         transform=transform,
