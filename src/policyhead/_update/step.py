@@ -20,6 +20,7 @@ from policyhead._loss.objective import Objective
 from policyhead._packing.plan import Pass
 from policyhead._runtime import undo
 from policyhead._runtime.torch_modes import forked_random_state
+from policyhead._update import dropout
 from policyhead._update.accumulation import Accumulation
 from policyhead._update.gradients import check_usable, is_usable
 from policyhead._update.loss import StepLoss
@@ -130,8 +131,9 @@ def run_step(
     # Plan.
     models = Models(request, trains=True)
     loss = StepLoss(request, models.layout, objective, max_length)
+    layout = dropout.layout_for(request, models.layout, loss.objective)
     plan = plan_step(
-        request.table, request.packing, loss.objective, models.layout, request.ranks, models.budget
+        request.table, request.packing, loss.objective, layout, request.ranks, models.budget
     )
     _follow(plan, models, planned)
     # A step that teaches nothing still makes one backward: gradients of None would stop AdamW's
