@@ -89,6 +89,7 @@ class StepLoss:
         self._whole: _WholeObjective | None = None
         self._router_sums: Tensor | None = None
         self._loss = torch.zeros((), dtype=checks.accum_dtype(layout.dtype), device=layout.device)
+        self._balance = torch.zeros_like(self._loss)  # this rank's part of the router loss
         self._metrics = Metrics()
 
     def _batch(self, rows: Tensor | slice, teacher: Teacher | None = None) -> Batch:
@@ -151,10 +152,11 @@ class StepLoss:
             if last:  # the objective's own graph, for `extras` and any parameters that it has
                 loss = loss + whole.out.loss / ranks
         if router is not None and ran.router_sums is not None:
-            if self._router_sums is None:  # this is the step's only pass
-                self._router_sums = ran.router_sums.detach()
-            share = router.share(ran.router_sums, self._router_sums)
-            loss = loss + router.coef * share.to(loss.device)
+            # Without a preview, this pass holds all the rollouts that its own are balanced with.
+            known = ran.router_sums if self._router_sums is None else self._router_sums
+            share = router.share(ran.router_sums, known).to(loss.device)
+            self._balance += share.detach()
+            loss = loss + router.coef * share
         return loss * ranks  # the ranks' gradients must add up, but they will be averaged
 
     def hand_back_extras(self) -> None:
@@ -177,8 +179,8 @@ class StepLoss:
             loss, metrics = self._whole.out.loss.detach(), self._whole.out.metrics
         elif self._request.ranks > 1:
             loss, metrics = collectives.summed(loss, group), metrics.all_reduce(group)
-        if self._router is not None and self._router_sums is not None:
-            balance = self._router.share(self._router_sums, self._router_sums).to(loss.device)
+        if self._router is not None:
+            balance = collectives.summed(self._balance, group)
             loss = loss + self._router.coef * balance
             metrics += Metrics._of({"router_loss": balance[None]})
         return loss, metrics

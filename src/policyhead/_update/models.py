@@ -87,7 +87,8 @@ class Models:
             self._runners.append(_hold(request, request.teacher, evaluating=is_training))
             self._teacher = TeacherModel(self._runners[1], layout)
             layout = layout.with_teacher(self._runners[1].layout)
-        self.layout = layout if request.router_loss else replace(layout, router=None)
+        router = request.router_loss
+        self.layout = layout if router is True else replace(layout, router=router or None)
         for runner, positions in zip(self._runners, layout.positions, strict=True):
             inputs = wrappers.token_embedding(runner.model).num_embeddings
             table.check_against(inputs, layout.outputs, positions.table)

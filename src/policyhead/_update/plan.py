@@ -218,7 +218,7 @@ def plan_step(
     scoring = cutter.phase(ties if packing.ties == "score" else [], False)
     skipped = frozenset(x.owner for x in ties if packing.ties == "skip")
     # These two depend on every token of the step, which no single pass may hold.
-    needs_all = objective.scope == "batch" or layout.router is not None
+    needs_all = objective.scope == "batch" or bool(layout.router and layout.router.joins_rollouts)
     previews = needs_all and (training.passes > 1 or ranks > 1)
 
     kind, reason = _layout_of(layout, scoring, training)

@@ -13,6 +13,7 @@ import torch
 from policyhead._head.records import Compute, checked_compute
 from policyhead._hf import parallel, patched, wrappers
 from policyhead._hf.head import head_of, refusal
+from policyhead._hf.router import RouterLoss
 from policyhead._hf.transform import UnsupportedModel
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks, collectives
@@ -35,7 +36,7 @@ class Request:
     compute: Compute
     group: "collectives.ProcessGroup | None"
     fp32_head: bool
-    router_loss: bool
+    router_loss: bool | RouterLoss
 
     @property
     def ranks(self) -> int:
@@ -123,14 +124,15 @@ def checked_request(
     compute: Compute | None,
     teacher: Any = None,
     fp32_head: bool = False,
-    router_loss: bool = True,
+    router_loss: bool | RouterLoss = True,
     check_more: Callable[["collectives.ProcessGroup | None"], dict[str, object]] = lambda _: {},
 ) -> Request:
     """The arguments are those of `forward_backward`, and these.
 
     Args:
         fp32_head: run the head in fp32 under autocast too.
-        router_loss: False leaves it out even if the model's config asks for one.
+        router_loss: False leaves it out even if the model's config asks for one. A
+            `RouterLoss` takes the place of the config's.
         check_more: the caller's own checks. It returns settings that all ranks must share.
     """
     ranks = collectives.resolve(group, "that share this step's work")
