@@ -17,7 +17,7 @@ from policyhead._head.records import Compute, checked_compute
 from policyhead._hf import adapters, outputs, overrides, parallel
 from policyhead._hf.forwards import Forwards
 from policyhead._hf.fusion import Fusion
-from policyhead._hf.layout import Layout
+from policyhead._hf.layout import Layout, dropout_note
 from policyhead._hf.profile import Profile
 from policyhead._hf.runner import ForeignCodeChanged, Runner
 from policyhead._hf.wrappers import is_set, modules
@@ -35,7 +35,9 @@ Report = Callable[[int, int], None]
 _READ = ("input_ids", "attention_mask", "position_ids")
 # What a packed call says again of its positions, for FlashAttention and for recurrent layers.
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-_HARMLESS = ("return_dict", "output_router_logits", "logits_to_keep")  # a backbone ignores the last
+_HARMLESS = ("return_dict", "output_router_logits", "logits_to_keep")
+# Gemma 4's backbone would cut the tree to `logits_to_keep`. The head cuts the caller's rows anyway.
+_OF_ROWS = (*_BOUNDS, "logits_to_keep")
 
 
 class Unshareable(ValueError):
@@ -124,12 +126,19 @@ def _return_for_backward(runner: Runner, output: Any) -> None:
 
 
 class Sharing:
-    """For one causal model. It holds no model, so it can be copied and pickled with one."""
+    """For one causal model. It holds no model, so it can be copied and pickled with one.
+
+    `is_sum` says that the caller's loss is a sum over its rows, which may then share dropout.
+    """
 
     def __init__(
-        self, share: bool = True, report: Report | None = None, warns: bool = True
+        self,
+        share: bool = True,
+        report: Report | None = None,
+        warns: bool = True,
+        is_sum: bool = False,
     ) -> None:
-        self.share, self.report, self.warns = share, report, warns
+        self.share, self.report, self.warns, self.is_sum = share, report, warns, is_sum
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sharing, (self.share,)
@@ -178,7 +187,7 @@ class Sharing:
         runner, shared = self._plan(model, own, inputs, compute, read)
         keywords = inputs | {"return_dict": True}
         if shared is not None:
-            others = {name: x for name, x in keywords.items() if name not in _BOUNDS}
+            others = {name: x for name, x in keywords.items() if name not in _OF_ROWS}
             keywords = others | runner.tokens_of(shared.pack) | {"use_cache": False}
         with undo.block():
             output = runner.hold().call(keywords)
@@ -216,7 +225,10 @@ class Sharing:
             if layout.kind != "tree":
                 raise Unshareable(layout.reason)
             starts, lengths = _sequences(inputs, layout, read)
-            shared = _tree(inputs["input_ids"], starts, lengths, self.share)
+            if layout.has_dropout and self.share and not self.is_sum:
+                profile.warn_once(dropout_note("the loss may compare rows, as DPO's does"))
+            else:
+                shared = _tree(inputs["input_ids"], starts, lengths, self.share)
         except Unshareable as reason:
             if self.warns:
                 profile.warn_once(f"runs its batches as they come, with no sharing: {reason}")
