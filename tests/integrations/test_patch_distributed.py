@@ -407,6 +407,12 @@ TRL_RUNS = {
         "extra": {"rollout_func": trl_runs.scripted}, "num_generations": 4, "beta": 0.0,
         "loss_type": "grpo", "num_iterations": 2, "gradient_checkpointing": True,
     },
+    # TRL takes the quantile over both ranks, and the router loss on each.
+    "a quantile and a router loss": {
+        "extra": {"rollout_func": trl_runs.scripted}, "num_generations": 4, "beta": 0.0,
+        "family": "mixtral", "router_aux_loss_coef": 0.5, "top_entropy_quantile": 0.4,
+        "entropy_coef": 0.1, "max_steps": 1,
+    },
     # Its gradient is small. At the usual rate, one last bit of a bias would be 2e-4 of its move.
     "DPO": {"kind": "DPO", "gradient_checkpointing": True, "learning_rate": 1.0},
     "distillation": {"kind": "Distillation"},
@@ -442,7 +448,7 @@ def test_trls_trainer(folder, wrapper, kind, run):
     pytest.importorskip("trl")
     pytest.importorskip("datasets")
     theirs, expected = trls_own_run(run, folder)
-    before = build("phi").parameters()
+    before = build(TRL_RUNS[run].get("family", "phi")).parameters()
     with launched(wrapper) as options, trl_runs.without_trls_head(), warnings.catch_warnings():
         warnings.filterwarnings("error", "policyhead")
         ours = trl_runs.trainer(folder, **options | TRL_RUNS[run])
@@ -458,7 +464,7 @@ def test_trls_trainer(folder, wrapper, kind, run):
         ):  # as a callback might
             with torch.no_grad():
                 assert trl_runs.scores(ours, ours.model, Rollouts("cpu"))[0].any()
-    assert type(ours.model_wrapped).__name__ == kind
+    assert type(ours.model_wrapped).__name__.replace("Mixtral", "Phi") == kind
     if dist.get_rank() == 0:  # which alone gets the whole weights
         names = dict(theirs.model.named_parameters())
         moves = [after[name] - p for name, p in zip(names, before, strict=True)]

@@ -12,7 +12,7 @@ import policyhead as ph
 from tests.support import alone, chores, models
 
 _RUNS = itertools.count()
-SAVED = "policyhead/tokens_saved"
+SAVED, BACKWARD_SAVED = "policyhead/tokens_saved", "policyhead/backward_saved"
 GREEDY = {"generation_kwargs": {"do_sample": False}}
 
 
@@ -171,9 +171,9 @@ def without_generate():
 
 def assert_same_logs(ours, theirs):
     for mine, expected in zip(ours.state.log_history, theirs.state.log_history, strict=True):
-        assert mine.keys() - {SAVED} == expected.keys() - {SAVED}
+        assert mine.keys() - {SAVED, BACKWARD_SAVED} == expected.keys() - {SAVED, BACKWARD_SAVED}
         for name, value in expected.items():
-            if not any(word in name for word in ("time", "second", "profiling", SAVED)):
+            if not any(word in name for word in ("time", "second", "profiling", "policyhead/")):
                 torch.testing.assert_close(
                     mine[name],
                     value,

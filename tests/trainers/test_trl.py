@@ -54,7 +54,7 @@ OPTIONS = {
 def test_options(tmp_path, name):
     ours = compare(tmp_path, **OPTIONS[name])
     assert ("aux_loss" in ours.state.log_history[0]) == (name == "router loss")
-    assert len(ours.notes) == (name in ("router loss", "entropy mask"))
+    assert not ours.notes
 
 
 def test_evaluation_and_resuming_from_a_patched_runs_checkpoint(tmp_path):

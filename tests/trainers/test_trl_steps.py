@@ -17,7 +17,7 @@ from tests.support import alone, architectures, trl_runs
 from tests.support.interrupts import interrupted, picture
 from tests.support.marks import older_trl, slow
 from tests.support.models import assert_same
-from tests.support.trl_runs import SAVED, compare, fresh_accelerate  # noqa: F401
+from tests.support.trl_runs import BACKWARD_SAVED, SAVED, compare, fresh_accelerate  # noqa: F401
 
 pytest.importorskip("datasets")
 trl = pytest.importorskip("trl")
@@ -41,7 +41,7 @@ def test_every_loss_type_off_policy_with_tools_and_ties(tmp_path, loss_type):
     passes, stock = map(trained, ours.passes)
     assert not ours.notes
     assert sum(passes) < sum(stock) / 3
-    assert max(passes) <= max(stock)
+    assert len(passes) == 2  # one for each step, whatever the size of TRL's micro-batches
 
 
 def with_vllms_correction(trainer):
@@ -172,6 +172,8 @@ def test_the_log_gives_the_share_of_tokens_that_were_not_run(tmp_path):
     run = sum(tokens for tokens, _ in passes[3:])  # the first three are the trial's
     assert run > sum(trained(passes))  # so ties ran, without a graph
     assert ours.state.log_history[0][SAVED] == pytest.approx(1 - run / sum(trained(stock)))
+    saved = 1 - sum(trained(passes)) / sum(trained(stock))
+    assert ours.state.log_history[0][BACKWARD_SAVED] == pytest.approx(saved)
 
 
 def test_the_model_is_not_tried_again_in_later_steps(tmp_path):
@@ -388,8 +390,6 @@ def test_a_ctrl_c_at_any_moment_leaves_the_trainer_as_it_was(tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"top_entropy_quantile": 0.5}, "top_entropy_quantile is defined per micro-batch"),
-        ({"family": "mixtral", "router_aux_loss_coef": 0.5}, "router loss is defined per micro"),
         ({"change": own_loss}, "compute_loss is not TRL's own"),
         ({"change": penalised}, "_compute_loss is not TRL's own"),
         ({"change": newer_loss}, "depends on the others in its micro-batch"),

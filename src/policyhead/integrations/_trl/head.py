@@ -96,7 +96,7 @@ class FusedHead:
         loss = -scores.logp.sum() / (mask.sum().clamp(min=1) if count is None else count)
         aux_loss = None
         if routers:
-            aux_loss = _router_loss(tuple(found), config, inputs.get("attention_mask"), loss)
+            aux_loss = router_loss(tuple(found), config, inputs.get("attention_mask"), loss)
             coef = kwargs.get("router_aux_loss_coef")
             coef = getattr(config, "router_aux_loss_coef", 0.0) if coef is None else coef
             loss = loss + coef * aux_loss
@@ -129,7 +129,7 @@ def _router_logits(model: Any) -> list[Tensor]:
     return found
 
 
-def _router_loss(
+def router_loss(
     logits: tuple[Tensor, ...], config: Any, attention_mask: Tensor | None, like: Tensor
 ) -> Tensor:
     """TRL gives every family Mixtral's, whatever the model itself would compute."""

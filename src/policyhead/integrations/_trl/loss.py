@@ -4,8 +4,12 @@ TRL's loss is called with log-probabilities that we hand it, and only its gradie
 normaliser belongs to a micro-batch, though: a constant, the batch's rows, or its live tokens. So
 each rollout's gradient is rescaled from the batch that it is in now to the micro-batch that TRL had
 put it in. Which normaliser TRL uses is not read from its config. It is measured on a made-up step,
-and if none of the three reproduces TRL's gradient, the step is not regrouped. The result is kept
+and if none of them reproduces TRL's gradient, the step is not regrouped. The result is kept
 until a setting of the trainer changes.
+
+`top_entropy_quantile` keeps a token by the entropies of its whole micro-batch. With it, the
+objective has batch scope, so it sees all the step's entropies at once and can choose as TRL would.
+A router loss is no function of the scores. Here we measure only its weight; see `router.py`.
 """
 
 import collections
@@ -42,7 +46,6 @@ _PER_TOKEN = {"old_per_token_logps", "ref_per_token_logps", "sampling_per_token_
 _PER_ROLLOUT_OR_TOKEN = {"advantages", "old_logps", "importance_sampling_ratio"}
 _PER_GENERATION = "num_items_in_batch"
 _BEHAVIOUR = {"old_per_token_logps", "sampling_per_token_logps", "old_logps"}  # set the ratios
-_NORMALISERS = ("constant", "rows", "tokens")
 # What adaptive entropy changes in every call of the loss.
 _STATE = ("entropy_coef", "_last_world_entropy", "_entropy_window_stats")
 
@@ -56,37 +59,71 @@ def _returns_router_loss(scorer: Any) -> bool:
     return "compute_aux_loss" in inspect.signature(scorer).parameters
 
 
-def scorer_result(trainer: Any, logp: Tensor, entropy: Tensor | None) -> tuple[Any, ...]:
+def scorer_result(
+    trainer: Any, logp: Tensor, entropy: Tensor | None, router_loss: Tensor | None = None
+) -> tuple[Any, ...]:
     """Newer releases return the router's loss as well."""
     is_newer = _returns_router_loss(getattr(type(trainer), SCORER))
-    return (logp, entropy, None) if is_newer else (logp, entropy)
+    return (logp, entropy, router_loss) if is_newer else (logp, entropy)
 
 
-def loss_given(trainer: Any, inputs: Inputs, logp: Tensor, entropy: Tensor) -> Tensor:
+def loss_given(
+    trainer: Any, inputs: Inputs, logp: Tensor, entropy: Tensor, router_loss: Tensor | None
+) -> Tensor:
     """TRL's loss, with its logs and all that it exchanges between ranks, but no model."""
-    result = scorer_result(trainer, logp, entropy)
+    result = scorer_result(trainer, logp, entropy, router_loss)
     with undo.block():
         undo.replace(trainer, **{SCORER: lambda *_, **__: result})
         return type(trainer)._compute_loss(trainer, None, inputs)
 
 
-def _gradients(trainer: Any, inputs: Inputs, scores: Tensor) -> Tensor:
-    """`[rows, tokens, 2]`, for logp and entropy. It logs nothing and waits for no other rank."""
+def _keep_to_itself(trainer: Any) -> None:
+    """Until the block ends, the trainer is on the host, logs nothing and waits for no rank."""
+    exchanges = "gather", "gather_for_metrics", "pad_across_processes", "reduce"
     alone = types.SimpleNamespace(
         num_processes=trainer.accelerator.num_processes,
-        device=scores.device,
+        device=torch.device("cpu"),
         sync_gradients=False,
-        **dict.fromkeys(("gather", "gather_for_metrics", "reduce"), lambda x, *_, **__: x),
+        **dict.fromkeys(exchanges, lambda x, *_, **__: x),
     )
     unread = collections.defaultdict[str, Any](lambda: collections.defaultdict(list))
     state = {name: vars(trainer)[name] for name in _STATE if name in vars(trainer)}
     if "_entropy_window_stats" in state:
         state["_entropy_window_stats"] = None  # it lies on the GPU
+    undo.replace(trainer, accelerator=alone, _metrics=unread, **state)
+
+
+def _gradients(
+    trainer: Any, inputs: Inputs, scores: Tensor, router_loss: float = 1.0
+) -> tuple[Tensor, float]:
+    """`[rows, tokens, 2]` for logp and entropy, and the one for the router loss."""
     with undo.block(), torch.enable_grad():
-        undo.replace(trainer, accelerator=alone, _metrics=unread, **state)
-        leaves = [x.detach().contiguous().requires_grad_() for x in scores.unbind(-1)]
+        _keep_to_itself(trainer)
+        given = *scores.unbind(-1), scores.new_tensor(router_loss)
+        leaves = [x.detach().contiguous().requires_grad_() for x in given]
         loss = loss_given(trainer, inputs, *leaves)
-        return torch.stack(torch.autograd.grad(loss, leaves, materialize_grads=True), -1)
+        *of_scores, of_router = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return torch.stack(of_scores, -1), float(of_router)
+
+
+def has_quantile(trainer: Any) -> bool:
+    return getattr(trainer, "top_entropy_quantile", 1) < 1
+
+
+def _chosen_by_entropy(trainer: Any, entropy: Tensor, steps: Tensor, ranks: Tensor) -> Tensor:
+    """`[n, 2]`: whether the quantile keeps each token, and how many it keeps of its micro-batch.
+
+    TRL takes it over the micro-batches that all ranks have in the same micro-step.
+    """
+    chosen, counts = torch.zeros_like(entropy), torch.zeros_like(entropy)
+    with undo.block():
+        _keep_to_itself(trainer)
+        for step in steps.unique():
+            own = (steps == step).nonzero()[:, 0]
+            row, level = entropy[own][None], 1 - trainer.top_entropy_quantile
+            chosen[own] = trainer.get_high_entropy_mask(row, torch.ones_like(row), level)[0].to(row)
+            counts[own] = torch.bincount(ranks[own], chosen[own]).to(row)[ranks[own]]
+    return torch.stack([chosen, counts], 1)
 
 
 def live_tokens(inputs: Inputs) -> Tensor:
@@ -108,16 +145,18 @@ def with_zero_logps(inputs: Inputs, rows: Tensor) -> Inputs:
 
 
 def _column_names(inputs: Inputs) -> list[str]:
-    return [*sorted(inputs.keys() - _TOKENS), "rows", "tokens"]
+    return [*sorted(inputs.keys() - _TOKENS), "rows", "tokens", "micro-step", "rank"]
 
 
-def _loss_columns(inputs: Inputs) -> Tensor:
+def _loss_columns(inputs: Inputs, step: int, rank: int = 0) -> Tensor:
     """All that the loss needs of a micro-batch, as `[rows, tokens, column]`.
 
     It is one tensor so that it takes one copy to the device, and one back for each chunk.
     """
     live = live_tokens(inputs)
-    given = inputs | {"rows": torch.tensor(len(live), device="cpu"), "tokens": live.sum()}
+    counts = integers([len(live), step, rank])
+    given = inputs | dict(zip(("rows", "micro-step", "rank"), counts, strict=True))
+    given["tokens"] = live.sum()
     columns = [given[name] for name in _column_names(inputs)]
     dtype = checks.accum_dtype(*(x.dtype for x in columns))
     return torch.stack(
@@ -133,18 +172,18 @@ def _unpadded(padded: dict[str, Tensor], kept: Tensor) -> Iterator[tuple[str, Se
 
 
 def rollouts_of(
-    micro_batches: Sequence[Inputs], with_loss: bool = True
+    micro_batches: Sequence[Inputs], with_loss: bool = True, rank: int = 0
 ) -> tuple[Rollouts, list[Tensor]]:
     """Their rows without the padding, and for each a mask of the completion tokens kept."""
     fields = collections.defaultdict[str, list[Tensor]](list)
     kept_masks, extra_names = [], set()
-    for inputs in micro_batches:
+    for step, inputs in enumerate(micro_batches):
         kept_masks.append(inputs["completion_mask"] != 0)
         own = {"completion_ids": inputs["completion_ids"], "mask": live_tokens(inputs)}
         if inputs.get("sampling_mask") is not None:
             own["support"] = inputs["sampling_mask"]
         if with_loss:
-            names, columns = _column_names(inputs), _loss_columns(inputs)
+            names, columns = _column_names(inputs), _loss_columns(inputs, step, rank)
             # Named after its columns, so that batches or ranks with other columns are refused.
             extra_names.add(" ".join(names))
             own |= {" ".join(names): columns, "advantages": columns[..., names.index("advantages")]}
@@ -161,6 +200,7 @@ class _Findings(NamedTuple):
     normalisers: list[str]  # of its gradients for logp and for the entropy
     needs_entropy: bool
     zero_at_ties: bool
+    router_weight: float  # of one micro-batch's router loss
 
 
 def _settings(trainer: Any) -> list[object]:
@@ -197,7 +237,9 @@ class TrlLoss:
         self._per_rollout = {name for name, axes in self._axes.items() if axes == 1}
         if "sequence" in getattr(trainer, "vllm_importance_sampling_mode", ""):
             self._per_rollout |= self._axes.keys() & {"importance_sampling_ratio"}
-        self._places = {name: place for place, name in enumerate(_column_names(sample))}
+        self._has_quantile = has_quantile(trainer)
+        names = [*_column_names(sample), "chosen", "chosen tokens"]  # see `_choice`
+        self._places = {name: place for place, name in enumerate(names)}
         settings = _settings(trainer)
         kind = *self._axes.items(), "tool_mask" in sample
         if kind not in known or known[kind][0] != settings:
@@ -246,13 +288,16 @@ class TrlLoss:
         def flat(tensors: Iterable[Tensor]) -> Tensor:
             return torch.cat([x[live] for x, live in zip(tensors, masks, strict=True)])
 
-        columns = flat(map(_loss_columns, batches))
+        columns = flat(_loss_columns(inputs, step) for step, inputs in enumerate(batches))
         lengths = torch.cat([live.sum(1) for live in masks])
         try:
-            expected = flat(_gradients(self.trainer, *x) for x in zip(batches, scores, strict=True))
+            own = [_gradients(self.trainer, *x) for x in zip(batches, scores, (2, 3), strict=True)]
+            if self._has_quantile:
+                columns = torch.cat([columns, self._choice(flat(scores)[:, 1], columns)], 1)
             found, factors = self._regrouped(flat(scores), columns, lengths[lengths > 0].tolist())
         except Exception as error:
             raise Irregular(f"its loss does not run on a made-up batch ({error!r})") from error
+        expected, (weight, second_weight) = flat(x for x, _ in own), (x for _, x in own)
         if not expected[:, 0].any():  # which every normaliser would fit
             raise Irregular("its loss has no gradient on a made-up batch")
         normalisers = []
@@ -262,10 +307,15 @@ class TrlLoss:
             }
             fitting = (name for name, error in errors.items() if error <= 1e-5 * theirs.abs().max())
             normalisers.append(next(fitting, ""))
-        if not all(normalisers):
+        if not all(normalisers) or weight != second_weight:
             raise Irregular("a rollout's loss depends on the others in its micro-batch")
         ties = columns[:, self._places["advantages"]] == 0
-        return _Findings(normalisers, bool(expected[:, 1].any()), not expected[ties].any())
+        return _Findings(normalisers, bool(expected[:, 1].any()), not expected[ties].any(), weight)
+
+    def _choice(self, entropy: Tensor, columns: Tensor) -> Tensor:
+        """The two last columns, which only a quantile has. It needs all the step's tokens."""
+        steps, ranks = (columns[:, self._places[name]].long() for name in ("micro-step", "rank"))
+        return _chosen_by_entropy(self.trainer, entropy, steps, ranks)
 
     def _regrouped(
         self, scores: Tensor, columns: Tensor, lengths: list[int]
@@ -281,11 +331,20 @@ class TrlLoss:
         inputs |= dict.fromkeys(
             ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask
         )
-        found = _gradients(self.trainer, inputs, padded(scores))
         rows, tokens = (columns[:, self._places[name]] for name in ("rows", "tokens"))
-        factors = 1, len(lengths) / rows, sum(lengths) / tokens
+        factors: dict[str, Tensor | int] = {
+            "constant": 1, "rows": len(lengths) / rows, "tokens": sum(lengths) / tokens
+        }  # fmt: skip
+        with undo.block():
+            if self._has_quantile:
+                chosen = by_column[self._places["chosen"]] != 0
+                undo.replace(self.trainer, get_high_entropy_mask=lambda *_, **__: chosen)
+                # An entropy bonus is then a mean over the chosen tokens.
+                counts = columns[:, self._places["chosen tokens"]]
+                factors["chosen tokens"] = chosen.sum() / counts.clamp(min=1)
+            found, _ = _gradients(self.trainer, inputs, padded(scores))
         unpadded = torch.cat([row[:length] for row, length in zip(found, lengths, strict=True)])
-        return unpadded, dict(zip(_NORMALISERS, factors, strict=True))
+        return unpadded, factors
 
     def _rescaled(self, given: Tensor) -> Tensor:
         """`[n, 2]` gradients, from each token's two scores, its rollout and its columns."""
@@ -312,18 +371,26 @@ class TrlLoss:
         (columns,) = tokens.extras.values()
         given = logp.detach(), entropy.detach(), tokens._sequences_for(logp).ids, columns
         # On the host, where TRL's many small operations and reads cost one host sync in all.
-        grads = self._rescaled(torch.column_stack(given).cpu())
+        on_host = torch.column_stack(given).cpu()
+        if self._has_quantile:
+            choice = self._choice(on_host[:, 1], on_host[:, 3:])
+            on_host = torch.cat([on_host, choice], 1)
+        grads = self._rescaled(on_host)
         d_logp, d_entropy = upload(grads.to(logp.dtype), logp.device).T
         if self._findings.needs_entropy:
             return d_logp * logp + d_entropy * entropy
         return d_logp * logp
 
+    @property
+    def router_weight(self) -> float:
+        return self._findings.router_weight
+
     def objective(self) -> Objective:
-        _, needs_entropy, zero_at_ties = self._findings
+        _, needs_entropy, zero_at_ties, _ = self._findings
         return Objective(
             self,
             reduction="sum",
-            scope="sequence",
+            scope="batch" if self._has_quantile else "sequence",
             needs_entropy=needs_entropy,
             zero_at_ties=zero_at_ties,
         )

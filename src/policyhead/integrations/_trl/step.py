@@ -11,9 +11,8 @@ import dis
 import functools
 import inspect
 import itertools
-import sys
+import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,18 +21,21 @@ from torch import Tensor
 
 from policyhead._head.records import Compute, LogProbs
 from policyhead._hf import parallel
+from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import Overrides
 from policyhead._hf.profile import Profile
-from policyhead._hf.wrappers import decorators, is_set, unwrapped
+from policyhead._hf.router import RouterLoss, UnusualRouterLoss
+from policyhead._hf.wrappers import is_set, unwrapped
 from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import collectives, undo
 from policyhead._runtime.operands import upload
+from policyhead._update import dropout
 from policyhead._update.accumulation import Accumulation, Backward
 from policyhead._update.request import Request, checked_request
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.step import StepOutput, run_scoring, run_step
-from policyhead.integrations._trl import head, trainers
+from policyhead.integrations._trl import head, router, trainers
 from policyhead.integrations._trl import loss as trl_loss
 from policyhead.integrations._trl.loss import SCORER, Inputs, Irregular, TrlLoss
 
@@ -45,24 +47,14 @@ _SCORER_ARGUMENTS = (
     "batch_size",
     "compute_entropy",
 )
-_NO_GRAD = torch.no_grad()(lambda: None).__code__.co_filename  # of that decorator's wrapper
 _OWN = "_policyhead_steps"  # the trainer's attribute
+_ROUTER = "its router loss cannot be summed over passes. router_aux_loss_coef=0 turns it off"
 
 
 def _is_trls(method: Any) -> bool:
-    """By where its code lies, and that of its decorators, since `functools.wraps` copies names."""
-    if isinstance(steps := getattr(method, "__self__", None), Regrouping):
-        method = steps.own[SCORER]
-    files = [getattr(getattr(x, "__code__", None), "co_filename", "") for x in decorators(method)]
-    layers = [file for file in files if file != _NO_GRAD]
-    package = inspect.getfile(sys.modules["trl"])
-    return bool(layers) and all(_is_in_stable_part(file, package) for file in layers)
-
-
-@functools.cache  # it is asked in every micro-step
-def _is_in_stable_part(file: str, package: str) -> bool:
-    path, root = Path(file), Path(package).parent
-    return path.is_relative_to(root) and "experimental" not in path.relative_to(root).parts
+    """Our scorer counts as the one that it stands in for."""
+    steps = getattr(method, "__self__", None)
+    return trainers.is_trls(steps.own[SCORER] if isinstance(steps, Regrouping) else method)
 
 
 @functools.cache
@@ -101,16 +93,18 @@ def _why_not_regrouped(trainer: Any) -> str | None:
     for name, method in methods.items():
         if not _is_trls(method):
             return f"its {name} is not TRL's own"
-    if getattr(trainer, "top_entropy_quantile", 1) < 1:
-        return "top_entropy_quantile is defined per micro-batch"
-    if getattr(trainer, "aux_loss_enabled", False):
-        return "the router loss is defined per micro-batch"
-    if trainer.args.use_liger_kernel and not head.has_fused_head(unwrapped(trainer.model)):
-        return "this TRL computes its loss with Liger"
+    has_fused_head = head.has_fused_head(unwrapped(trainer.model))
+    if getattr(trainer, "aux_loss_enabled", False) and not has_fused_head:
+        return _ROUTER  # such a TRL takes the model's own, whatever its formula is
+    if trainer.args.use_liger_kernel and not has_fused_head:
+        return "this TRL computes its loss with Liger. Set use_liger_kernel=False"
     if not _is_data_parallel(trainer):
-        return "its parallelism is not one process for each share of the data"
+        return (
+            "its parallelism is not one process for each share of the data. Launch one for each "
+            "GPU, with no tensor parallelism in parallelism_config"
+        )
     if "lomo" in str(trainer.args.optim).lower():
-        return "its optimizer steps inside the backward"
+        return "its optimizer steps inside the backward. Choose an optim other than LOMO"
     return None
 
 
@@ -184,17 +178,39 @@ class Regrouping:
         note = f"keeps TRL's micro-batches, and shares prefixes within each where it can: {reason}"
         Profile.of(unwrapped(self.trainer.model)).warn_once(note)
 
+    def note_split_groups(self) -> None:
+        args = self.trainer.args
+        if args.gradient_accumulation_steps % args.steps_per_generation and self.packing.share:
+            # Not a warning, since a program that turns ours into errors must go on working.
+            logging.getLogger("policyhead").warning(
+                "policyhead shares a prompt only within an optimizer step, and with "
+                "steps_per_generation=%d TRL shuffles its completions over several. Set that to "
+                "gradient_accumulation_steps (%d) to run each prompt once. This costs only speed",
+                args.steps_per_generation, args.gradient_accumulation_steps,
+            )  # fmt: skip
+
+    def _layout(self, wrapper: Any, group: collectives.Group) -> Layout:
+        return Profile.of(unwrapped(wrapper)).layout(wrapper, collectives.resolve(group, ""))
+
     def _group(self, together: bool = True) -> collectives.Group:
         is_distributed = self.trainer.accelerator.num_processes > 1
         return dist.group.WORLD if together and is_distributed else "local"
 
     def _why_results_differ(
-        self, wrapper: Any, batches: Sequence[Inputs], group: collectives.Group
+        self,
+        wrapper: Any,
+        batches: Sequence[Inputs],
+        group: collectives.Group,
+        routers: bool = False,
     ) -> str | None:
         """Why TRL's padded rows may not get what their rollouts get alone. All ranks must ask."""
-        model = unwrapped(wrapper)
-        layout = Profile.of(model).layout(wrapper, collectives.resolve(group, ""))
-        if layout.forms_logits and head.has_fused_head(model):
+        try:
+            layout = self._layout(wrapper, group)
+        except UnusualRouterLoss as error:  # the model's own, which TRL does not use
+            return str(error)
+        if routers and not router.can_be_summed(wrapper, layout, collectives.resolve(group, "")):
+            return _ROUTER
+        if layout.forms_logits and head.has_fused_head(unwrapped(wrapper)):
             return f"TRL's head does not form the model's logits, and {layout.forms_logits}"
         for inputs in batches:
             if trl_loss.has_gaps(inputs):
@@ -205,17 +221,22 @@ class Regrouping:
         return None
 
     def _request(
-        self, model: Any, rollouts: Rollouts, entropy: bool, group: collectives.Group
+        self,
+        model: Any,
+        rollouts: Rollouts,
+        entropy: bool,
+        group: collectives.Group,
+        router_loss: RouterLoss | None = None,
     ) -> Request:
         trainer, packing = self.trainer, self.packing
         if packing.ties == "skip" and getattr(trainer, "use_adaptive_entropy", False):
             packing = dataclasses.replace(packing, ties="score")
             note = "scores its ties all the same: adaptive entropy reads every token's entropy"
             Profile.of(unwrapped(trainer.model)).warn_once(note)
-        # A trainer that wants a router loss is not regrouped, so here there is never one.
         return checked_request(
             model, rollouts, temperature=head.temperature_of(trainer, unwrapped(model)),
-            entropy=entropy, group=group, packing=packing, compute=self.compute, router_loss=False,
+            entropy=entropy, group=group, packing=packing, compute=self.compute,
+            router_loss=router_loss or False,
             fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         )  # fmt: skip
 
@@ -246,8 +267,16 @@ class Regrouping:
             return self._sharing_within_calls(model, own)
         rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
         with_entropy = bool(options.get("compute_entropy"))
+        request = self._request(model, rollouts, with_entropy, group)
+        if trainers.is_trainer(self.trainer, "RLOOTrainer") and self.trainer.beta:
+            because = (
+                "unless beta is 0, RLOO puts each rollout's old scores into its group's rewards"
+            )
+            if dropout.must_keep_apart(request, self._layout(model, group), because):
+                apart = dataclasses.replace(request.packing, share=False)
+                request = dataclasses.replace(request, packing=apart)
         with self.trainer.accelerator.autocast():
-            found = run_scoring(self._request(model, rollouts, with_entropy, group))
+            found = run_scoring(request)
         logp, entropy = _padded(found, kept, ids)
         return trl_loss.scorer_result(self.trainer, logp, entropy if with_entropy else None)
 
@@ -295,7 +324,8 @@ class Regrouping:
     def _update(self, model: Any, batches: list[Inputs], backward: Backward) -> Tensor:
         """Makes the gradient of the sum of these micro-batches' losses, and returns that sum."""
         trainer, on_host = self.trainer, [_on_host(inputs) for inputs in batches]
-        reason = self._why_results_differ(model, on_host, self._group())
+        group, routers = self._group(), getattr(trainer, "aux_loss_enabled", False)
+        reason = self._why_results_differ(model, on_host, group, routers)
         try:
             # The loss depends on which keys a batch has, so one batch of each kind is checked.
             kinds = {tuple(inputs): inputs for inputs in batches}
@@ -303,14 +333,21 @@ class Regrouping:
         except Irregular as irregular:
             reason = str(irregular)
         device = batches[0]["prompt_ids"].device
-        if (reason := _agreed(reason, self._group(), device)) is not None:
+        if (reason := _agreed(reason, group, device)) is not None:
             self._warn(reason)
             return self._by_micro_batch(
                 batches, _ByAccelerate(trainer.accelerator, model, backward)
             )
 
-        rollouts, kept = trl_loss.rollouts_of(on_host)
-        request = self._request(model, rollouts, entropy=True, group=self._group())
+        rollouts, kept = trl_loss.rollouts_of(on_host, rank=trainer.accelerator.process_index)
+        balance = None
+        if routers:
+            rows, ranks = [len(x) for x in kept], collectives.resolve(group, "")
+            balance = router.of_step(model, loss.router_weight, rows, ranks)
+        if self.packing.ties == "skip" and (routers or trl_loss.has_quantile(trainer)):
+            note = "trains its ties all the same: a router loss or top_entropy_quantile reads them"
+            Profile.of(unwrapped(model)).warn_once(note)
+        request = self._request(model, rollouts, True, group, balance)
         # Our loss is made to be summed over the ranks. TRL's is made to be averaged.
         accumulation = _ByAccelerate(
             trainer.accelerator, model, lambda x: backward(x / request.ranks)
@@ -318,7 +355,7 @@ class Regrouping:
         with trainer.accelerator.autocast():
             out = run_step(request, loss.objective(), None, accumulation)
         given = sum(collectives.gather(sum(map(_padded_tokens, batches)), request.group, device))
-        trainers.log_saving(trainer, given, out.work.run)
+        trainers.log_saving(trainer, given, out.work.run, out.work.backpropagated)
         return self._logged(batches, kept, out)
 
     def _by_micro_batch(self, batches: list[Inputs], accumulation: Accumulation) -> Tensor:
@@ -347,17 +384,22 @@ class Regrouping:
                 inputs = trl_loss.with_zero_logps(inputs, rows)
                 scores[1, rows] = out.metrics.get("entropy", scores.new_zeros(())).to(scores)
             replays.append((inputs, scores))
-        for number, (inputs, scores) in enumerate(replays, 1):
+        # TRL logs only means over micro-batches and ranks, so each is given the mean router loss.
+        balance = out.metrics.get("router_loss")
+        if balance is not None:
+            balance = balance.to(scores) / (len(batches) * trainer.accelerator.num_processes)
+        for number, (inputs, (logp, entropy)) in enumerate(replays, 1):
             with undo.block():
                 _set_syncing(trainer.accelerator, number == len(batches))
-                losses.append(trl_loss.loss_given(trainer, inputs, *scores))
+                losses.append(trl_loss.loss_given(trainer, inputs, logp, entropy, balance))
         return torch.stack(losses).sum()
 
 
 def install(trainer: Any, packing: Packing, compute: Compute | None) -> None:
     steps = Regrouping(trainer, packing, compute)
     vars(trainer).update({_OWN: steps, SCORER: steps.score, "training_step": steps.training_step})
-    steps.regroups()  # so that any warning comes now, and not in the first step
+    if steps.regroups():  # so that any warning comes now, and not in the first step
+        steps.note_split_groups()
 
 
 def remove(trainer: Any) -> None:

@@ -1,16 +1,21 @@
 """Tells TRL's trainers and releases apart, and speaks to their users."""
 
 import functools
+import inspect
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from policyhead._hf.sharing import Sharing
+from policyhead._hf.wrappers import decorators
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
 
 BY_STEP = ("GRPOTrainer", "RLOOTrainer")
-_SAVED = "policyhead/tokens_saved"
+_NO_GRAD = torch.no_grad()(lambda: None).__code__.co_filename  # of that decorator's wrapper
 
 
 def is_trainer(value: object, *names: str) -> bool:
@@ -19,15 +24,44 @@ def is_trainer(value: object, *names: str) -> bool:
     return any(x.__module__.startswith("trl.") and x.__name__ in names for x in bases)
 
 
-def log_saving(trainer: Any, padded: int, run: int) -> None:
-    """The share of the tokens that stock TRL would have run, and that were not run."""
-    trainer._metrics["train"][_SAVED].append(1 - run / padded)
+def is_trls(method: Any) -> bool:
+    """By where its code lies, and that of its decorators, since `functools.wraps` copies names."""
+    files = [getattr(getattr(x, "__code__", None), "co_filename", "") for x in decorators(method)]
+    layers = [file for file in files if file != _NO_GRAD]
+    package = inspect.getfile(sys.modules["trl"])
+    return bool(layers) and all(_is_in_stable_part(file, package) for file in layers)
+
+
+@functools.cache  # it is asked in every micro-step
+def _is_in_stable_part(file: str, package: str) -> bool:
+    path, root = Path(file), Path(package).parent
+    return path.is_relative_to(root) and "experimental" not in path.relative_to(root).parts
+
+
+def log_saving(trainer: Any, padded: int, run: int, backpropagated: int | None = None) -> None:
+    """Of the tokens that stock TRL would have run, the shares with no forward and no backward."""
+    logs = trainer._metrics["train"]
+    logs["policyhead/tokens_saved"].append(1 - run / padded)
+    if is_trainer(trainer, *BY_STEP):  # the others have no ties, so the two would be equal
+        trained = run if backpropagated is None else backpropagated
+        logs["policyhead/backward_saved"].append(1 - trained / padded)
+
+
+def _sums_its_rows(trainer: Any) -> bool:
+    """Whether its loss is known to be a sum over a batch's rows. A router loss is none."""
+    if not is_trainer(trainer, "SFTTrainer", "DistillationTrainer"):
+        return False
+    methods = trainer.compute_loss, getattr(type(trainer), "_compute_loss", trainer.compute_loss)
+    has_more = getattr(trainer, "aux_loss_enabled", False) or trainer.compute_loss_func is not None
+    return all(map(is_trls, methods)) and not has_more
 
 
 def sharing_for(trainer: Any, packing: Packing) -> Sharing:
     # These trainers come here only after a warning that their steps cannot be regrouped.
     warns = not is_trainer(trainer, *BY_STEP)
-    return Sharing(packing.share, functools.partial(log_saving, trainer), warns)
+    return Sharing(
+        packing.share, functools.partial(log_saving, trainer), warns, _sums_its_rows(trainer)
+    )
 
 
 def predates_fused_head() -> bool:
