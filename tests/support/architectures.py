@@ -2,9 +2,11 @@
 
 `python -m tests.support.architectures` checks them all, or those that are named, and counts them by
 the layout of their update and by the path of their samples. `--samples` checks only the samples.
+Each is built as `published` says, and so some are built in several ways.
 """
 
 import collections
+import functools
 import sys
 import warnings
 from unittest import mock
@@ -83,6 +85,49 @@ _SPECIAL = {
 # These are set even where the default is None.
 _NEEDED = {"num_key_value_heads", "pad_token_id", "head_dim", "num_experts_per_tok"}
 _NEEDED |= {"n_routed_experts"}
+# What published checkpoints turn on and a config's defaults leave off. Each item is one build.
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
+_EXPERT_GROUPS = {"n_group": 2, "topk_group": 1}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_WITH_YARN = {"rope_parameters": _ROPE | _YARN, "max_position_embeddings": 64}
+_WINDOW = {"sliding_window": 4}
+_CAP = {"final_logit_softcapping": 30.0}
+_SHARED_KEYS = _CAP | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_KEYS_AS_VALUES = _CAP | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+_GEMMA4_EXPERTS |= {"moe_intermediate_size": 48}
+_PUBLISHED = {
+    "cohere": [{}, _GROUPED | {"use_qk_norm": True}],
+    "deepseek_v2": [
+        _WITH_YARN | {"q_lora_rank": None},
+        _WITH_YARN | _EXPERT_GROUPS | {"topk_method": "group_limited_greedy"},
+    ],
+    "deepseek_v3": [_WITH_YARN],
+    "dots1": [{"norm_topk_prob": True}],
+    "falcon": [{}, {"new_decoder_architecture": True}, {"alibi": True, "parallel_attn": False}],
+    "gemma3n gemma3n_text": [{"num_kv_shared_layers": 2}],
+    "gemma4 gemma4_text": [_SHARED_KEYS, _KEYS_AS_VALUES | _GEMMA4_EXPERTS],
+    "gemma4_unified gemma4_unified_text": [_SHARED_KEYS, _CAP | {"attention_k_eq_v": True}],
+    "glm4_moe": [{"use_qk_norm": True, "attention_bias": True}],
+    "granite granitemoe": [
+        _GROUPED | {"embedding_multiplier": 12.0, "residual_multiplier": 0.22}
+        | {"attention_multiplier": 0.1, "logits_scaling": 8.0}
+    ],
+    "granitemoehybrid": [_GROUPED | {"position_embedding_type": x} for x in ("nope", "rope")],
+    "granitemoeshared": [{"shared_intermediate_size": 48}],
+    "llama": [_GROUPED | {"rope_parameters": _ROPE | _LLAMA3, "tie_word_embeddings": True}],
+    "marian mbart blenderbot blenderbot-small pegasus trocr": [{"scale_embedding": True}],
+    "mistral": [{}, {"sliding_window": None}],
+    "nemotron_h": [{}, {"moe_latent_size": 16}],
+    "olmo": [{"clip_qkv": 8.0}],
+    "phi3": [_WINDOW | _GROUPED | {"partial_rotary_factor": 0.75}],
+    "phimoe starcoder2": [_WINDOW],
+    "qwen2 qwen3": [_GROUPED | {"tie_word_embeddings": True}, _GROUPED | _WITH_YARN],
+    "qwen3_moe": [{"norm_topk_prob": True}],
+    "stablelm": [{}, _GROUPED | {"qk_layernorm": True, "use_parallel_residual": True}],
+    "zamba2": [{}, {"use_mem_rope": True, "use_shared_attention_adapter": True}],
+}  # fmt: skip
 _MOST_PARAMETERS = 100_000_000
 
 
@@ -104,6 +149,20 @@ def _shrunk(config):
     if "qk_rope_head_dim" in fields and "head_dim" in fields:
         fields["head_dim"] = fields["qk_rope_head_dim"]
     return fields
+
+
+def published(name):
+    """Options for `build`. They also bring back the groups that the tiny sizes have merged."""
+    import transformers
+
+    default, groups = vars(transformers.CONFIG_MAPPING[name]().get_text_config()), {}
+    if 0 < (default.get("num_key_value_heads") or 0) < default.get("num_attention_heads", 0):
+        groups |= _GROUPED
+    if (default.get("n_group") or 1) > 1:
+        groups |= _EXPERT_GROUPS
+    groups |= {x: 2 for x in ("n_groups", "mamba_n_groups") if (default.get(x) or 1) > 1}
+    builds = next((x for names, x in _PUBLISHED.items() if name in names.split()), [{}])
+    return [groups | options for options in builds]
 
 
 def build(name, **options):
@@ -175,19 +234,31 @@ def _own_rounding(model, **options):
     return float((narrow - growing.logps(model, rollouts)).abs().max())
 
 
-def _samples_of(name, model, _):
+def _samples_of(rebuild, model, _):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         path, error = check_samples(model)
     detail = f"error {error:.1e}"
     if error > 1e-5:
         # It is rounding if it goes away in float64, and the model's own fp32 is about as far off.
-        own = max(_own_rounding(build(name), n=8), _own_rounding(model, n=8))
+        own = max(_own_rounding(rebuild(), n=8), _own_rounding(model, n=8))
         wide = growing.gap(model, sampled(model)[0])
         path = f"{path}, above 1e-5 by rounding" if wide <= 1e-5 and error < 10 * own else "WRONG"
         detail += f", and {wide:.1e} in float64, from which its own fp32 forward is {own:.1e} off"
     notes = [str(x.message).partition("prompt: ")[2] for x in caught]
     return path, ". ".join([detail, *filter(None, notes)])
+
+
+def _builds(names):
+    """Each build's title, and a function that makes it."""
+    for name in names:
+        try:
+            builds = published(name)
+        except Exception:  # a config with no defaults, which `build` will report
+            builds = [{}]
+        for number, options in enumerate(builds, 1):
+            title = name if number == 1 else f"{name} ({number})"
+            yield title, functools.partial(build, name, **options)
 
 
 def main(arguments):
@@ -197,14 +268,14 @@ def main(arguments):
     names = [x for x in arguments if x != "--samples"]
     checks = {"update": _update_of} if names == arguments else {}
     outcomes = collections.defaultdict(list)
-    for name in names or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for name, rebuild in _builds(names or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         for title, examine in (checks | {"samples": _samples_of}).items():
             outcome = "not built"
             try:
-                model = build(name)
+                model = rebuild()
                 truth = alone.update(model, DATA)
                 outcome = "WRONG"
-                outcome, detail = examine(name, model, truth)
+                outcome, detail = examine(rebuild, model, truth)
             except Exception as error:
                 detail = " ".join(repr(error).split())
             print(f"{name}, {title}: {outcome}. {detail[:200]}", flush=True)

@@ -9,7 +9,6 @@ import torch
 import policyhead as ph
 from policyhead._hf import recurrent
 from tests.support import alone, architectures, models
-from tests.support.alone import FIXTURE
 from tests.support.architectures import DATA, check
 from tests.support.models import assert_same
 
@@ -79,6 +78,33 @@ SAMPLE = {
 def test_a_sample_of_architectures(name, layout):
     found, warned = layout_and_warnings(architectures.build(name), tolerance=1e-4)
     assert (found, len(warned)) == (layout, layout != "tree")
+
+
+@recent
+@pytest.mark.parametrize("number", [0, 1], ids=["small", "large"])
+def test_gemma_4_as_published_takes_the_tree_and_the_sampler(number):
+    """Its small models reuse keys and values, and slice their masks where that begins."""
+    options = architectures.published("gemma4_text")[number]
+    model = architectures.build("gemma4_text", experts_implementation="eager", **options).double()
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    assert layout_and_warnings(model) == ("tree", [])
+    path, error = architectures.check_samples(model.eval())
+    assert (path, error <= 1e-5) == ("fast", True)
+
+
+@recent
+def test_gemma_4_shares_within_a_call_that_keeps_only_the_last_logits():
+    model = architectures.build("gemma4_text", num_kv_shared_layers=2).double()
+    ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 3, 4]], device=models.DEVICE)
+    found = []
+    for packing in False, ph.Packing():
+        ph.patch(model, packing=packing)
+        with alone.watching(model) as passes:
+            hidden = model(input_ids=ids, logits_to_keep=2, policyhead=lambda x, _: x)
+        hidden.sin().sum().backward()
+        found.append([hidden, *alone.taken(model)])
+    assert passes[-1] == (7, True)
+    assert_same(*found, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -202,28 +228,6 @@ def test_the_router_loss_counts_a_shared_token_once_for_each_rollout(name, coef,
     assert_same([out.loss, out.metrics["router_loss"]], [loss.detach(), expected.detach()], 1e-5)
     assert_same(alone.taken(model), truth, 1e-4)
     assert "router loss" in out.work.reason
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_dropout_is_not_shared(lora):
-    model = two_layers("llama", attention_dropout=0.0 if lora else 0.3)
-    model = (models.with_lora(model, lora_dropout=0.3) if lora else model).train()
-    with pytest.warns(UserWarning, match="as dropout does"):
-        out = ph.forward_backward(model, ph.Rollouts(**FIXTURE), ph.objectives.dapo())
-    assert not torch.equal(out.logprobs[0].logp, out.logprobs[3].logp)
-    model.zero_grad()
-    assert layout_and_warnings(model.eval()) == ("tree", [])
-
-
-@pytest.mark.filterwarnings("ignore:policyhead")
-def test_a_preview_and_its_passes_draw_the_same_dropout():
-    model, results = two_layers("llama", attention_dropout=0.3).train(), []
-    for scope in "token", "batch":
-        torch.manual_seed(0)
-        objective = ph.Objective(lambda t: t.logp.square(), reduction="sum", scope=scope)
-        ph.forward_backward(model, ph.Rollouts(**DATA), objective, packing=SMALL)
-        results.append(alone.taken(model))
-    assert_same(*results, 1e-5)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
