@@ -47,12 +47,13 @@ def _config(device: torch.device, **settings: Any) -> Any:
     )
 
 
-def _trainer(workload: Workload, shape: step.Shape, device: torch.device, **settings: Any) -> Any:
+def _trainer(workload: Workload, model: Any, peft_config: Any = None, **settings: Any) -> Any:
     """Every step trains on all of the workload's samples, whose advantages serve as rewards."""
     import datasets
     import trl
 
-    samples, size = workload.samples(shape.vocab), max(2, workload.group_size * workload.turns)
+    vocab = model.config.vocab_size
+    samples, size = workload.samples(vocab), max(2, workload.group_size * workload.turns)
     rewards = {tuple(x.completion): x.advantage for x in samples}
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def _trainer(workload: Workload, shape: step.Shape, device: torch.device, **sett
         return [rewards[tuple(ids)] for ids in completion_ids]
 
     config = _config(
-        device,
+        model.device,
         gradient_accumulation_steps=len(samples) // settings["per_device_train_batch_size"],
         num_generations=size,
         max_completion_length=workload.longest_completion,
@@ -72,12 +73,13 @@ def _trainer(workload: Workload, shape: step.Shape, device: torch.device, **sett
     )
     groups = [str(group) for group in range(len(samples) // size)]
     return trl.GRPOTrainer(
-        update.build(shape, device),
+        model,
         reward_funcs=reward,
         args=config,
         train_dataset=datasets.Dataset.from_dict({"prompt": groups}),
-        processing_class=_tokenizer(shape.vocab),
+        processing_class=_tokenizer(vocab),
         rollout_func=rollout,
+        peft_config=peft_config,
     )
 
 
@@ -131,8 +133,8 @@ def _measure_all(
         # Liger changes the model's module, which later cases must find as it was.
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(vars(modeling_qwen3)):
             trainer = _trainer(
-                workload, shape, device, output_dir=folder, max_steps=2 + 2 * rounds,
-                per_device_train_batch_size=rows, use_liger_kernel=liger,
+                workload, update.build(shape, device), output_dir=folder,
+                max_steps=2 + 2 * rounds, per_device_train_batch_size=rows, use_liger_kernel=liger,
             )  # fmt: skip
             results += _in_turns(trainer, f"{rows} rows" + ", Liger" * liger, device)
         del trainer
@@ -154,6 +156,40 @@ def contest(
     return Contest(
         title, {}, None, measure=functools.partial(_measure_all, workload, shape, settings, device)
     )
+
+
+def _with_lora_or_experts(
+    workload: Workload, shape: step.Shape, rows: int, lora: bool, device: torch.device, rounds: int
+) -> list[Result]:
+    import peft
+
+    model, adapter = update.build(shape, device), None
+    if lora:  # with the rank and the dropout of TRL's --use_peft
+        adapter = peft.LoraConfig(
+            r=16, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+    else:  # the experts' grouped matmul has no fast kernel in fp32
+        model.bfloat16()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _trainer(
+            workload, model, adapter, output_dir=folder, max_steps=2 + 2 * rounds,
+            per_device_train_batch_size=rows,
+        )  # fmt: skip
+        stock, ours = _in_turns(trainer, f"{rows} rows", device)
+    stock.ratio, ours.ratio = 1.0, ours.milliseconds / stock.milliseconds
+    if lora:
+        stock.errors = ours.errors = {}  # their masks differ, and so do their gradients
+    return [stock, ours]
+
+
+def lora_or_experts(
+    workload: Workload, shape: step.Shape, rows: int, lora: bool, device: torch.device
+) -> Contest:
+    """LoRA with dropout, or else a mixture of experts with the router loss of its config."""
+    how = "LoRA of rank 16 with dropout 0.05" if lora else "in bf16, with its router loss"
+    title = f"GRPOTrainer, {workload.groups} groups of {workload.group_size} ({shape.name}, {how})"
+    run = functools.partial(_with_lora_or_experts, workload, shape, rows, lora, device)
+    return Contest(title, {}, None, measure=run)
 
 
 def _whole_step(
@@ -213,6 +249,17 @@ CASES = {
     )
     for name, settings in _SETTINGS.items()
 }
+# Qwen3-MoE's structure and router loss, at a size that builds and steps in seconds.
+EXPERTS = step.Shape(
+    "Qwen3-MoE cut to 0.8B", "qwen3_moe", 1024, 3072, 12, 16, 4,
+    options={"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512},
+)  # fmt: skip
+CASES["trainer-lora-dropout"] = functools.partial(
+    lora_or_experts, WORKLOADS["short"]._replace(groups=5), step.SHAPES["step-1.7b"], 10, True
+)
+CASES["trainer-experts"] = functools.partial(
+    lora_or_experts, WORKLOADS["short"], EXPERTS, 10, False
+)
 _SAMPLED = WORKLOADS["short"]._replace(longest_completion=256)
 CASES |= {
     name: functools.partial(whole_step, _SAMPLED, step.SHAPES["step-1.7b"], lora)

@@ -71,6 +71,21 @@ def test_the_trainer_takes_turns_stock_and_patched_on_the_same_rollouts():
     assert 0 < ours.errors["d model"] <= 2e-2
 
 
+@pytest.mark.filterwarnings("error:policyhead")
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_trainer_is_timed_with_dropout_and_with_a_router_loss(lora, monkeypatch):
+    pytest.importorskip("trl.trainer.grpo_trainer")
+    made, own = [], trainer._trainer
+    monkeypatch.setattr(trainer, "_trainer", lambda *x, **y: made.append(own(*x, **y)) or made[0])
+    shape = dataclasses.replace(step.SHAPES["step-1.7b"] if lora else trainer.EXPERTS, **TINY)
+    workload = Workload(3, 4, 3, 6, groups=2, group_size=2)
+    stock, ours = trainer.lora_or_experts(workload, shape, 2, lora, models.DEVICE).measure(1)
+    logs = made[0].state.log_history[-1]
+    assert ours.ratio == ours.milliseconds / stock.milliseconds
+    assert (logs["policyhead/tokens_saved"] > 0.3, "aux_loss" in logs) == (True, not lora)
+    assert lora or ours.errors["d model"] <= 2e-2
+
+
 @pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
 def test_every_way_to_distil_gives_the_same_gradient(kind):
     pytest.importorskip("trl.trainer.utils")
