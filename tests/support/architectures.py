@@ -183,7 +183,9 @@ def build(name, **options):
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.1)
     # Gemma 3n's own fp32 gradient is 3e-5 off at these sizes, and its rounding would hide a fault.
-    return model.to(DEVICE, torch.float64 if name.startswith("gemma3n") else None).eval()
+    # That of Zamba 2 with its adapters is 6e-4 off.
+    is_wide = name.startswith("gemma3n") or options.get("use_shared_attention_adapter")
+    return model.to(DEVICE, torch.float64 if is_wide else None).eval()
 
 
 # Beside the fixture: a second prompt that shares a part, a later turn, and a tie.
