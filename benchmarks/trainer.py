@@ -20,6 +20,12 @@ from benchmarks.timing import Contest, Result
 from benchmarks.workloads import WORKLOADS, Workload
 from policyhead._runtime import measure
 
+_WAYS = {
+    "Liger": {"use_liger_kernel": True},
+    "no checkpointing": {"gradient_checkpointing": False},
+    "compiled": {"torch_compile": True},  # it takes minutes, so only the stock trainer is timed
+}
+
 
 def _tokenizer(vocab: int) -> Any:
     import tokenizers
@@ -83,7 +89,7 @@ def _trainer(workload: Workload, model: Any, peft_config: Any = None, **settings
     )
 
 
-def _in_turns(trainer: Any, label: str, device: torch.device) -> list[Result]:
+def _in_turns(trainer: Any, label: str, device: torch.device, patches: bool = True) -> list[Result]:
     """Even steps are stock and odd ones patched. The first of each warms up, and is compared."""
     import transformers
 
@@ -101,7 +107,7 @@ def _in_turns(trainer: Any, label: str, device: torch.device) -> list[Result]:
                 torch.cuda.synchronize(device)
             seconds.append(time.perf_counter() - self.start)
             peaks.append(torch.cuda.max_memory_allocated(device) if on_gpu else 0)
-            (ph.patch if len(seconds) % 2 else ph.unpatch)(trainer)
+            (ph.patch if patches and len(seconds) % 2 else ph.unpatch)(trainer)
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats(device)
             self.start = time.perf_counter()
@@ -116,27 +122,32 @@ def _in_turns(trainer: Any, label: str, device: torch.device) -> list[Result]:
         result.peak_gib = max(peaks[first::2]) / 2**30
         result.errors = {"d model": measure.relative_error(gradients[first - 2], gradients[0])}
         results.append(result)
-    return results
+    return results if patches else results[:1]
 
 
 def _measure_all(
     workload: Workload,
     shape: step.Shape,
-    settings: Sequence[tuple[int, bool]],
+    settings: Sequence[tuple[Any, ...]],
     device: torch.device,
     rounds: int,
 ) -> list[Result]:
     from transformers.models.qwen3 import modeling_qwen3
 
     results = []
-    for rows, liger in settings:
+    for rows, *ways in settings:
+        options = {name: x for way in ways for name, x in _WAYS[way].items()}
         # Liger changes the model's module, which later cases must find as it was.
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(vars(modeling_qwen3)):
             trainer = _trainer(
                 workload, update.build(shape, device), output_dir=folder,
-                max_steps=2 + 2 * rounds, per_device_train_batch_size=rows, use_liger_kernel=liger,
+                max_steps=2 + 2 * rounds, per_device_train_batch_size=rows, **options,
             )  # fmt: skip
-            results += _in_turns(trainer, f"{rows} rows" + ", Liger" * liger, device)
+            if "no checkpointing" in ways:
+                trainer.model.gradient_checkpointing_disable()
+            results += _in_turns(
+                trainer, ", ".join([f"{rows} rows", *ways]), device, "compiled" not in ways
+            )
         del trainer
         gc.collect()  # a trainer and its callbacks refer to each other
     for result in results:
@@ -148,10 +159,10 @@ def contest(
     name: str,
     workload: Workload,
     shape: step.Shape,
-    settings: Sequence[tuple[int, bool]],
+    settings: Sequence[tuple[Any, ...]],
     device: torch.device,
 ) -> Contest:
-    """`settings` are pairs of a micro-batch's rows and whether Liger's layer kernels are on."""
+    """Each of `settings` is a micro-batch's rows, and then any keys of `_WAYS`."""
     title = f"GRPOTrainer, {name} ({shape.name}; peak includes the weights and AdamW's moments)"
     return Contest(
         title, {}, None, measure=functools.partial(_measure_all, workload, shape, settings, device)
@@ -237,11 +248,11 @@ def whole_step(workload: Workload, shape: step.Shape, lora: bool, device: torch.
 
 # The first size keeps a micro-batch near 16,384 tokens or under. The rest look for TRL's best.
 _SETTINGS = {
-    "alike": [(8, False), (8, True)],
-    "short": [(10, False), (10, True), (20, False)],
-    "reasoning": [(4, False), (4, True), (8, False)],
-    "context": [(4, False), (4, True), (10, False)],
-    "agent": [(4, False), (4, True)],
+    "alike": [(8,), (8, "Liger"), (4, "Liger", "no checkpointing"), (1,)],
+    "short": [(10,), (10, "Liger"), (20,), (1,)],
+    "reasoning": [(4,), (4, "Liger"), (8,)],
+    "context": [(4,), (4, "Liger"), (10,)],
+    "agent": [(4,), (4, "Liger")],
 }
 CASES = {
     f"trainer-{name}": functools.partial(
@@ -249,6 +260,10 @@ CASES = {
     )
     for name, settings in _SETTINGS.items()
 }
+CASES["trainer-compiled"] = functools.partial(
+    contest, "alike", WORKLOADS["alike"], step.SHAPES["step-1.7b"],
+    [(4, "no checkpointing", "compiled"), (8,)],
+)  # fmt: skip
 # Qwen3-MoE's structure and router loss, at a size that builds and steps in seconds.
 EXPERTS = step.Shape(
     "Qwen3-MoE cut to 0.8B", "qwen3_moe", 1024, 3072, 12, 16, 4,

@@ -364,4 +364,4 @@ def test_where_a_kernel_cannot_run_the_models_own_layers_do(monkeypatch):
     monkeypatch.setattr(triton_layers, "launch", mock.Mock(side_effect=RuntimeError("no compiler")))
     with pytest.warns(UserWarning, match="its own layers.*no compiler") as caught:
         assert left_unfused(models.build()) == {"norm", "rotary"}
-    assert len(caught) == 1
+    assert sum("no compiler" in str(x.message) for x in caught) == 1

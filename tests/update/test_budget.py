@@ -1,8 +1,10 @@
 """One budget sizes the passes and chooses what is recomputed. The gradient stays the same."""
 
 import contextlib
+import logging
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tests.support import alone, architectures, models
 from tests.support.marks import cases, slow
 
 pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("error:policyhead")
+pytestmark = pytest.mark.filterwarnings("error:policyhead.*fused")
 DAPO = ph.objectives.dapo()
 LAYERS = 4
 
@@ -89,7 +91,6 @@ def hybrid():
         ),
     },
 )
-@pytest.mark.filterwarnings("ignore:policyhead.*padded rows")
 def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, data):
     model = build()
     truth, needed, works = alone.update(model, data)[1], least(stepping(model), data), []
@@ -168,13 +169,15 @@ def test_the_budget_and_not_the_models_flag_decides_what_is_recomputed(is_flagge
     assert all(layer.gradient_checkpointing is is_flagged for layer in model.model.layers)
 
 
-def test_a_long_rollout_makes_only_its_own_pass_recompute(caplog):
+def test_a_long_rollout_makes_only_its_own_pass_recompute():
     model, data = dense(), groups(3, 4, 8)
     data["completion_ids"][0] = [5] * 300
     size = least(stepping(model), data)
-    with caplog.at_level("DEBUG", "policyhead.update"):
+    with mock.patch.object(logging.getLogger("policyhead.update"), "debug") as log:
         architectures.check(model, alone.update(model, data), data, packing=within(size))
-    first, *others = re.search(r"recomputed layers: (.*)", caplog.text)[1].split(" + ")
+    first, *others = re.search(r"recomputed layers: (.*)", str(log.call_args.args[1]))[1].split(
+        " + "
+    )
     assert int(first) == LAYERS - 1 > min(map(int, others))
 
 

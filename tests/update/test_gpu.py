@@ -3,6 +3,9 @@
 import copy
 import functools
 import itertools
+import random
+import sys
+import types
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
+from policyhead._runtime.measure import peak_bytes
 from tests.support import alone, architectures, models
 from tests.support.wrappers import whole
 
@@ -204,19 +208,101 @@ def test_a_head_on_another_device_than_the_first_layer():
     models.assert_same([x.cpu() for x in alone.taken(model)], truth, 1e-4)
 
 
-def test_a_retry_after_really_running_out_of_memory():
-    model, rollouts = build(), ph.Rollouts(**DATA)
-    truth, passes = alone.update(model, DATA)[1], itertools.count(1)
+def test_a_step_starts_again_after_really_running_out_of_memory():
+    model, passes = build(), itertools.count(1)
+    truth = alone.update(model, DATA)[1]
 
     def backward(loss):
         if next(passes) == 2:
-            model.model.norm.weight.register_hook(lambda _: loss.new_empty(1 << 40))
+            hook = model.model.norm.weight.register_hook(
+                lambda _: hook.remove() or loss.new_empty(1 << 40)
+            )
         loss.backward()
 
-    with pytest.raises(torch.OutOfMemoryError):
-        ph.forward_backward(
-            model, rollouts, ph.objectives.dapo(), packing=PACKING, backward=backward
-        )
-    model.model.norm.weight._backward_hooks.clear()
-    ph.forward_backward(model, rollouts, ph.objectives.dapo(), packing=ph.Packing(max_tokens=400))
+    out = ph.forward_backward(
+        model, ph.Rollouts(**DATA), ph.objectives.dapo(), packing=PACKING, backward=backward
+    )
+    assert next(passes) == 3 + out.work.passes - (out.work.run > out.work.backpropagated)
     models.assert_same(alone.taken(model), truth, 1e-3)
+
+
+def groups(count, prompt, completion, seed=0, size=4):
+    draw = random.Random(seed)
+
+    def tokens(most):
+        return [draw.randrange(3, 60) for _ in range(draw.randint(most // 2, most))]
+
+    prompts = [x for x in map(tokens, [prompt] * count) for _ in range(size)]
+    advantages = [draw.gauss(0, 1) * (number >= size) for number in range(len(prompts))]
+    completions = [tokens(completion) for _ in prompts]
+    return ph.Rollouts(prompt_ids=prompts, completion_ids=completions, advantages=advantages)
+
+
+def step(model, rollouts, memory_bytes=None):
+    packing = ph.Packing(memory_bytes=memory_bytes)
+    with torch.autocast("cuda", torch.bfloat16):
+        return ph.forward_backward(model, rollouts, ph.objectives.dapo(), packing=packing).work
+
+
+_WIDE = {
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 6,
+    "vocab_size": 32_000,
+}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+_SCANS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 4}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: build(**_WIDE),
+        lambda: models.with_lora(build(**_WIDE).bfloat16(), target_modules="all-linear"),
+        lambda: build("qwen3_moe", **_WIDE | _EXPERTS),
+        lambda: pytest.importorskip("tree_recurrence") and build("qwen3_5_text", **_WIDE | _SCANS),
+    ],
+    ids=["dense", "lora", "experts", "hybrid"],
+)
+def test_the_peak_stays_within_each_budget(make):
+    model, rollouts, works = make(), groups(6, 600, 500, size=6), []
+    step(model, rollouts, 2 << 30)  # so that the gradients are there
+    for size in 700 << 20, 1 << 30, 2 << 30:
+        peak, work = peak_bytes(functools.partial(step, model, rollouts, size), models.DEVICE)
+        assert size / 4 < peak <= size
+        works.append((work.passes, work.recomputed_layers))
+    assert works[0] > works[-1]
+
+
+def test_a_default_budget_keeps_to_what_the_allocator_may_take():
+    model, total = build(**_WIDE), torch.cuda.get_device_properties().total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (2 << 30)) / total)
+    try:
+        before = torch.cuda.memory_stats()["num_ooms"]
+        assert step(model, groups(12, 600, 1000, size=6)).memory_bytes < 2 << 30
+        assert torch.cuda.memory_stats()["num_ooms"] == before
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_the_cache_is_given_back_if_an_engine_may_wake_into_it(monkeypatch):
+    model, rollouts = build(**_WIDE), groups(6, 600, 500, size=6)
+    step(model, rollouts, 3 << 30)
+    cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
+    step(model, rollouts, 3 << 30)
+    assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < cached / 2
+
+
+def test_steps_of_changing_lengths_compile_nothing_after_the_second(monkeypatch):
+    import triton
+
+    model, compiled, draw = build(), [], random.Random(0)
+    for number in range(50):
+        if number == 2:
+            note = lambda fn, **_: compiled.append(fn.name)  # noqa: E731
+            monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
+        lengths = draw.randint(2, 900), draw.randint(2, 900)
+        step(model, groups(draw.randint(2, 5), *lengths, seed=number))
+    assert compiled == []

@@ -177,7 +177,8 @@ def measure(
     def tap(layer: Any, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         first = next(x for x in _tensors((args, options)) if x.is_floating_point())
         leaf = first.detach().requires_grad_(has_graph)
-        args, options = tree_map_only(Tensor, lambda x: leaf if x is first else x, (args, options))
+        args = tuple(leaf if x is first else x for x in args)
+        options = {name: leaf if x is first else x for name, x in options.items()}
         with torch.set_grad_enabled(has_graph), _Allocations(leaf, size.tokens) as made:
             result = forward(*args, **options)
         # Its result stands for its input, which the layer before has made.
