@@ -105,6 +105,18 @@ def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, da
     assert works[0].recomputed_layers > 0
 
 
+def test_an_only_pass_borrows_from_the_gradients_to_come():
+    model, data = dense(hidden_size=256, intermediate_size=1024), groups(1, 60, 60, size=3)
+    call, gradients = stepping(model), sum(x.nbytes for x in model.parameters())
+    size = least(call, data) + gradients // 4
+    peak, fresh = peak_of(call, data, size)
+    assert peak <= size + gradients
+    assert (fresh.work.passes, fresh.work.recomputed_layers) == (1, 0)
+    peak, adding = peak_of(call, data, size)
+    assert peak <= size
+    assert adding.work.passes > 1 or adding.work.recomputed_layers
+
+
 def test_scoring_stays_within_a_smaller_budget():
     model = dense()
     needed = least(scoring(model))
@@ -156,7 +168,7 @@ def test_the_budget_and_not_the_models_flag_decides_what_is_recomputed(is_flagge
     if is_flagged:
         model.gradient_checkpointing_enable()
     needed, found = least(stepping(model), data), {}
-    for size in [*(needed * x // 20 for x in range(20, 30)), 100 * needed]:
+    for size in [*(needed + x * 100_000 for x in range(12)), 100 * needed]:
         stepping(model)(ph.Rollouts(**data), within(size))  # which may measure the model
         with counting() as counts:
             work = stepping(model)(ph.Rollouts(**data), within(size)).work

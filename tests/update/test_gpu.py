@@ -277,7 +277,7 @@ def test_the_peak_stays_within_each_budget(make):
 def test_a_default_budget_keeps_to_what_the_allocator_may_take():
     model, total = build(**_WIDE), torch.cuda.get_device_properties().total_memory
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (2 << 30)) / total)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + (2 << 30)) / total)
     try:
         before = torch.cuda.memory_stats()["num_ooms"]
         assert step(model, groups(12, 600, 1000, size=6)).memory_bytes < 2 << 30

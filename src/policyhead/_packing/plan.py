@@ -60,7 +60,7 @@ class Packing:
 
 class Pass(NamedTuple):
     tokens: int  # padding included
-    rows: int  # or a tree's sequences
+    rows: int  # or a tree's paths from a root to a leaf
     width: int  # the longest of them
     scored: int  # the hidden states that are wanted, a shared one as often as it is wanted
     work: float
@@ -72,7 +72,7 @@ def _work(length: int) -> float:
     return length + length * length / (2 * _ATTENTION_DEPTH)
 
 
-def _scored(entries: Iterable[Entry]) -> int:
+def scored_in(entries: Iterable[Entry]) -> int:
     return sum(entry.length - entry.first_scored for entry in entries)
 
 
@@ -141,20 +141,26 @@ def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
         pack = functools.partial(
             packs.as_tree, Trie(entries[start:stop], [0, *shared[start + 1 : stop]])
         )
-        shape = stop - start, max(lengths[start:stop]), _scored(entries[start:stop])
+        paths = 1 + sum(map(operator.lt, shared[start + 1 : stop], lengths[start : stop - 1]))
+        shape = paths, max(lengths[start:stop]), scored_in(entries[start:stop])
         passes.append(Pass(size, *shape, work[stop] - before, pack))
         start = stop
     return passes
 
 
-def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
-    """Rows of like length. A sequence that is all shared with the next has no row of its own."""
+def rows_of(trie: Trie) -> list[list[Entry]]:
+    """A sequence that is all shared with the next has no row of its own."""
     rows: list[list[Entry]] = []
     for entry, common in zip(*trie, strict=True):
         if not rows or common < rows[-1][-1].length:
             rows.append([])
         rows[-1].append(entry)
-    rows.sort(key=lambda row: -row[-1].length)
+    return rows
+
+
+def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
+    """Rows of like length."""
+    rows = sorted(rows_of(trie), key=lambda row: -row[-1].length)
 
     def width(batch: list[list[Entry]]) -> int:
         return batch[0][-1].length
@@ -188,7 +194,7 @@ def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
             heapq.heappush(heap, item)
     return [
         Pass(
-            len(x) * width(x), len(x), width(x), _scored(itertools.chain(*x)),
+            len(x) * width(x), len(x), width(x), scored_in(itertools.chain(*x)),
             len(x) * _work(width(x)), functools.partial(packs.as_rows, x),
         )
         for x in batches

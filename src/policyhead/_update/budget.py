@@ -41,6 +41,15 @@ def _gradient_bytes(weights: list[Any]) -> int:
     return sum(_size_of(x) * x.element_size() for x in weights if x.requires_grad)
 
 
+def unallocated_gradients(wrapper: Any) -> int:
+    """Their bytes, if a step will allocate them all, one by one, and else 0."""
+    weights = wrappers.trained_parameters(wrapper)
+    is_wrapped = parallel.is_sharded(wrapper) or parallel.engine_of(wrapper) is not None
+    if is_wrapped or parallel.replicas(wrapper) or any(x.grad is not None for x in weights):
+        return 0
+    return _gradient_bytes(weights)
+
+
 def gradients_to_come(wrapper: Any) -> int:
     """The bytes of those that a step will allocate. Until it ends, a shard's may lie whole."""
     weights = wrappers.trained_parameters(wrapper)
@@ -134,6 +143,8 @@ class Budget:
         for_each_scored: the bytes of a token's columns and losses in a pass.
         workspace: the head's, if the caller has set it.
         device: where the model runs.
+        unallocated: the bytes of the gradients, if there are none yet.
+        borrowed: those of them that a pass may fill with activations.
     """
 
     size: int | None = None
@@ -144,6 +155,12 @@ class Budget:
     for_each_scored: int = 0
     workspace: int | None = None
     device: torch.device = _CPU
+    unallocated: int = 0
+    borrowed: int = 0
+
+    def for_an_only_pass(self) -> "Budget":
+        """Its backward frees each layer's activations as it makes that layer's gradients."""
+        return dataclasses.replace(self, borrowed=self.unallocated)
 
     @functools.cached_property
     def keeps_copies(self) -> bool:
@@ -188,8 +205,11 @@ class Budget:
             return held + scored, max(before, held + layer)
         # A tied head's gradient waits for the embedding's, and their sum may be a third tensor.
         last = held + shape.head_gradient + 2 * shape.embedding_gradient
-        held += kept.at(size) + shape.head_gradient
-        return held + scored, max(before, last, held + layer + shape.layer_gradient)
+        first_layer = held + shape.head_gradient + 2 * layer + shape.layer_gradient
+        held += kept.at(size) + shape.head_gradient - self.borrowed
+        # The peak comes when the backward begins or when it ends.
+        ending = max(last, first_layer) - shape.head_gradient if self.borrowed else last
+        return held + scored, max(before, ending, held + layer + shape.layer_gradient)
 
     def choices(self, on_tree: bool, has_graph: bool) -> tuple[Recompute, ...]:
         """The fastest first."""

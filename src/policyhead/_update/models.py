@@ -22,7 +22,7 @@ from policyhead._packing.plan import Pass
 from policyhead._packing.rows import take_rows
 from policyhead._runtime import checks, collectives, memory, undo
 from policyhead._runtime.torch_modes import without_autocast
-from policyhead._update.budget import Budget, Needs, Shape, gradients_to_come
+from policyhead._update.budget import Budget, Needs, Shape, gradients_to_come, unallocated_gradients
 from policyhead._update.passes import Setting
 from policyhead._update.request import Request
 from policyhead._update.table import Table
@@ -95,10 +95,12 @@ class Models:
         table.check_finite(checks.accum_dtype(layout.dtype))
         is_foreign = any(runner.has_foreign_code for runner in self._runners)
         mine = is_foreign, request.packing.memory_bytes, self._own_budget(trains)
+        mine += (trains and unallocated_gradients(request.wrapper),)
         everyone = collectives.gather(mine, request.group, layout.device)
-        foreign, limits, sizes = zip(*everyone, strict=True)
+        foreign, limits, sizes, unallocated = zip(*everyone, strict=True)
         self._may_change = any(foreign)
-        self.budget = self._budget(min(sizes), min(filter(None, limits), default=None), trains)
+        budget = self._budget(min(sizes), min(filter(None, limits), default=None), trains)
+        self.budget = replace(budget, unallocated=min(unallocated))
         self._longest = int(table.lengths.max()) if len(table) else 0
 
     def _own_budget(self, trains: bool) -> int:

@@ -62,6 +62,9 @@ class Sizer:
     Args:
         tries: those of different tries may not be in one pass.
         max_tokens: the caller's limit.
+
+    Attributes:
+        in_rows: the fewest tokens that they take without a tree.
     """
 
     def __init__(
@@ -69,19 +72,19 @@ class Sizer:
     ) -> None:
         self._tries, self._on_tree, self._has_graph, self._ranks = tries, on_tree, has_graph, ranks
         self._cutter = plan.cut_trees if on_tree else plan.cut_rows
-        entries = [entry for trie in tries for entry in trie.entries]
-        self._longest = width = max(entry.length for entry in entries)
-        scored = max(entry.length - entry.first_scored for entry in entries)
-        self._alone = Pass(width, 1, width, scored, 0, NotImplemented)
-        self._distinct = sum(entry.length for entry in entries) - sum(sum(x.shared) for x in tries)
-        self._scored = sum(entry.length - entry.first_scored for entry in entries)
+        rows = [row for trie in tries for row in plan.rows_of(trie)]
+        lengths, scored = [row[-1].length for row in rows], list(map(plan.scored_in, rows))
+        self.in_rows, self._scored, width = sum(lengths), sum(scored), max(lengths)
+        self._alone = Pass(width, 1, width, max(scored), 0, NotImplemented)
+        given = sum(entry.length for trie in tries for entry in trie.entries)
+        self._distinct = given - sum(sum(trie.shared) for trie in tries)
         # Twice the longest, so that even a very long prompt is shared.
         self._most = max_tokens or max(_MOST_TOKENS, 2 * width)
 
     def least(self, budget: Budget) -> tuple[Budget, int]:
         """This budget, or a larger one if the longest sequence needs that; and its length."""
         last = len(budget.choices(self._on_tree, self._has_graph)) - 1
-        return budget.enough_for(self._alone, self._on_tree, self._choice(last)), self._longest
+        return budget.enough_for(self._alone, self._on_tree, self._choice(last)), self._alone.width
 
     def _choice(self, number: int) -> int | None:
         return number if self._has_graph else None
@@ -111,8 +114,17 @@ class Sizer:
             else:
                 high = min(limit, max(one.tokens for one in passes)) - 1
             if found is not None and high - low <= high // 64:
-                return found
+                return self._evened(found, low)
             limit = (low + high + 1) // 2 if high > 1 else 1
+
+    def _evened(self, passes: list[Pass], limit: int) -> list[Pass]:
+        """Rows fill one pass after another, and a small last one would wait for the host."""
+        even = sum(one.tokens for one in passes) // len(passes) + self._alone.width
+        others = passes if self._on_tree or even >= limit else self._cut(even)
+        is_no_larger = max(x.rows * x.width**2 for x in others) <= max(
+            x.rows * x.width**2 for x in passes
+        )
+        return others if len(others) == len(passes) and is_no_larger else passes
 
     def _phase(self, budget: Budget, passes: list[Pass]) -> tuple[float, Phase]:
         """Each round takes the fastest choice that fits all its passes."""
@@ -137,17 +149,29 @@ class Sizer:
 
     def fastest(self, budget: Budget) -> Phase:
         """The budget must hold the longest sequence."""
-        count, best = len(budget.choices(self._on_tree, self._has_graph)), None
+        count, best = len(budget.choices(self._on_tree, self._has_graph)), self._at_once(budget)
         for number in dict.fromkeys((count - 1) * quarter // 4 for quarter in range(5)):
-            at_least = _PER_PASS + self._distinct / self._ranks * (
-                1 + _RECOMPUTING * number / count
-            )
-            if best is not None and (best[0] <= at_least or self._is_as_large_as_allowed(best[1])):
+            work = self._distinct / self._ranks * (1 + _RECOMPUTING * number / count)
+            if best is not None and (best[0] <= _PER_PASS + work or self._is_unbeatable(best[1])):
                 break
             found = self._phase(budget, self._largest(budget, number))
             best = found if best is None or found[0] < best[0] else best
         assert best is not None
         return best[1]
 
-    def _is_as_large_as_allowed(self, phase: Phase) -> bool:
-        return len(phase.settings) == len(self._tries)
+    def _at_once(self, budget: Budget) -> tuple[float, Phase] | None:
+        """One pass for each rank, if that fits. It may borrow from the gradients to come."""
+        if self._distinct > self._most * self._ranks:
+            return None
+        passes, budget = self._cut(self._most), budget.for_an_only_pass()
+        last = self._choice(len(budget.choices(self._on_tree, self._has_graph)) - 1)
+        if len(passes) > self._ranks or not all(
+            budget.fits(x, self._on_tree, last) for x in passes
+        ):
+            return None
+        return self._phase(budget, passes)
+
+    def _is_unbeatable(self, phase: Phase) -> bool:
+        return len(phase.settings) == len(self._tries) and not any(
+            x.recompute.layers for x in phase.settings
+        )

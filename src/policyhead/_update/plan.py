@@ -155,19 +155,13 @@ class _Cutter:
         self._make_room_for(sizer)
         first = sizer.fastest(self.budget)
         most = first.tokens * (1 + PADDING_REPAID)
-        if not (first.on_tree and layout.own_attention_is_fast) or _in_rows(tries) > most:
+        if not (first.on_tree and layout.own_attention_is_fast) or sizer.in_rows > most:
             return first
         sizer = Sizer(tries, False, has_graph, max_tokens, self._ranks)
         if sizer.least(self.budget)[0] is not self.budget:
             return first
         rows = sizer.fastest(self.budget)
         return first if rows.tokens > most or rows.passes > first.passes else rows
-
-
-def _in_rows(tries: list[Trie]) -> int:
-    """The fewest tokens that rows take: each sequence whole, unless it is a prefix of the next."""
-    each = (zip(entries, [*shared[1:], 0], strict=True) for entries, shared in tries)
-    return sum(x.length for x, common in itertools.chain(*each) if common < x.length)
 
 
 def _layout_of(layout: Layout, *phases: Phase) -> tuple[Kind, str]:
