@@ -119,6 +119,19 @@ def test_logits_within_a_hundredth_keep_their_relative_accuracy(place, how, shar
 
 
 @every_kind
+@pytest.mark.parametrize("shift", [-20.0, -0.2, 0.2, 5.0])
+def test_models_that_differ_only_at_an_unlikely_target(place, how, shift):
+    """Against that target all odds differ alike, which says nothing of the divergence."""
+    student, _ = pair_of(place, V=500, bias=True)
+    student.targets[:], student.bias.data[7] = 7, -8.0
+    teacher = dataclasses.replace(student, bias=student.bias.detach().clone())
+    teacher.bias[7] += shift
+    _, out = policy_loss(place, student, teacher, objectives.distill(**how), advantages=None)
+    truth = exact(student, teacher, how)[0]
+    assert (out.logprobs.divergence - truth).norm() < 2e-3 * truth.norm()
+
+
+@every_kind
 def test_banned_ids(place, how):
     """Each model may ban what its divergence does not weigh. Id 0 sets the rows' shifts."""
     student, teacher = pair_of(place, bias=True)

@@ -80,7 +80,9 @@ def launch_all(dtype, full, n=256, H=512, V=1024):
         distribution = Distribution(out.float(), vector, vector, vector)
         for kind in "reverse_kl", "forward_kl", "jsd":
             compared = Comparison(distribution, distribution, Divergence(kind, 0.5))
-            kernels.divergence(compared)
+            stored = logits._replace(logits=out.float())
+            *_, sums = kernels.paired_stats(stored, stored, compared.divergence, True)
+            kernels.divergence(compared, sums)
             kernels.divergence_grads(compared, ids, coefs, vector, vector, 30.0, out)
         tables = backend.score_positions(out[None], ids[None], ids[None] > 0, 1.0)
         backend.write_position_grads(out[None], tables, vector[None], vector[None], out)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from policyhead._backends.torch import TorchBackend
+from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
     Comparison,
     LogitGradCoefs,
@@ -122,7 +123,12 @@ class Backend(Protocol):
     ) -> None:
         """Write row `slots[p]`'s gradient to `out[out_rows[p]]`, or zeros where the slot is -1."""
 
-    def divergence(self, compared: Comparison) -> tuple[Tensor, Tensor]:
+    def paired_stats(
+        self, student: LogitRows, teacher: LogitRows, how: Divergence, entropy: bool
+    ) -> tuple[SoftmaxStats, SoftmaxStats, Tensor | None]:
+        """`logit_stats` of two whole matrices, and any sums that spare `divergence` its read."""
+
+    def divergence(self, compared: Comparison, sums: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's divergence, and its centre; see `_head/divergence.py`."""
 
     def divergence_grads(

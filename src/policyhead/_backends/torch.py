@@ -9,6 +9,7 @@ from torch import Tensor
 
 from policyhead._backends.matmul import Selection, multiply, size, spans, within
 from policyhead._runtime import checks
+from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
     LOWEST_EXPONENT,
     SAFE_SUM,
@@ -286,7 +287,12 @@ class TorchBackend:
         for tile in self._tiles(slice(0, n), width, student.logits, copies=24):
             yield *tile, divergence.compare(student.logp(*tile), teacher.logp(*tile))
 
-    def divergence(self, compared: Comparison) -> tuple[Tensor, Tensor]:
+    def paired_stats(
+        self, student: LogitRows, teacher: LogitRows, how: Divergence, entropy: bool
+    ) -> tuple[SoftmaxStats, SoftmaxStats, None]:
+        return self.logit_stats(student, entropy), self.logit_stats(teacher, False), None
+
+    def divergence(self, compared: Comparison, sums: Tensor | None) -> tuple[Tensor, Tensor]:
         values, centres, mass = (torch.zeros_like(compared.student.shift) for _ in range(3))
         for rows, _, (terms, u, p) in self._compared_tiles(compared):
             values[rows] += terms.sum(1)

@@ -13,6 +13,7 @@ from policyhead._kernels import logits as logit_kernels
 from policyhead._kernels import stats as stat_kernels
 from policyhead._kernels.matmul import GRADS, MAXIMA, ODDS, tile_kernel
 from policyhead._kernels.tuning import cdiv, launch
+from policyhead._runtime.divergences import Divergence
 from policyhead._runtime.operands import (
     Comparison,
     LogitGradCoefs,
@@ -31,6 +32,7 @@ _KEEP = {"ROWS": 2, "BLOCK": 1024, "num_warps": 4}
 _PICK = {"IDS": 16, "BLOCK": 256, "num_warps": 4}
 # Of ten settings on an H200, these came within 3% of the fastest for both the KL and the JSD.
 _DIVERGENCE = {"BLOCK": 2048, "num_warps": 8}
+_PAIR_SUMS = {"BLOCK": 2048, "num_warps": 8}
 _DIVERGENCE_GRADS = {"BLOCK": 4096, "num_warps": 8}
 _SUM_ROWS = {"TERMS": 8, "BLOCK": 256, "num_warps": 1}
 
@@ -267,12 +269,24 @@ class TritonBackend:
             **options,
         )  # fmt: skip
 
-    def divergence(self, compared: Comparison) -> tuple[Tensor, Tensor]:
+    def paired_stats(
+        self, student: LogitRows, teacher: LogitRows, how: Divergence, entropy: bool
+    ) -> tuple[SoftmaxStats, SoftmaxStats, Tensor | None]:
+        if how.kind == "jsd":  # whose mixture needs both normalisers first
+            return self.logit_stats(student, entropy), self.logit_stats(teacher, False), None
+        (n, v), sums = student.logits.shape, student.scales.new_empty(10, len(student.logits))
+        launch(divergence.pair_sums_kernel, (n,))(
+            student.logits, student.scales, teacher.logits, teacher.scales, student.targets, sums,
+            v, student.logits.stride(0), KIND=how.kind, ENTROPY=entropy, **_PAIR_SUMS,
+        )  # fmt: skip
+        return SoftmaxStats(*sums[:4]), SoftmaxStats(*sums[4:8]), sums
+
+    def divergence(self, compared: Comparison, sums: Tensor | None) -> tuple[Tensor, Tensor]:
         student, teacher, how = compared
         n, v = student.logits.shape
         values, centres = student.shift.new_empty(2, n)
         launch(divergence.divergence_kernel, (n,))(
-            *student, *teacher, values, centres, float(how.beta), v, student.logits.stride(0),
+            *student, *teacher, values, centres, sums, float(how.beta), v, student.logits.stride(0),
             KIND=how.kind, **_DIVERGENCE,
         )  # fmt: skip
         return values, centres

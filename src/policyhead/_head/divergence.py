@@ -19,6 +19,14 @@ logits is `u - p * sum(u)`, with
 
 The code multiplies p by the row's *centre*, `sum(u) / sum(p)`. On paper `sum(p)` is 1, and for the
 forward KL `sum(u)` is 0. As computed they hold the rounding of the normalisers, which then cancels.
+
+The kernels find a KL in the same read as the normalisers. Let a and b be the two models' odds
+against the target, A and B their sums, and r = B / A. The same terms, taken on the odds, give
+
+    KL = sum(a * log(a / b) - a + b) / A - (r - 1 - log r)
+
+Both parts shrink with the square of the models' difference. Where they nearly cancel all the same,
+because the models differ at the target alone, the row is read again with its normalisers known.
 """
 
 from typing import NamedTuple
@@ -47,16 +55,18 @@ class StoredLogits:
         self.buffer = self.memory[spare_rows:, :vocab]
         self.places = torch.arange(height, device=operands.device)
 
-    def compute(self, rows: slice) -> tuple[Distribution, SoftmaxStats]:
+    def compute(self, rows: slice) -> LogitRows:
         operands, vocab, backend = self.operands, self.operands.vocab, self.operands.backend
         (hidden, targets, scales), logits = operands.tokens(rows), self.buffer[: size(rows)]
         multiply(hidden, vocab.weight.T, logits, backend.spare_bytes)
         if vocab.bias is not None or vocab.cap is not None or vocab.rounded:
             for part in spans(len(logits), max(1, backend.spare_bytes // logits[0].nbytes)):
                 transform_logits(logits[part], vocab.bias, vocab, derivative=False)
-        given = LogitRows(logits, self.places[: len(logits)], targets, scales)
-        stats = backend.logit_stats(given, operands.problem.entropy)
-        return Distribution(logits, stats.shift, scales, softmax.log_total(stats)), stats
+        return LogitRows(logits, self.places[: len(logits)], targets, scales)
+
+
+def _normalised(rows: LogitRows, stats: SoftmaxStats) -> Distribution:
+    return Distribution(rows.logits, stats.shift, rows.scales, softmax.log_total(stats))
 
 
 class _Compared(NamedTuple):
@@ -80,9 +90,11 @@ class _Pair:
 
     def compare(self, rows: slice) -> _Compared:
         """It holds until the next call, which writes over the logits."""
-        student, stats = self.student.compute(rows)
-        comparison = Comparison(student, self.teacher.compute(rows)[0], self.divergence)
-        values, centres = self.problem.backend.divergence(comparison)
+        backend, how = self.problem.backend, self.divergence
+        student, teacher = self.student.compute(rows), self.teacher.compute(rows)
+        stats, theirs, sums = backend.paired_stats(student, teacher, how, self.problem.entropy)
+        comparison = Comparison(_normalised(student, stats), _normalised(teacher, theirs), how)
+        values, centres = backend.divergence(comparison, sums)
         outputs = softmax.outputs(stats, self.problem.entropy)._replace(divergence=values)
         return _Compared(outputs, comparison, stats, centres)
 
@@ -143,7 +155,8 @@ def top_k(operands: Operands, schedule: Schedule, k: int) -> tuple[Tensor, Tenso
     logp = operands.accumulators(n, k)
     ids = torch.empty_like(logp, dtype=torch.int64)
     for rows in schedule.chunks:
-        distribution, _ = stored.compute(rows)
+        given = stored.compute(rows)
+        distribution = _normalised(given, operands.backend.logit_stats(given, False))
         logits, ids[rows] = distribution.logits.topk(k)
         logp[rows] = distribution._replace(logits=logits).logp(slice(None), slice(None))
     return ids.masked_fill_(logp == -torch.inf, -1), logp

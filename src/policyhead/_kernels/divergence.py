@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
-from policyhead._kernels.elementwise import LOG2E, round_to
-from policyhead._kernels.logits import block_grads
+from policyhead._kernels.elementwise import LN2, LOG2E, finite, round_to, unsafe
+from policyhead._kernels.logits import block_grads, block_odds, store_sums
 from policyhead._runtime import divergences
 
 _SERIES_BELOW = tl.constexpr(divergences.SERIES_BELOW)
+_MOST_CANCELLED = tl.constexpr(16.0)  # times the result, which then loses four bits
 _PER_ROW = [
     "shifts", "scales", "log_totals", "teacher_shifts", "teacher_scales", "teacher_log_totals",
 ]  # fmt: skip
@@ -62,6 +63,79 @@ def _compare(
     return terms, u, p
 
 
+@triton.jit(do_not_specialize_on_alignment=["targets", "scales", "teacher_scales"])
+def pair_sums_kernel(
+    logits: tl.tensor,
+    scales: tl.tensor,
+    teacher_logits: tl.tensor,
+    teacher_scales: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    v: tl.tensor,
+    stride: tl.tensor,
+    KIND: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per row. Both models' sums, and in the same read those of a KL on the odds.
+
+    `out` has a column for each row: two `SoftmaxStats`, and the sums of the terms and `a * gap`.
+    """
+    i, n = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    row, other, target = logits + i * stride, teacher_logits + i * stride, tl.load(targets + i)
+    scale, other_scale = tl.load(scales + i), tl.load(teacher_scales + i)
+    base, other_base = tl.load(row + target), tl.load(other + target)
+    total = tl.zeros((BLOCK,), tl.float32)
+    weighted, other_total, terms, gaps = total, total, total, total
+    for start in range(0, v, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x, odds = block_odds(row, columns, v, 1, base, scale * LOG2E)
+        y, other_odds = block_odds(other, columns, v, 1, other_base, other_scale * LOG2E)
+        # At the target both odds are 1, and it adds nothing to the KL's sums either.
+        odds = tl.where(columns != target.to(tl.int32), odds, 0.0)
+        other_odds = tl.where(columns != target.to(tl.int32), other_odds, 0.0)
+        total += odds
+        other_total += other_odds
+        if ENTROPY:
+            weighted += odds * finite(x)
+        gap = tl.where(x == y, 0.0, x - y) * LN2
+        if KIND == "forward_kl":
+            odds, other_odds, gap = other_odds, odds, -gap
+        terms += _kl_terms(odds, other_odds, gap)
+        gaps += tl.where(odds == 0, 0.0, odds * gap)
+    at, own_sum, other_sum = out + i, tl.sum(total), tl.sum(other_total)
+    stats = at, at + n, at + 2 * n, at + 3 * n
+    store_sums(row, target, scale, own_sum, tl.sum(weighted), stats, v, 1, ENTROPY, BLOCK)
+    other_stats = at + 4 * n, at + 5 * n, at + 6 * n, at + 7 * n
+    store_sums(other, target, other_scale, other_sum, own_sum * 0, other_stats, v, 1, False, BLOCK)
+    overflows = unsafe(own_sum) | unsafe(other_sum)
+    tl.store(at + 8 * n, tl.where(overflows, float("nan"), tl.sum(terms)))
+    tl.store(at + 9 * n, tl.sum(gaps))
+
+
+@triton.jit
+def _from_odds(
+    at: tl.tensor, n: tl.tensor, rounded: tl.tensor, KIND: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A KL and its centre from `pair_sums_kernel`'s column, and whether they are accurate.
+
+    `rounded` is the student's log total less the teacher's, as the gradient's kernel will use them.
+    """
+    mass, other_mass = 1 + tl.load(at + 2 * n), 1 + tl.load(at + 6 * n)
+    if KIND == "forward_kl":
+        mass, other_mass = other_mass, mass
+    terms, gaps = tl.load(at + 8 * n) / mass, tl.load(at + 9 * n) / mass
+    excess = terms - gaps  # the ratio of the masses, less 1
+    is_near, ratio = tl.abs(excess) < _SERIES_BELOW, 1 + excess
+    log_of_near = tl.where(ratio == 1, excess, tl.log(ratio) * excess / (ratio - 1))  # log1p
+    log_ratio = tl.where(is_near, log_of_near, tl.log(other_mass / mass))
+    of_masses = _kl_terms(ratio * 0 + 1, ratio, -log_ratio)
+    value = tl.where(is_near, terms - of_masses, gaps + log_ratio)
+    cancelled = tl.where(is_near, of_masses, tl.maximum(tl.abs(log_ratio), 0.5))
+    is_accurate = (cancelled <= _MOST_CANCELLED * value) & (terms < float("inf"))
+    return value, (gaps if KIND == "reverse_kl" else log_ratio) - rounded, is_accurate
+
+
 @triton.jit(do_not_specialize_on_alignment=[*_PER_ROW, "values", "centres"])
 def divergence_kernel(
     logits: tl.tensor,
@@ -74,16 +148,25 @@ def divergence_kernel(
     teacher_log_totals: tl.tensor,
     values: tl.tensor,
     centres: tl.tensor,
+    sums: tl.tensor,
     beta: tl.tensor,
     v: tl.tensor,
     stride: tl.tensor,
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per row. It finds the divergence and the centre."""
+    """One program per row. It finds the divergence and the centre, from `sums` if they will do."""
     i = tl.program_id(0).to(tl.int64)
     student = _row(logits, stride, shifts, scales, log_totals, i)
     teacher = _row(teacher_logits, stride, teacher_shifts, teacher_scales, teacher_log_totals, i)
+    if sums is not None:
+        found, middle, is_accurate = _from_odds(
+            sums + i, tl.num_programs(0), student[3] - teacher[3], KIND
+        )
+        if is_accurate:
+            tl.store(values + i, found)
+            tl.store(centres + i, middle)
+            return
     value = tl.zeros((BLOCK,), tl.float32)
     centre, mass = value, value
     for start in range(0, v, BLOCK):

@@ -16,6 +16,20 @@ def _read(row: tl.tensor, columns: tl.tensor, v: tl.tensor, step: tl.tensor) -> 
 
 
 @triton.jit
+def block_odds(
+    row: tl.tensor,
+    columns: tl.tensor,
+    v: tl.tensor,
+    step: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The exponents and the odds against the logit `base`."""
+    x = (_read(row, columns, v, step) - base) * scale
+    return x, tl.exp2(x)
+
+
+@triton.jit
 def _sum_odds(
     row: tl.tensor,
     target: tl.tensor,
@@ -30,12 +44,45 @@ def _sum_odds(
     weighted = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, v, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        x = (_read(row, columns, v, step) - base) * scale
-        odds = tl.where(columns != target, tl.exp2(x), 0.0)
+        x, odds = block_odds(row, columns, v, step, base, scale)
+        odds = tl.where(columns != target, odds, 0.0)
         total += odds
         if ENTROPY:
             weighted += odds * finite(x)
     return tl.sum(total), tl.sum(weighted)
+
+
+@triton.jit
+def store_sums(
+    row: tl.tensor,
+    target: tl.tensor,
+    scale: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    stats: tl.tuple,
+    v: tl.tensor,
+    step: tl.tensor,
+    ENTROPY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row's `SoftmaxStats`, from its sums against the target. If those overflow, it sums again.
+
+    The shift is kept as a raw logit, so subtracting it is exact.
+    """
+    at_target = tl.load(row + target * step).to(tl.float32)
+    base = at_target
+    if unsafe(total):
+        tops = tl.full((BLOCK,), -float("inf"), tl.float32)
+        for start in range(0, v, BLOCK):
+            tops = tl.maximum(tops, _read(row, start + tl.arange(0, BLOCK), v, step))
+        base = tl.max(tops)
+        total, weighted = _sum_odds(
+            row, target.to(tl.int32), scale * LOG2E, base, v, step, ENTROPY, BLOCK
+        )
+    tl.store(stats[0], base)
+    tl.store(stats[1], (at_target - base) * scale)
+    tl.store(stats[2], total)
+    tl.store(stats[3], weighted * LN2)
 
 
 @triton.jit(do_not_specialize_on_alignment=_FORWARD)
@@ -54,24 +101,19 @@ def sums_kernel(
     ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per row. The shift is kept as a raw logit, so subtracting it is exact."""
+    """One program per row."""
     i = tl.program_id(0)
-    row = logits + tl.load(places + i) * stride
-    target = tl.load(targets + i)
-    scale = tl.load(scales + i) * LOG2E
-    at_target = tl.load(row + target * step).to(tl.float32)
-    base = at_target
-    total, weighted = _sum_odds(row, target.to(tl.int32), scale, base, v, step, ENTROPY, BLOCK)
-    if unsafe(total):
-        tops = tl.full((BLOCK,), -float("inf"), tl.float32)
-        for start in range(0, v, BLOCK):
-            tops = tl.maximum(tops, _read(row, start + tl.arange(0, BLOCK), v, step))
-        base = tl.max(tops)
-        total, weighted = _sum_odds(row, target.to(tl.int32), scale, base, v, step, ENTROPY, BLOCK)
-    tl.store(shifts + i, base)
-    tl.store(exponents + i, (at_target - base) * tl.load(scales + i))
-    tl.store(odds_sums + i, total)
-    tl.store(weighted_sums + i, weighted * LN2)
+    row, target, scale = (
+        logits + tl.load(places + i) * stride,
+        tl.load(targets + i),
+        tl.load(scales + i),
+    )
+    base = tl.load(row + target * step).to(tl.float32)
+    total, weighted = _sum_odds(
+        row, target.to(tl.int32), scale * LOG2E, base, v, step, ENTROPY, BLOCK
+    )
+    stats = shifts + i, exponents + i, odds_sums + i, weighted_sums + i
+    store_sums(row, target, scale, total, weighted, stats, v, step, ENTROPY, BLOCK)
 
 
 @triton.jit
