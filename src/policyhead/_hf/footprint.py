@@ -77,6 +77,10 @@ class Footprint(NamedTuple):
     kept: tuple[Cost, ...] = (Cost(),)
     choices: tuple[Recompute, ...] = (Recompute(),)
 
+    def recomputing(self) -> "Footprint":
+        """With only the choices that recompute all the layers that they can."""
+        return self._replace(kept=self.kept[-2:], choices=self.choices[-2:])
+
     def agreed(self, group: "collectives.ProcessGroup | None", near: torch.device) -> "Footprint":
         """The most on any rank, so that all make the same plan."""
         everyone = collectives.gather([self.working, self.kept, self.choices], group, near)

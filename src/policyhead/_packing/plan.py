@@ -10,7 +10,7 @@ import math
 import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from policyhead._packing import packs
@@ -48,6 +48,8 @@ class Packing:
     memory_bytes: int | None = None
     share: bool = True
     ties: Literal["train", "score", "skip"] = "score"
+    # For the trainer's `activation_checkpointing`: recompute even where all would fit.
+    _recomputes: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

@@ -209,7 +209,7 @@ class Config:
     micro_batch_size: int | None = setting(
         None,
         "bounds the memory: a forward pass holds at most the tokens of this many of the longest "
-        "rollouts (default: 8, unless pack_length is given)",
+        "rollouts (default: as many as fit)",
         at_least=1,
     )
     pack_length: int | None = setting(

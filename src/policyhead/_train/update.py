@@ -19,7 +19,6 @@ from policyhead._train.reference import Reference
 from policyhead._update.ragged import RaggedIds
 from policyhead._update.stale import StaleRollouts
 
-_MICRO_BATCH_SIZE = 8
 
 
 def mini_batches(config: Config) -> list[range]:
@@ -154,10 +153,10 @@ class Learner:
         config, limits = self.config, []
         if config.pack_length:
             limits.append(config.pack_length)
-        if config.micro_batch_size or not limits:
+        if config.micro_batch_size:
             longest = max(len(x.prompt) + len(x.ids) - 1 for x in completions)
-            limits.append((config.micro_batch_size or _MICRO_BATCH_SIZE) * longest)
-        return ph.Packing(max_tokens=min(limits))
+            limits.append(config.micro_batch_size * longest)
+        return ph.Packing(max_tokens=min(limits, default=None), _recomputes=config.activation_checkpointing)
 
     def _logp(self, rollouts: ph.Rollouts, packing: ph.Packing) -> list[Tensor]:
         scores = ph.score(

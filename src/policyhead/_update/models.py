@@ -112,7 +112,7 @@ class Models:
 
     def _budget(self, size: int, limit: int | None, trains: bool) -> Budget:
         request, table, device = self._request, self._request.table, self._student.device
-        if not (limit or device.type == "cuda") and size >= len(table.ids) * sum(
+        if not (limit or request.packing._recomputes or device.type == "cuda") and size >= len(table.ids) * sum(
             map(_generous_bytes_per_token, self._runners)
         ):
             return Budget(size, workspace=request.compute.workspace_bytes)
@@ -220,7 +220,8 @@ def _needs(runner: Runner, request: Request, has_graph: bool) -> Needs:
     @functools.cache
     def of(on_tree: bool) -> Footprint:
         question = "footprint", on_tree, state
-        return profile.finding(layout, question, functools.partial(measure, on_tree), group)
+        found = profile.finding(layout, question, functools.partial(measure, on_tree), group)
+        return found.recomputing() if request.packing._recomputes else found
 
     shape = profile.finding(
         layout, ("shape", state), lambda: Shape.of(wrapper, layout, compute), None
