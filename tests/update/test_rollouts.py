@@ -260,3 +260,39 @@ def test_rollouts_are_scored_at_their_own_temperature():
         models.assert_same(alone.taken(model), truth, 1e-5)
     with pytest.raises(ValueError, match=r"temperature is 1.0, but .* sampled at 0.7"):
         ph.forward_backward(model, rollouts, ph.objectives.dapo(), temperature=1.0)
+
+
+def test_a_sum_of_slices_is_the_whole():
+    weights = torch.tensor([1.0, 2.0], requires_grad=True)
+    whole = ph.Rollouts(
+        **PAIR, support=[[[7], [8, 3], [2]], [[9], [2]]], groups=[4, 9], episodes=[3, 3],
+        truncated=[False, True], temperature=0.7, extras={"weights": weights},
+    )  # fmt: skip
+    for both in whole[:1] + whole[1:], sum(whole), whole[:0] + whole + whole[:0]:
+        assert contents(both) == contents(whole)
+        assert (both.groups, both.episodes) == ((4, 9), (3, 3))
+        assert (both.truncated, both.temperature) == ((False, True), 0.7)
+        assert both.completion_ids == ([7, 8, 2], [9, 2])
+        (grad,) = torch.autograd.grad(both._table.extras["weights"].sum(), weights, None, True)
+        assert grad.tolist() == [3, 2]
+
+
+def test_a_sum_spells_out_a_mask_or_weights_that_one_side_lacks():
+    plain = ph.Rollouts(**PAIR)
+    both = plain[0] + dataclasses.replace(plain[1], mask=[[0, 1]], policy_weights=[0.5])
+    assert contents(both)[1]["mask"] == [1, 1, 1, 0, 1]
+    assert contents(both)[1]["policy_weights"] == [1, 1, 1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "message"),
+    [
+        ({"episodes": [0, 1]}, {}, "on the left of . have episodes"),
+        ({}, {"extras": {"value": [1, 2]}}, r"on the right of . have extras\['value'\]"),
+        ({"temperature": 0.7}, {}, "one temperature"),
+        ({"groups": [0, 1]}, {"groups": [1, 0]}, "group 0 has one prompt on the left"),
+    ],
+)
+def test_rollouts_that_do_not_fit_together_are_not_added(left, right, message):
+    with pytest.raises(ValueError, match=message):
+        ph.Rollouts(**PAIR, **left) + ph.Rollouts(**PAIR, **right)

@@ -31,23 +31,29 @@ def _weights(table: Table, reduction: str, max_length: int | None) -> Tensor:
     The step counts as one micro-batch, so ties are in the denominators, and how the step is cut
     into passes has no effect.
     """
-    by_prompt = reduction == "prompt_mean"
-    if by_prompt and table.groups is None and len(table):
-        raise ValueError("reduction='prompt_mean' needs Rollouts(groups=...)")
-    groups = table.owners if table.groups is None else table.groups
+    groups = None
+    if reduction == "prompt_mean":
+        if "groups" not in table.labels and len(table):
+            raise ValueError("reduction='prompt_mean' needs Rollouts(groups=...)")
+        groups = table.groups_of_sequences() if len(table) else integers([])
     return loss_weights(
         table.live.double(),
         reduction,
-        seq_ids=table.owners,
-        num_sequences=len(table),
-        prompt_ids=groups if by_prompt else None,
+        seq_ids=table.sequences[table.owners],
+        num_sequences=table.sequence_count,
+        prompt_ids=groups,
         max_length=max_length,
         group="local",
     )
 
 
+def _no_gradient(tokens: int, device: torch.device) -> Metrics:
+    """Without a graph the loss reports no `gradient_share`, whose mean must count ties."""
+    return Metrics._of({"gradient_share": torch.zeros(tokens, device=device)})
+
+
 class _WholeObjective:
-    """An objective of batch scope, evaluated on the scores that a preview found for all tokens."""
+    """An objective that no single pass can evaluate, on the scores that a preview has found."""
 
     def __init__(self, scores: dict[str, Any], batch: Batch, objective: Objective) -> None:
         leaves = {name: x.detach().requires_grad_() for name, x in scores.items()}
@@ -87,6 +93,10 @@ class StepLoss:
         self._columns |= {"mask": table.live}
         self._columns.setdefault("advantages", torch.zeros_like(weights))
         self._whole: _WholeObjective | None = None
+        # An episode's turns may lie in several passes, none of which can evaluate it alone. The
+        # tokens of passes with no graph are then only scored and noted, and evaluated together.
+        self._joins_turns = self.objective.scope == "sequence" and table.has_turns
+        self._noted = torch.zeros_like(table.targets, dtype=torch.uint8)
         self._router_sums: Tensor | None = None
         self._loss = torch.zeros((), dtype=checks.accum_dtype(layout.dtype), device=layout.device)
         self._balance = torch.zeros_like(self._loss)  # this rank's part of the router loss
@@ -99,14 +109,26 @@ class StepLoss:
             given = given | {"support": table.targets[:, None]}
         columns = on_device(given, rows, self._device)
         if self.objective.scope != "token":
-            numbers = table.owners[rows].unique_consecutive(return_inverse=True)[1]
+            numbers = table.sequences[table.owners[rows]].unique(return_inverse=True)[1]
             columns["seq_ids"] = upload(numbers, self._device)
         extras = on_device(table.extras, rows, self._device)
         return Batch(**columns, extras=extras, group="local", teacher=teacher)
 
+    def _note(self, ran: Ran) -> None:
+        self.scores.keep(ran.result, ran.rows)
+        self._noted[ran.rows] = 1
+
+    def _noted_batch(self) -> tuple[Batch, int]:
+        """The step, masked to the tokens that any rank has noted, and their number.
+
+        Every rank must call it.
+        """
+        mask = collectives.summed(upload(self._noted, self._device), self._request.group) != 0
+        return replace(self._batch(slice(None)), mask=mask), int(mask.sum())  # a host sync
+
     def at_the_head(self, live: Live) -> LossOutput | LogProbs:
-        """A pass's part of the loss; or only its scores, if a preview has evaluated the whole."""
-        if self._whole is not None:
+        """A pass's part of the loss; or only its scores, if they are evaluated with others'."""
+        if self._whole is not None or (self._joins_turns and not torch.is_grad_enabled()):
             return self.scores.of(live)
         request, batch = self._request, self._batch(live.rows, live.teacher)
         if live.head is None:
@@ -122,19 +144,21 @@ class StepLoss:
         self._metrics += out.metrics
 
     def add_ties(self, ran: Ran) -> None:
-        self._count(ran.result, ran.rows)
-        # Without a graph the loss reports no `gradient_share`, whose mean must count ties.
-        self._metrics += Metrics._of({"gradient_share": torch.zeros_like(ran.result.logprobs.logp)})
+        if self._joins_turns:
+            self._note(ran)
+        else:
+            self._count(ran.result, ran.rows)
+            self._metrics += _no_gradient(len(ran.rows), self._device)
 
     def add_preview(self, passes: list[Ran]) -> None:
         """From all this rank's passes, run without a graph, evaluate what needs every token."""
         for ran in passes:
-            self.scores.keep(ran.result, ran.rows)
+            self._note(ran)
         if sums := [ran.router_sums for ran in passes if ran.router_sums is not None]:
             self._router_sums = collectives.summed(torch.stack(sums).sum(0), self._request.group)
-        if self.objective.scope == "batch":
+        if self.objective.scope == "batch" or self._joins_turns:
             scores = self.scores.of_all_ranks()
-            self._whole = _WholeObjective(scores, self._batch(slice(None)), self.objective)
+            self._whole = _WholeObjective(scores, self._noted_batch()[0], self.objective)
 
     def own_graph(self) -> list[Tensor]:
         """What is backpropagated outside the model, beside the results of `at_the_head`."""
@@ -179,6 +203,12 @@ class StepLoss:
             loss, metrics = self._whole.out.loss.detach(), self._whole.out.metrics
         elif self._request.ranks > 1:
             loss, metrics = collectives.summed(loss, group), metrics.all_reduce(group)
+        if self._joins_turns and self._whole is None:
+            scores, (ties, count) = LogProbs(**self.scores.of_all_ranks()), self._noted_batch()
+            with torch.no_grad():
+                out = policy_loss(scores, ties, self.objective)
+            loss = loss + out.loss
+            metrics += out.metrics + _no_gradient(count, self._device)
         if self._router is not None:
             balance = collectives.summed(self._balance, group)
             loss = loss + self._router.coef * balance

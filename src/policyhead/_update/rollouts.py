@@ -17,7 +17,7 @@ from policyhead._packing.plan import Packing
 from policyhead._runtime import checks
 from policyhead._update.plan import Work, plan_step
 from policyhead._update.ragged import RaggedIds
-from policyhead._update.table import ID_LISTS, Table, joined
+from policyhead._update.table import ID_LISTS, LABELS, Table, joined
 
 # One entry for each rollout: a list, a tuple, a tensor or a NumPy array, as its entries may be.
 PerRollout: TypeAlias = Sequence[Any] | Tensor
@@ -84,8 +84,10 @@ _KINDS: dict[str, _Kind] = {
     "support": (_support, range(2, 3), "a list of token ids for each token"),
     "extra_ids": (_extra_ids, range(2, 3), "a list of token ids for each token"),
     "groups": (_ids, range(1), "an integer"),
+    "episodes": (_ids, range(1), "an integer"),
     "truncated": (_flag, range(1), "True or False"),
 }
+_ONE_BY_DEFAULT = ("mask", "policy_weights")
 
 
 def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Any]:
@@ -148,7 +150,7 @@ class Rollouts:
     Each field but `temperature` has one entry for each rollout, and an entry is a list or a tensor,
     on any device. Per-token fields run along the completion. The values are copied, and only
     `extras` can get a gradient. `len`, slices, lists of indices and `dataclasses.replace` work as
-    usual.
+    usual. `a + b` and `sum` put rollouts end to end, and keep their `groups` and `episodes`.
 
     Args:
         prompt_ids: at least one token each.
@@ -167,6 +169,9 @@ class Rollouts:
         temperature: one number above 0, at which all of them were sampled. They are scored at it.
         truncated: per rollout: True if it reached its limit and no end token. No loss reads it; to
             leave those out, give them a `mask` of 0.
+        episodes: each rollout's episode id, for turns that must be separate rollouts. Those with
+            one id, on whichever ranks, count as one sequence in the reduction and in an objective
+            of sequence scope. None makes each rollout a sequence.
 
     Example:
         >>> rollouts = Rollouts(prompt_ids=[[5, 6], [5, 6]], completion_ids=[[7, 2], [2]])
@@ -188,6 +193,7 @@ class Rollouts:
     extras: Mapping[str, PerRollout] | None = None
     temperature: float | None = None
     truncated: PerRollout | None = None
+    episodes: PerRollout | None = None
     _table: Table = field(init=False)
 
     def __post_init__(self) -> None:
@@ -260,6 +266,28 @@ class Rollouts:
 
         return replace(self, **{name: part(getattr(self, name)) for name in (*_KINDS, "extras")})
 
+    def __add__(self, other: "Rollouts") -> "Rollouts":
+        if not isinstance(other, Rollouts):
+            return NotImplemented
+        if not (len(self) and len(other)):
+            return self if len(self) else other
+        if self.temperature != other.temperature:
+            raise ValueError(
+                "rollouts are scored at one temperature, so they cannot be added if one side has "
+                f"temperature={self.temperature} and the other temperature={other.temperature}"
+            )
+        _check_groups_apart(self, other)
+        given = [x for x in _KINDS if not (getattr(self, x) is None and getattr(other, x) is None)]
+        fields: dict[str, Any] = {
+            x: _added(x, _entries(self, x), _entries(other, x)) for x in given
+        }
+        left, right = self.extras or {}, other.extras or {}
+        extras = {x: _added(extra_name(x), left.get(x), right.get(x)) for x in {**left, **right}}
+        return replace(self, **fields, extras=extras or None)
+
+    def __radd__(self, other: int) -> "Rollouts":
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
     def __iter__(self) -> Iterator["Rollouts"]:
         return (self[number] for number in range(len(self)))
 
@@ -271,16 +299,53 @@ class Rollouts:
         )
 
 
+def _entries(rollouts: Rollouts, name: str) -> PerRollout | None:
+    """A field's entries. Where None stands for 1 at every token, that is spelt out."""
+    if (values := getattr(rollouts, name)) is None and name in _ONE_BY_DEFAULT:
+        return [[1.0] * len(ids) for ids in rollouts.completion_ids]
+    return values
+
+
+def _added(name: str, left: PerRollout | None, right: PerRollout | None) -> list[Any]:
+    if left is None or right is None:
+        raise ValueError(
+            f"only the rollouts on the {'right' if left is None else 'left'} of + have {name}. "
+            "Give it to both or to neither, with dataclasses.replace"
+        )
+    return [*left, *right]
+
+
+def _check_groups_apart(left: Rollouts, right: Rollouts) -> None:
+    """Each call of `sample` numbers its groups from 0, so their sum would merge unrelated ones.
+
+    The later turns of an episode have prompts of their own, and so are not checked.
+    """
+    if left.groups is None or right.groups is None or left.episodes is not None:
+        return
+    prompts: tuple[dict[int, set[tuple[int, ...]]], ...] = {}, {}
+    for rollouts, found in zip((left, right), prompts, strict=True):
+        for group, ids in zip(rollouts._table.labels["groups"], rollouts.prompt_ids, strict=True):
+            found.setdefault(int(group), set()).add(tuple(_ids(ids).tolist()))
+    for number in sorted(prompts[0].keys() & prompts[1].keys()):
+        if not prompts[0][number] & prompts[1][number]:
+            raise ValueError(
+                f"group {number} has one prompt on the left of + and another on the right. With "
+                "dataclasses.replace, first give them different groups, or groups=None, or, if "
+                "they are turns, their episodes"
+            )
+
+
 def _table_of(given: dict[str, list[Tensor]], extras: dict[str, list[Tensor]]) -> Table:
     prompts, completions = given.pop("prompt_ids"), given.pop("completion_ids")
     if not prompts:
-        return Table(integers([]), integers([]), integers([]), None, {}, {})
-    groups, lengths = given.pop("groups", None), [ids.shape[0] for ids in completions]
+        return Table(integers([]), integers([]), integers([]), {}, {}, {})
+    labels = {name: torch.stack(given.pop(name)) for name in LABELS if name in given}
+    lengths = [ids.shape[0] for ids in completions]
     table = Table(
         ids=torch.cat([ids for pair in zip(prompts, completions, strict=True) for ids in pair]),
         prompt_lengths=integers(map(len, prompts)),
         completion_lengths=integers(lengths),
-        groups=None if groups is None else torch.stack(groups),
+        labels=labels,
         columns={name: _column(name, entries, lengths) for name, entries in given.items()},
         extras={key: _column(extra_name(key), entries, lengths) for key, entries in extras.items()},
     )

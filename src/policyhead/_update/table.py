@@ -1,6 +1,6 @@
 """Rollouts as flat tensors on the host: their checks, and their exchange between ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from policyhead._runtime.operands import upload
 from policyhead._update.ragged import RaggedIds
 
 ID_LISTS = ("support", "extra_ids")
+LABELS = ("groups", "episodes")  # the fields that give each rollout one integer
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Table:
     ids: Tensor  # each rollout's prompt and then its completion, end to end
     prompt_lengths: Tensor
     completion_lengths: Tensor
-    groups: Tensor | None
+    labels: dict[str, Tensor]  # those of `LABELS` that were given
     columns: dict[str, Any]  # tensors, but for the support, which is a `RaggedIds`
     extras: dict[str, Tensor]
     rank_sizes: Sequence[int] = ()  # how many rollouts each rank gave, if there are several ranks
@@ -65,6 +66,46 @@ class Table:
     @cached_property
     def live(self) -> Tensor:
         return self.columns.get("mask", torch.ones_like(self.targets)) != 0
+
+    @cached_property
+    def sequences(self) -> Tensor:
+        """Each rollout's sequence, numbered from 0. The rollouts of an episode are one sequence."""
+        if (episodes := self.labels.get("episodes")) is None:
+            return torch.arange(len(self), device="cpu")
+        return episodes.unique(return_inverse=True)[1]
+
+    @cached_property
+    def sequence_count(self) -> int:
+        return int(self.sequences.max()) + 1 if len(self) else 0
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether any sequence consists of several rollouts."""
+        return self.sequence_count < len(self)
+
+    def any_in_sequence(self, flags: Tensor) -> Tensor:
+        """For each rollout, whether any rollout of its sequence is flagged."""
+        return torch.isin(self.sequences, self.sequences[flags])
+
+    def splits_a_sequence(self, parts: Iterable[Iterable[int]]) -> bool:
+        """Whether two of these sets of rollouts have a sequence in common."""
+        sequences = self.sequences.tolist()
+        held = [{sequences[number] for number in part} for part in parts]
+        return sum(map(len, held)) > len(set().union(*held))
+
+    def groups_of_sequences(self) -> Tensor:
+        groups = self.labels["groups"]
+        found = groups.new_empty(self.sequence_count)
+        found[self.sequences] = groups
+        if (differs := found[self.sequences] != groups).any():
+            number = int(differs.nonzero()[0, 0])
+            self._refuse(
+                number,
+                f"it is in group {int(groups[number])}, but another turn of its episode is in "
+                f"group {int(found[self.sequences[number]])}. Give all turns of an episode the "
+                "group of its first prompt",
+            )
+        return found
 
     def last_where(self, flags: Tensor) -> Tensor:
         """For each rollout, the last of its completion's tokens that is flagged, or -1."""
@@ -201,8 +242,7 @@ def gathered(
     filled = [table for table in tables if len(table)] or tables[:1]
 
     def optional_fields(table: Table) -> list[str]:
-        groups = ["groups"] * (table.groups is not None)
-        return sorted([*table.columns.keys() - {"mask"}, *table.extras, *groups])
+        return sorted([*table.columns.keys() - {"mask"}, *table.extras, *table.labels])
 
     if len({tuple(optional_fields(table)) for table in filled}) > 1:
         raise ValueError(
@@ -217,12 +257,11 @@ def gathered(
         whole = torch.cat([table.extras[key] for table in filled])
         return whole.detach().requires_grad_(whole.requires_grad)
 
-    groups = [table.groups for table in filled if table.groups is not None]
     return Table(
         ids=torch.cat([table.ids for table in tables]),
         prompt_lengths=torch.cat([table.prompt_lengths for table in tables]),
         completion_lengths=torch.cat([table.completion_lengths for table in tables]),
-        groups=torch.cat(groups) if groups else None,
+        labels={name: torch.cat([x.labels[name] for x in filled]) for name in filled[0].labels},
         columns={name: column(name) for name in dict.fromkeys(["mask", *filled[0].columns])},
         extras={key: extra(key) for key in filled[0].extras},
         rank_sizes=[len(table) for table in tables] if len(tables) > 1 else (),
