@@ -65,6 +65,9 @@ def _live_tokens(table: Table, pack: Pack) -> tuple[Tensor, Tensor]:
     owners = owners.repeat_interleave(counts)
     inside = (predicted >= 0) & (predicted < table.completion_lengths[owners])
     rows, places = (table.first_rows[owners] + predicted)[inside], pack.scored[inside]
+    if table.has_turns:  # an objective gets an episode's turns in the caller's order
+        rows, order = rows.sort()
+        places = places[order]
     return rows[table.live[rows]], places[table.live[rows]]
 
 

@@ -205,7 +205,10 @@ def plan_step(
     cutter = _Cutter(table, packing, layout, ranks, budget)
     entries = cutter.entries(every_token=layout.router is not None)
     advantages = table.columns.get("advantages", torch.zeros_like(table.targets))
-    teaches = (table.last_where(table.live & (advantages != 0)) >= 0).tolist()
+    has_advantage = table.last_where(table.live & (advantages != 0)) >= 0
+    # Under sequence scope, a turn with no advantage gets a gradient through its episode's others.
+    joins_turns = objective.scope == "sequence" and table.has_turns
+    teaches = (table.any_in_sequence(has_advantage) if joins_turns else has_advantage).tolist()
     why_ties_train = _why_ties_train(table, packing, objective, layout)
     ties = [] if why_ties_train else [x for x in entries if not teaches[x.owner]]
     training = cutter.phase([x for x in entries if why_ties_train or teaches[x.owner]], True)
@@ -214,6 +217,9 @@ def plan_step(
     # These two depend on every token of the step, which no single pass may hold.
     needs_all = objective.scope == "batch" or bool(layout.router and layout.router.joins_rollouts)
     previews = needs_all and (training.passes > 1 or ranks > 1)
+    if joins_turns and not previews and training.passes > 1:
+        held = (one.pack().entries for passes in training.dealt for one in passes if one)
+        previews = table.splits_a_sequence([x.owner for x in entries] for entries in held)
 
     kind, reason = _layout_of(layout, scoring, training)
     verb = "scored without a graph" if packing.ties == "score" else "skipped"
