@@ -106,8 +106,12 @@ def _follow(plan: Plan, models: Models, planned: Planned) -> None:
     models.follow(plan.budget)
 
 
+def run_scoring(request: Request) -> list[LogProbs]:
+    return run_counted_scoring(request)[0]
+
+
 @_all_or_nothing
-def run_scoring(request: Request, planned: Planned) -> list[LogProbs]:
+def run_counted_scoring(request: Request, planned: Planned) -> tuple[list[LogProbs], Work]:
     models = Models(request, trains=False)
     undo.on_exit(lambda: parallel.reshard(request.wrapper))
     plan = plan_scoring(request.table, request.packing, models.layout, request.ranks, models.budget)
@@ -117,7 +121,7 @@ def run_scoring(request: Request, planned: Planned) -> list[LogProbs]:
         with torch.no_grad(), undo.block():
             ran = models.run(*one, scores.of)
             scores.keep(ran.result, ran.rows)
-    return scores.by_rollout(scores.of_all_ranks())
+    return scores.by_rollout(scores.of_all_ranks()), plan.work()
 
 
 @_all_or_nothing
