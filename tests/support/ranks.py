@@ -22,6 +22,8 @@ import torch.distributed as dist
 
 from tests.support import chores, interpreter
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 def on_both_ranks(test):
     """Makes a test's body run on both ranks of `pair`. Its fixtures and parameters are pickled."""
@@ -139,7 +141,7 @@ def _serve(pipe, rank, size, store):
 
 
 def join(rank, store, size=2):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=5), size, rank)
 

@@ -1,8 +1,9 @@
 """The verl plug-in. Importing it is the opt-in, and affects the whole process.
 
 verl imports it when given `actor_rollout_ref.model.external_lib=policyhead.integrations.verl`.
-It then serves verl's fused head (`use_fused_kernels=True`, `impl_backend=torch`), and adds the
-loss modes `policyhead_*`.
+It then runs whole mini-batches on the tree if the model's config has `policyhead_share_prefixes`,
+serves verl's fused head (`use_fused_kernels=True`, `impl_backend=torch`), and adds the loss modes
+`policyhead_*`.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from verl.models.transformers import monkey_patch
 from verl.trainer.ppo.core_algos import register_policy_loss
 from verl.utils.torch_functional import masked_mean
 
 import policyhead as ph
 from policyhead import objectives
 from policyhead._runtime import checks
-from policyhead.integrations import _verl_head
+from policyhead.integrations._verl import engine, head
+from policyhead.integrations._verl import model as models
+from policyhead.integrations._verl.loss import OBJECTIVES
 
 __all__ = ["register"]
 
@@ -109,6 +113,9 @@ def _register(
     objective: ph.Objective | Callable[[Any], ph.Objective],
     adapt: Callable[[_Call], _Call],
 ) -> None:
+    def objective_for(config: Any) -> ph.Objective:
+        return objective if isinstance(objective, ph.Objective) else objective(config)
+
     def loss(
         old_log_prob: Tensor,
         log_prob: Tensor,
@@ -129,8 +136,7 @@ def _register(
             policy_weights=call.correction,
             group="local",
         )
-        chosen = objective if isinstance(objective, ph.Objective) else objective(config)
-        out = ph.policy_loss(call.logp, batch, chosen)
+        out = ph.policy_loss(call.logp, batch, objective_for(config))
         drift = masked_mean(old_log_prob - log_prob.detach(), response_mask)
         metrics = {"ppo_kl": drift, **out.metrics}
         values = torch.stack(list(metrics.values())).tolist()  # a host sync: verl wants floats
@@ -138,6 +144,8 @@ def _register(
         return out.loss, dict(zip(names, values, strict=True))
 
     register_policy_loss(name)(loss)
+    if adapt is not _as_verls_gmpo:  # which divides by its micro-batch's rows
+        OBJECTIVES[loss] = objective_for
 
 
 def _or(value: float | None, default: float) -> float:
@@ -179,6 +187,23 @@ _PRESETS: dict[str, Callable[[Any], ph.Objective]] = {
 # verl's own losses of these two kinds ignore `loss_agg_mode`.
 _ADAPTERS = {"sapo": _as_verls_sapo, "gmpo": _as_verls_gmpo}
 
-_verl_head.install()
+_verls_patch = monkey_patch.patch_forward_with_backends
+
+
+def _patch(
+    model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
+) -> None:
+    """verl calls this on each model that it builds, before LoRA and FSDP."""
+    models.remember_forward(model)
+    _verls_patch(model, use_fused_kernels, fused_kernels_backend)
+    if models.packing_of(model.config) is not None:
+        models.share_within_calls(model)
+        engine.install()
+    if use_fused_kernels and fused_kernels_backend == "torch":
+        head.serve(model)
+
+
+head.install()
+monkey_patch.patch_forward_with_backends = _patch
 for _name, _preset in _PRESETS.items():
     _register(f"policyhead_{_name}", _preset, _ADAPTERS.get(_name, _as_given))

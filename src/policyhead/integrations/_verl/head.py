@@ -5,14 +5,11 @@ the weight of a head that is its own FSDP2 unit is either still sharded, or gath
 keeps only this rank's share of its gradient. So the weight is ignored, and the model is asked.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from verl.models.transformers import dense_common, monkey_patch
+from verl.models.transformers import dense_common
 from verl.utils.experimental.torch_functional import FusedLinearForPPO
-from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 
 from policyhead._head.api import linear_logprobs
 from policyhead._head.problem import as_head
@@ -21,15 +18,12 @@ from policyhead._hf.head import head_of
 from policyhead._hf.intercept import Fn, HeadInterceptor
 from policyhead._hf.overrides import Overrides, own_class
 from policyhead._hf.profile import Profile
-from policyhead._hf.sharing import Sharing
 from policyhead._hf.transform import LogitTransform, UnsupportedModel, measure
 from policyhead._runtime import undo
 from policyhead._runtime.torch_modes import eager
+from policyhead.integrations._verl.model import own_forward
 
 _verls_head = FusedLinearForPPO.forward
-_verls_patch = monkey_patch.patch_forward_with_backends
-# verl replaces the forward of the class, so a second model of that class no longer shows its own.
-_own_forwards: dict[type, Callable[..., Any]] = {}
 
 
 class _Backend(str):
@@ -51,36 +45,16 @@ class _Backend(str):
 
 
 def _measure(model: Any, head: nn.Module, layer: nn.Linear) -> LogitTransform:
-    kind = own_class(model)
-    if kind.forward is not dense_common.forward_with_torch_backend:
+    if own_class(model).forward is not dense_common.forward_with_torch_backend:
         # verl wrote this forward for the model's family, which has no scale and no soft cap.
         return LogitTransform.none(layer)
-    own_forward = next(_own_forwards[base] for base in kind.__mro__ if base in _own_forwards)
-    return measure(model, head, layer, own_forward)
+    return measure(model, head, layer, own_forward(model))
 
 
-def _share_prefixes(model: Any) -> None:
-    """In the backbone, so that it serves verl's fused head and the model's own logits alike."""
-
-    def refuse_ulysses(*_: Any) -> None:  # whose group is set only while the model runs
-        if get_ulysses_sequence_parallel_world_size() > 1:
-            raise ValueError("policyhead_share_prefixes needs ulysses_sequence_parallel_size=1")
-
-    model.base_model.register_forward_pre_hook(refuse_ulysses)
-    shared = Sharing().forward_for(model, None, None)
-    model.base_model.forward = functools.partial(shared, model.base_model.forward)
-
-
-def _patch(
-    model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
-) -> None:
-    _own_forwards.setdefault(type(model), type(model).forward)
-    _verls_patch(model, use_fused_kernels, fused_kernels_backend)
-    if getattr(model.config, "policyhead_share_prefixes", False):
-        _share_prefixes(model)
-    if use_fused_kernels and fused_kernels_backend == "torch":
-        backend = model._verl_fused_kernels_backend = _Backend("torch")
-        backend.model = model
+def serve(model: Any) -> None:
+    """Tell the fused head which model its calls come from."""
+    backend = model._verl_fused_kernels_backend = _Backend("torch")
+    backend.model = model
 
 
 @eager
@@ -118,4 +92,3 @@ def install() -> None:
     if not hasattr(FusedLinearForPPO(), "impl_backend"):
         raise ImportError("policyhead's plug-in needs verl 0.9.1 or newer")
     FusedLinearForPPO.forward = _head
-    monkey_patch.patch_forward_with_backends = _patch
