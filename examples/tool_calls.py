@@ -44,7 +44,7 @@ def main():
         completions, masks = episodes(model, tokenizer, prompt)
         rewards = torch.tensor([-float(sum(mask)) for mask in masks])
 
-        # One rollout for each turn, with the history as its prompt, would cost no more than this.
+        # For a template that rewrites the history between turns, see agent.py.
         rollouts = ph.Rollouts(
             prompt_ids=[prompt] * GROUP_SIZE,
             completion_ids=completions,

@@ -48,6 +48,31 @@ def test_a_loop_of_your_own(rewards_of, tiny, script):
     assert rewards[-1] > rewards[0] / 2
 
 
+def test_the_agent_learns_to_call_its_tool(rewards_of, tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    import policyhead as ph
+    from tests.support import training
+
+    # Its words end in those that a call needs, and the template's markers are all unknown ones.
+    monkeypatch.setattr(training, "WORDS", [*training.WORDS[:10], *"2345", "*", "x"])
+    model = training.save_model(tmp_path / "model", attention_dropout=0.0)
+    steps, update = [], ph.forward_backward
+
+    def watched(model, rollouts, objective):
+        steps.append(rollouts)
+        return update(model, rollouts, objective)
+
+    monkeypatch.setattr(ph, "forward_backward", watched)
+    options = "--model", str(model), "--steps", "8", "--learning-rate", "0.03"
+    rewards = rewards_of("agent.py", *options)
+    assert rewards[0] < 0.1
+    assert rewards[-1] > 0.2  # a call earns 0.25
+    # The later turn of an episode does not continue the earlier, whose reasoning it lacks.
+    last = steps[-1]
+    _, reply, later, _ = (x for x in last if x.episodes[0] == last.episodes[-1])
+    assert later.prompt_ids[0][: len(reply.prompt_ids[0])] != reply.prompt_ids[0]
+
+
 def test_vllms_rollouts_are_scored_as_they_were_drawn(rewards_of, tiny):
     gaps = rewards_of("vllm_rollouts.py", *tiny, "--steps", "2", name="gap")
     assert len(gaps) == 2

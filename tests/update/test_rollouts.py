@@ -271,6 +271,7 @@ def test_a_sum_of_slices_is_the_whole():
     for both in whole[:1] + whole[1:], sum(whole), whole[:0] + whole + whole[:0]:
         assert contents(both) == contents(whole)
         assert (both.groups, both.episodes) == ((4, 9), (3, 3))
+        assert torch.arange(5)[list(both.episodes)].tolist() == [3, 3]  # as advantages are dealt
         assert (both.truncated, both.temperature) == ((False, True), 0.7)
         assert both.completion_ids == ([7, 8, 2], [9, 2])
         (grad,) = torch.autograd.grad(both._table.extras["weights"].sum(), weights, None, True)

@@ -114,7 +114,7 @@ def _read(name: str, values: Any, kind: _Kind, count: int | None) -> list[Any]:
 def _as_kept(name: str, values: Any, entries: list[Any]) -> tuple[Any, ...]:
     """What a caller reads back. Ids that came as lists stay lists, for a tokenizer or a reward."""
     are_lists = isinstance(values, list | tuple) and all(isinstance(x, list) for x in values)
-    if name == "truncated" or (_KINDS[name] is _TOKEN_IDS and are_lists):
+    if name in ("truncated", "episodes") or (_KINDS[name] is _TOKEN_IDS and are_lists):
         return tuple(x.tolist() for x in entries)
     return tuple(entries)
 
