@@ -293,5 +293,8 @@ def test_dropout_keeps_a_loss_that_is_scored_first_in_its_micro_batches(one_rank
 def test_bad_settings(one_rank, path):
     with pytest.raises(ValueError, match="max_tokens"):
         runs.worker(path, True, config={"policyhead_max_tokens": 0})
+    ours = runs.worker(path, True, config={"policyhead_memory_bytes": 1000})
+    with pytest.raises(ValueError, match="memory_bytes is 1,000"):
+        runs.scores(ours, runs.own_rows())
     with pytest.raises(ValueError, match="needs policyhead_share_prefixes"):
         runs.worker(path, False, config={"policyhead_max_tokens": 9}, external_lib=runs.PLUGIN)

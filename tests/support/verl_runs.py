@@ -100,7 +100,7 @@ def save_model(folder):
 
 
 def worker(path, shares, engine=None, config=None, **model):
-    """`engine`, `config` and `model` are settings of those three parts. It trains with plain SGD."""
+    """`engine`, `config` and `model` are settings of those three parts. It trains with SGD."""
     from verl.trainer.config import CheckpointConfig
     from verl.workers import config as configs
     from verl.workers.engine_workers import TrainingWorker
@@ -209,15 +209,16 @@ def scores(made, mine, nested=True, **settings):
 
     data = batch(mine, nested, compute_loss=False, calculate_entropy=True, **settings)
     out = made.infer_batch(data)
-    logp, entropy = (
-        [x[: len(row.response)] for x, row in zip(no_padding_2_padding(out[key], data), mine, strict=True)]
-        for key in ("log_probs", "entropy")
-    )  # fmt: skip
-    return logp, entropy, out["metrics"]
+
+    def along_responses(name):
+        padded = no_padding_2_padding(out[name], data)
+        return [x[: len(row.response)] for x, row in zip(padded, mine, strict=True)]
+
+    return along_responses("log_probs"), along_responses("entropy"), out["metrics"]
 
 
 def off_policy(mine):
-    """Other models' log-probabilities, near enough to a random model's that only some are clipped."""
+    """A reference's log-probabilities and a correction; and a drift by which some are clipped."""
     generator = torch.Generator().manual_seed(dist.get_rank())
 
     def near(value, spread):

@@ -38,14 +38,17 @@ Output = dict[str, Any]
 
 
 class _ByEngine(Accumulation):
-    """Reduces gradients just when verl would, so that no rank needs more memory."""
+    """Holds reductions back as verl would, if the budget has left room for whole gradients."""
 
     def __init__(self, engine: Any, backward: Backward) -> None:
         super().__init__(engine.module, backward)
-        self._engine = engine
+        self._engine, device = engine, parallel.device_of(self.wrapper)
+        fit = parallel.may_hold_whole(self.wrapper, parallel.whole_gradient_bytes(self.wrapper))
+        self._defers = all(collectives.gather(fit, engine.get_data_parallel_group(), device))
 
     def prepare(self, last: bool) -> None:
-        undo.enter(self._engine._gradient_sync_context(is_last_micro_batch=last))
+        if self._defers:
+            undo.enter(self._engine._gradient_sync_context(is_last_micro_batch=last))
 
 
 def _why_engine_differs(engine: Any) -> str | None:
@@ -92,7 +95,7 @@ class _MiniBatch:
     def why_not_on_the_tree(self) -> str | None:
         data, engine = self._data, self._engine
         reason = _why_engine_differs(engine) or batches.why_not_rollouts(data)
-        mine = [reason, [], 0]
+        mine: list[Any] = [reason, [], 0]
         if reason is None:
             longest = int(batches.lengths_of(data["input_ids"]).max())
             mine = [None, batches.temperatures_of(data), longest]
@@ -210,9 +213,8 @@ def _on_the_tree(own: Callable[..., Output]) -> Callable[..., Output]:
             batch = _MiniBatch(engine, data, loss_function, forward_only, packing)
             if (reason := batch.why_not_on_the_tree()) is None:
                 return batch.run()
-            Profile.of(wrappers.unwrapped(engine.module)).warn_once(
-                f"keeps verl's micro-batches, and shares prefixes within each where it can: {reason}"
-            )
+            note = "keeps verl's micro-batches, and shares prefixes within each where it can"
+            Profile.of(wrappers.unwrapped(engine.module)).warn_once(f"{note}: {reason}")
         return own(engine, data, loss_function, forward_only)
 
     return forward_backward_batch

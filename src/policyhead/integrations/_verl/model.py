@@ -16,6 +16,7 @@ from policyhead._packing.plan import Packing
 from policyhead._runtime import undo
 
 Forward = Callable[..., Any]
+_LIMITS = ("max_tokens", "memory_bytes")  # of `Packing`
 # verl replaces the forward of the class, so a second model of that class no longer shows its own.
 _own_forwards: dict[type, Forward] = {}
 _thread = threading.local()  # has `is_plain` set while a step of ours runs the model
@@ -23,11 +24,12 @@ _thread = threading.local()  # has `is_plain` set while a step of ours runs the 
 
 def packing_of(config: Any) -> Packing | None:
     """What the user's `override_config` asks for. None if it does not ask for sharing."""
-    max_tokens = getattr(config, "policyhead_max_tokens", None)
+    limits: dict[str, Any] = {name: getattr(config, f"policyhead_{name}", None) for name in _LIMITS}
     if getattr(config, "policyhead_share_prefixes", False):
-        return Packing(max_tokens=max_tokens)
-    if max_tokens is not None:
-        raise ValueError("policyhead_max_tokens needs policyhead_share_prefixes=True")
+        return Packing(**limits)
+    for name, value in limits.items():
+        if value is not None:
+            raise ValueError(f"policyhead_{name} needs policyhead_share_prefixes=True")
     return None
 
 
