@@ -307,4 +307,4 @@ def test_a_verl_that_is_too_old_is_refused_at_import(monkeypatch):
         fused.FusedLinearForPPO, "__init__", torch.nn.Module.__init__
     )  # as in 0.9.0
     with pytest.raises(ImportError, match=r"needs verl 0\.9\.1"):
-        plugin.head.install()
+        plugin.setup.install()

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from verl.models.transformers import monkey_patch
 from verl.trainer.ppo.core_algos import register_policy_loss
 from verl.utils.torch_functional import masked_mean
 
 import policyhead as ph
 from policyhead import objectives
 from policyhead._runtime import checks
-from policyhead.integrations._verl import engine, head
-from policyhead.integrations._verl import model as models
+from policyhead.integrations._verl import setup
 from policyhead.integrations._verl.loss import OBJECTIVES
 
 __all__ = ["register"]
@@ -187,23 +185,6 @@ _PRESETS: dict[str, Callable[[Any], ph.Objective]] = {
 # verl's own losses of these two kinds ignore `loss_agg_mode`.
 _ADAPTERS = {"sapo": _as_verls_sapo, "gmpo": _as_verls_gmpo}
 
-_verls_patch = monkey_patch.patch_forward_with_backends
-
-
-def _patch(
-    model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
-) -> None:
-    """verl calls this on each model that it builds, before LoRA and FSDP."""
-    models.remember_forward(model)
-    _verls_patch(model, use_fused_kernels, fused_kernels_backend)
-    if models.packing_of(model.config) is not None:
-        models.share_within_calls(model)
-        engine.install()
-    if use_fused_kernels and fused_kernels_backend == "torch":
-        head.serve(model)
-
-
-head.install()
-monkey_patch.patch_forward_with_backends = _patch
+setup.install()
 for _name, _preset in _PRESETS.items():
     _register(f"policyhead_{_name}", _preset, _ADAPTERS.get(_name, _as_given))

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils
@@ -78,12 +77,17 @@ class _MiniBatch:
     ) -> None:
         self._engine, self._data, self._packing = engine, data, packing
         self._loss_function, self._forward_only = loss_function, forward_only
-        self._group, self._model = (
-            engine.get_data_parallel_group(),
-            wrappers.unwrapped(engine.module),
-        )
+        self._group = engine.get_data_parallel_group()
+        self._model = wrappers.unwrapped(engine.module)
         self._device = parallel.device_of(engine.module)
+        # The counts that verl's own method would give its loss.
+        tokens = collectives.summed(data["loss_mask"].sum().to(self._device), self._group).item()
+        tensordict_utils.assign_non_tensor(
+            data, sp_size=1, dp_size=self._group.size(), batch_num_tokens=tokens
+        )
         self._keeps_scores = forward_only or setting(data, "return_model_output", False)
+        # A pass scores only the tokens that it trains on, and a caller may want the others too.
+        self._row_loss = None if self._keeps_scores else RowLoss.of(loss_function, data)
         self._works: list[Work] = []
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
@@ -99,9 +103,8 @@ class _MiniBatch:
         if reason is None:
             longest = int(batches.lengths_of(data["input_ids"]).max())
             mine = [None, batches.temperatures_of(data), longest]
-        reasons, each, lengths = zip(
-            *collectives.gather(mine, self._group, self._device), strict=True
-        )
+        everyone = collectives.gather(mine, self._group, self._device)
+        reasons, each, lengths = zip(*everyone, strict=True)
         if any(reasons):
             return next(filter(None, reasons))
         temperatures = set().union(*each)
@@ -163,8 +166,7 @@ class _MiniBatch:
         if self._forward_only:
             with torch.no_grad():
                 return outputs(self._score(parts))
-        # A pass scores only the tokens that it trains on, and a caller may want the others too.
-        if not self._keeps_scores and (loss := RowLoss.of(self._loss_function, self._data)):
+        if (loss := self._row_loss) is not None:
             out = self._train(loss.rollouts(parts), loss.objective(), self._backward)
             return outputs(batches.scores_of(parts, out.logprobs))
         found = outputs(scores := self._score(parts), backward=True)
@@ -185,13 +187,6 @@ class _MiniBatch:
         from verl.workers.engine.utils import postprocess_batch_func, prepare_micro_batches
 
         data, function = self._data, self._loss_function
-        tokens = collectives.summed(data["loss_mask"].sum().to(self._device), self._group)
-        tensordict_utils.assign_non_tensor(
-            data,
-            sp_size=1,
-            dp_size=dist.get_world_size(self._group),
-            batch_num_tokens=tokens.item(),
-        )
         cut, indices = prepare_micro_batches(data, self._group)
         every_token = function is not None and actor_of(function) is None
         model.make_plain(self._model)
