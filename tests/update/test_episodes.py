@@ -190,6 +190,16 @@ def test_only_a_step_that_splits_an_episode_is_previewed():
     assert rollouts.work(objectives.grpo(), packing=ph.Packing(max_tokens=3)).run == 12
 
 
+def test_turns_that_a_loss_joins_share_no_dropout():
+    model, rollouts = models.build("phi", "cpu", resid_pdrop=0.2).train(), ph.Rollouts(**DATA)
+    assert ph.forward_backward(model, rollouts, objectives.grpo()).work.backpropagated == 17
+    with pytest.warns(UserWarning, match="joins the turns of an episode"):
+        work = ph.forward_backward(model, rollouts, GSPO).work
+    assert work.backpropagated >= sum(
+        len(TURNS[i][1] + TURNS[i][2]) - 1 for i in (0, 1, 3, 4, 5, 7)
+    )
+
+
 def test_an_episode_in_two_groups_is_refused(model):
     rollouts = ph.Rollouts(**DATA | {"groups": range(len(TURNS))})
     with pytest.raises(ValueError, match=r"rollout \d: .* another turn of its episode"):

@@ -28,6 +28,8 @@ def layout_for(request: Request, layout: Layout, objective: Objective) -> Layout
     """The model's layout, with no sharing if that would change this step's expected gradient."""
     if objective.scope == "batch":
         because = "the loss has batch scope, as it has with TRL's top_entropy_quantile"
+    elif request.table.joins_turns(objective.scope):
+        because = "the loss has sequence scope, and so joins the turns of an episode"
     elif layout.router is not None and layout.router.joins_rollouts:
         because = "the router loss joins several rollouts unless router_aux_loss_coef is 0"
     else:

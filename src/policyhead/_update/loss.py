@@ -95,7 +95,7 @@ class StepLoss:
         self._whole: _WholeObjective | None = None
         # An episode's turns may lie in several passes, none of which can evaluate it alone. The
         # tokens of passes with no graph are then only scored and noted, and evaluated together.
-        self._joins_turns = self.objective.scope == "sequence" and table.has_turns
+        self._joins_turns = table.joins_turns(self.objective.scope)
         self._noted = torch.zeros_like(table.targets, dtype=torch.uint8)
         self._router_sums: Tensor | None = None
         self._loss = torch.zeros((), dtype=checks.accum_dtype(layout.dtype), device=layout.device)

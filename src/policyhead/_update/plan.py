@@ -207,7 +207,7 @@ def plan_step(
     advantages = table.columns.get("advantages", torch.zeros_like(table.targets))
     has_advantage = table.last_where(table.live & (advantages != 0)) >= 0
     # Under sequence scope, a turn with no advantage gets a gradient through its episode's others.
-    joins_turns = objective.scope == "sequence" and table.has_turns
+    joins_turns = table.joins_turns(objective.scope)
     teaches = (table.any_in_sequence(has_advantage) if joins_turns else has_advantage).tolist()
     why_ties_train = _why_ties_train(table, packing, objective, layout)
     ties = [] if why_ties_train else [x for x in entries if not teaches[x.owner]]

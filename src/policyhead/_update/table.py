@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from policyhead._loss.objective import Scope
 from policyhead._loss.values import (
     LISTED_RULE,
     LOGP_FIELDS,
@@ -82,6 +83,10 @@ class Table:
     def has_turns(self) -> bool:
         """Whether any sequence consists of several rollouts."""
         return self.sequence_count < len(self)
+
+    def joins_turns(self, scope: Scope) -> bool:
+        """Whether an objective's terms depend on other rollouts just because those are turns."""
+        return scope == "sequence" and self.has_turns
 
     def any_in_sequence(self, flags: Tensor) -> Tensor:
         """For each rollout, whether any rollout of its sequence is flagged."""
