@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import chores
+from tests.support import chores, models
 from tests.support import verl_runs as runs
 from tests.support.marks import cases
 from tests.support.ranks import LOOPBACK, on_both_ranks
@@ -283,11 +283,15 @@ def test_an_engine_with_a_method_of_its_own_keeps_it(workers, monkeypatch):
         compare(workers, runs.ppo_loss())
 
 
-def test_dropout_keeps_a_loss_that_is_scored_first_in_its_micro_batches(one_rank, path):
-    """Its gradient would otherwise come from other masks than those of its backward."""
-    workers = both(path, config={"attention_dropout": 0.3})
-    with pytest.warns(UserWarning, match="policyhead"):
+def test_dropout_is_shared_only_by_a_loss_that_is_a_sum_over_rows(one_rank, tmp_path):
+    models.build("phi", "cpu", resid_pdrop=0.3).save_pretrained(tmp_path)
+    workers, mine = both(str(tmp_path)), runs.own_rows()
+    with pytest.warns(UserWarning, match="dropout"):
         assert compare(workers, runs.ppo_loss("geo_mean")) == [GIVEN, GIVEN]
+    fields = {"old_log_probs": runs.scores(workers[0], mine)[0]}
+    with runs.counting(workers[1]) as counts:
+        runs.update(workers[1], mine, fields, runs.ppo_loss())
+    assert counts == [TREE, TRAINED]
 
 
 def test_bad_settings(one_rank, path):

@@ -115,6 +115,8 @@ class _MiniBatch:
             layout = Profile.of(self._model).layout(engine.module, self._group)
         if layout.kind != "tree":
             return layout.reason
+        if layout.has_dropout and self._row_loss is None and not self._forward_only:
+            return "its loss is scored first, and dropout would draw other masks for the backward"
         return layout.why_padding_matters(max(lengths), on_the_left=False)
 
     def _request(self, rollouts: Rollouts) -> Request:
