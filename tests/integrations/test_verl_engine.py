@@ -125,7 +125,7 @@ def check_set_up(path, nested, settings):
 FSDP1 = {"strategy": "fsdp"}
 ONE_ROW = dict.fromkeys(["micro_batch_size_per_gpu", "infer_micro_batch_size_per_gpu"], 1)
 OFFLOAD = {"param_offload": True, "optimizer_offload": True}
-LORA = {"lora_rank": 2, "enable_activation_offload": True}
+LORA = {"lora_rank": 2, "target_modules": ["v_proj"], "enable_activation_offload": True}
 FUSED = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
 # Whether the batches are nested, and the worker's settings. It has a dynamic batch size and FSDP2.
 SET_UPS = {
