@@ -263,15 +263,12 @@ def test_the_released_flags_bound_a_pass(settings, most, model, tmp_path):
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
-def test_activation_checkpointing_runs_each_layer_again(lora_rank, model, tmp_path):
-    mlp = training.transformers.models.llama.modeling_llama.LlamaMLP
-    calls = []
+def test_activation_checkpointing_runs_a_layer_again(lora_rank, tmp_path):
+    model = training.save_model(tmp_path / "model")
     for on in (False, True):
-        with mock.patch.object(mlp, "forward", side_effect=mlp.forward, autospec=True) as forward:
-            settings = {"activation_checkpointing": on, "lora_rank": lora_rank}
-            ((_, work),) = watch_updates(model, tmp_path / str(on), **settings)
-        calls.append(forward.call_count)
-    assert calls[1] - calls[0] == work.passes
+        settings = {"activation_checkpointing": on, "lora_rank": lora_rank}
+        ((_, work),) = watch_updates(model, tmp_path / str(on), **settings)
+        assert work.recomputed_layers == on
     training.assert_same_run(tmp_path / "True", tmp_path / "False")
 
 

@@ -23,6 +23,7 @@ from tests.support.marks import cases, slow
 from tests.support.models import assert_same
 from tests.support.ranks import on_both_ranks
 from tests.support.wrappers import sharded, trained, whole, zero3, zero_config
+from tests.update.test_budget import groups, least
 from tests.update.test_distillation import distilled
 from tests.update.test_models import router_loss
 from tests.update.test_update import FORMULAS, off_policy
@@ -152,6 +153,29 @@ def test_uneven_ranks(wrapper, family, lora, options):
         step(setup.wrapped, few[: len(few) * dist.get_rank()])
         expected = len(few) == 1
         assert any(grad.any() for grad in setup.taken()) == expected
+
+
+@cases(
+    ("wrapper", "lora"),
+    {
+        "DDP": (Ddp, False),
+        "FSDP2": (Fsdp2, False),
+        "ZeRO-3": (Zero, False),
+        "ZeRO-3, LoRA": slow(Zero, True),
+    },
+)
+@on_both_ranks
+def test_ranks_with_unequal_budgets_plan_by_the_least(wrapper, lora):
+    data = groups(2, 20, 12, size=3)
+    truth, setup = alone.update(build(lora=lora), data)[1], wrapper(build(lora=lora))
+    rollouts = share(data, [0, 1, 5])[0]
+    needed = least(lambda _, packing: step(setup.wrapped, rollouts, packing=packing), data)
+    for others in 1000 * needed, None:
+        packing = ph.Packing(memory_bytes=[others, needed][dist.get_rank()])
+        work = step(setup.wrapped, rollouts, packing=packing).work
+        assert (work.memory_bytes, work.recomputed_layers) == (needed, 1)
+        assert work.passes > 2
+        assert_same(setup.taken(), truth)
 
 
 def by_fsdp1(model, **options):

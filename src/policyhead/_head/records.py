@@ -98,7 +98,7 @@ class Compute:
     Args:
         backend: `"auto"` takes Triton where it can run and PyTorch elsewhere. `"triton"` raises
             where it cannot run. In a whole update, Triton also brings the tree's attention kernels
-            and fuses the model's RMS norms and rotary embedding; `"torch"` does neither.
+            and fuses the model's layers; `"torch"` does neither.
         workspace_bytes: a bound on scratch memory, fp32 accumulators included and the returned
             gradients not. None leaves room for the fastest schedule.
         overwrite_logits: lets the backward of `token_logprobs` write its gradient over the logits.

@@ -385,10 +385,12 @@ class Fusion:
             if options or len(args) != 4:
                 return own(*map(normed, args), **options)
             query, key, cos, sin = args
-            norms, dtype = None, None
+            norms: Any = None
+            dtype = None
             if type(query) is type(key) is _Unnormed and query.norm[1:] == key.norm[1:]:
                 norms = query.norm.weight, key.norm.weight, key.norm.gain
-                query, key, dtype = query.states, key.states, key.norm.dtype
+                dtype = key.norm.dtype
+                query, key = args[0].states, args[1].states
             else:
                 args = query, key, cos, sin = tuple(map(normed, args))
             if self._suits_rotary(query, key, cos, sin):

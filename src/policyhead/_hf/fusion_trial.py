@@ -28,7 +28,7 @@ def examine(
     pack = packs.as_rows([[x] for x in packs.entries_of(ids, starts, [_WIDTH] * rows, [0] * rows)])
 
     def run(fusion: Fusion | None, evaluating: bool = True) -> Tensor:
-        forwards = fusion and Forwards(fusion, None)
+        forwards = None if fusion is None else Forwards(fusion, None)
         runner = Runner(
             wrapper, model, layout, compute, device=device, evaluating=evaluating, forwards=forwards
         )

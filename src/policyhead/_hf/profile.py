@@ -56,7 +56,7 @@ def _state(model: Any, modules: list[Any]) -> tuple[Any, ...]:
     facts: list[object] = [
         x for x in vars(model.config.get_text_config()).values() if type(x) is bool
     ]
-    tables = list(map(vars, modules))
+    tables: list[dict[str, Any]] = [x.__dict__ for x in modules]
     values = list(itertools.chain.from_iterable(map(dict.values, tables)))
     facts += map(own_class, modules)
     facts += itertools.compress(values, map({bool, float}.__contains__, map(type, values)))

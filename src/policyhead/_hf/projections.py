@@ -60,7 +60,7 @@ class _Adapter(NamedTuple):
     ranks: slice  # and of the joint low-rank states
 
 
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+def _product(left: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
     """The matmul's fp32 sums are rounded only if `dtype` asks for it."""
     if dtype == torch.float32 and sums_in_fp32(left.device, left.dtype):
         return torch.mm(left, right, out_dtype=dtype)
@@ -118,7 +118,7 @@ class Projections:
         # This comes before any copy, since it unmerges an adapter that has been disabled.
         active = list(map(adapters.active_loras, self.layers))
         weights = [base.weight for base in self.bases]
-        self._four_bits = [getattr(x, "quant_state", None) for x in weights]
+        self._four_bits: list[Any] = [getattr(x, "quant_state", None) for x in weights]
         if any(self._four_bits):
             if any(x is None or hasattr(x, "packing_format_for_cpu") for x in self._four_bits):
                 return False
@@ -135,7 +135,7 @@ class Projections:
         bounds = itertools.pairwise([0, *itertools.accumulate(self.widths)])
         for layer, names, outputs in zip(self.layers, active, bounds, strict=True):
             for name in names:
-                parts = (layer._modules[x][name] for x in ("lora_A", "lora_B", "lora_dropout"))
+                parts = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
                 ranks = slice(rank, rank := rank + layer.r[name])
                 self.adapters.append(_Adapter(*parts, layer.scaling[name], slice(*outputs), ranks))
         factors = [part.weight for x in self.adapters for part in (x.down, x.up)]
@@ -251,7 +251,8 @@ class Projections:
         by_x, by_low, *needs = ctx.needs_input_grad[1:]
         grad, grads = d_out.reshape(-1, self.width), list[Any]([None] * len(needs))
         parts = grad.split_with_sizes(self.widths, 1) if count > 1 else [grad]
-        x, first_down = x if x is None else x.flatten(0, -2), 2 * count + len(self.adapters)
+        x = x if x is None else x.flatten(0, -2)
+        first_down = 2 * count + len(self.adapters)
         d_x = d_low = None
         if self.adapters:
             d_low = grad @ self._up

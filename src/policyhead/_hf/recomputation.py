@@ -44,12 +44,17 @@ def is_compiled(modules: list[Any]) -> bool:
     return False
 
 
+def can_recompute(model: Any) -> bool:
+    """Whether it declares that its layers may run twice."""
+    kind, layers = wrappers.imported(*_LAYER), decoder_layers(model)
+    return model.supports_gradient_checkpointing and all(isinstance(x, kind) for x in layers)
+
+
 def is_ours_to_choose(model: Any, modules: list[Any], layers: list[Any]) -> bool:
     """Whether we may replace these layers' forwards. Otherwise the model's own flags decide."""
-    kind = wrappers.imported(*_LAYER)
     return (
-        model.supports_gradient_checkpointing
-        and all(isinstance(x, kind) and "forward" not in vars(x) for x in layers)
+        can_recompute(model)
+        and all("forward" not in vars(x) for x in layers)
         and not is_compiled(modules)
         # PEFT hooks the layers whose flag is set, to replay each row's offsets.
         and not any(map(adapters.is_activated, adapters.configs_of(modules)))

@@ -97,7 +97,7 @@ def modules(root: nn.Module) -> list[Any]:
 
     The GPU waits meanwhile, and torch's own walk builds each module's dotted name.
     """
-    found, seen = [root], {root, None}
+    found, seen = list[Any]([root]), {root, None}
     for parent in found:
         for child in parent._modules.values():
             if child not in seen:

@@ -190,7 +190,7 @@ class _Attention(torch.autograd.Function):
         _save(ctx, inputs, output := _attend(*inputs))
         return output
 
-    backward = staticmethod(functools.partial(_differentiate, _gradients))  # type: ignore[assignment]
+    backward = staticmethod(functools.partial(_differentiate, _gradients))
 
 
 _RULES = "Tensor ends, Tensor positions, SymInt? window, float scale, float? softcap, str backend"

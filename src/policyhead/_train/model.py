@@ -1,9 +1,8 @@
 """Loads the policy with its adapter, and the teacher, and saves the policy."""
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ import huggingface_hub
 import torch
 import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from policyhead._hf import recomputation
 from policyhead._train import quantized
 from policyhead._train.config import Config
 from policyhead._train.distributed import Distributed, axes
@@ -117,8 +115,8 @@ def policy(source: Pretrained, config: Config, ranks: Distributed, frozen_towers
             quantized.prepare(model, dtype)
         if config.load_in_4bit and _expert_stacks(model):
             raise ValueError("load_in_4bit cannot shrink routed experts, which are most of it")
-        if config.activation_checkpointing:
-            _checkpoint_layers(model)
+        if config.activation_checkpointing and not recomputation.can_recompute(model):
+            raise ValueError("it has no layers that activation_checkpointing could run again")
         return _with_lora(model, config, source.tower_layers) if config.lora_rank else model
     except (ValueError, RuntimeError) as error:
         raise TrainError(f"cannot train {config.model}: {reason(error)}") from error
@@ -143,22 +141,6 @@ def teacher(source: Pretrained, student: Pretrained, ranks: Distributed) -> Any:
         if size < own_size:  # the larger models of a family pad their vocabulary further
             model.resize_token_embeddings(size)
     return model.requires_grad_(False).eval().to(ranks.device)
-
-
-def _checkpoint_layers(model: Any) -> None:
-    """transformers' own switch acts only in train mode, which would turn dropout on as well."""
-
-    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-    layers = [x for x in model.modules() if isinstance(x, GradientCheckpointingLayer)]
-    if not layers:
-        raise ValueError("it has no layers that activation_checkpointing could run again")
-    for layer in layers:
-        own = layer.forward
-        layer.forward = functools.update_wrapper(functools.partial(recomputed, own), own)
 
 
 def _expert_stacks(model: Any) -> list[str]:

@@ -20,7 +20,6 @@ from policyhead._update.ragged import RaggedIds
 from policyhead._update.stale import StaleRollouts
 
 
-
 def mini_batches(config: Config) -> list[range]:
     """The completions of each update. A group stays whole, so that its prompt is run only once.
 
@@ -156,7 +155,9 @@ class Learner:
         if config.micro_batch_size:
             longest = max(len(x.prompt) + len(x.ids) - 1 for x in completions)
             limits.append(config.micro_batch_size * longest)
-        return ph.Packing(max_tokens=min(limits, default=None), _recomputes=config.activation_checkpointing)
+        return ph.Packing(
+            max_tokens=min(limits, default=None), _recomputes=config.activation_checkpointing
+        )
 
     def _logp(self, rollouts: ph.Rollouts, packing: ph.Packing) -> list[Tensor]:
         scores = ph.score(

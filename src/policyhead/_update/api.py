@@ -55,7 +55,7 @@ def forward_backward(
             settings. Required in a job of several ranks; `"local"` opts out.
         backward: called on each pass's loss in place of its own `backward`, such as
             `accelerator.backward` or `lambda loss: scaler.scale(loss).backward()`.
-        packing: the size of a pass, sharing, and what becomes of ties.
+        packing: the memory, sharing, and what becomes of ties.
         compute: backend and memory settings.
         teacher: for `objectives.distill` and `objectives.with_teacher`: a second model with the
             same vocabulary, bare or wrapped. It runs the same trees, in eval mode, with no graph.

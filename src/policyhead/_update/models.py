@@ -97,8 +97,8 @@ class Models:
             table.check_against(inputs, layout.outputs, positions.table)
         table.check_finite(checks.accum_dtype(layout.dtype))
         is_foreign = any(runner.has_foreign_code for runner in self._runners)
-        mine = is_foreign, request.packing.memory_bytes, self._own_budget(trains)
-        mine += (trains and unallocated_gradients(request.wrapper),)
+        to_borrow = trains and unallocated_gradients(request.wrapper)
+        mine = is_foreign, request.packing.memory_bytes, self._own_budget(trains), to_borrow
         everyone = collectives.gather(mine, request.group, layout.device)
         foreign, limits, sizes, unallocated = zip(*everyone, strict=True)
         self._may_change = any(foreign)
@@ -115,9 +115,9 @@ class Models:
 
     def _budget(self, size: int, limit: int | None, trains: bool) -> Budget:
         request, table, device = self._request, self._request.table, self._student.device
-        if not (limit or request.packing._recomputes or device.type == "cuda") and size >= len(table.ids) * sum(
-            map(_generous_bytes_per_token, self._runners)
-        ):
+        if not (limit or request.packing._recomputes or device.type == "cuda") and size >= len(
+            table.ids
+        ) * sum(map(_generous_bytes_per_token, self._runners)):
             return Budget(size, workspace=request.compute.workspace_bytes)
         needs = [_needs(x, request, trains and x is self._student) for x in self._runners]
         columns = [*table.columns.values(), *table.extras.values()]
