@@ -6,6 +6,7 @@ nav:
   - install.md
   - Guides:
       - sampling.md
+      - memory.md
       - update.md
       - trainers.md
       - train.md

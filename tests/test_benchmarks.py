@@ -66,7 +66,7 @@ def test_the_trainer_takes_turns_stock_and_patched_on_the_same_rollouts():
     pytest.importorskip("trl.trainer.grpo_trainer")
     shape = dataclasses.replace(step.SHAPES["step-1.7b"], **TINY)
     workload = Workload(3, 4, 3, 6, groups=2, group_size=2, turns=2)
-    stock, ours = trainer.contest("tiny", workload, shape, [(4, False)], models.DEVICE).measure(1)
+    stock, ours = trainer.contest("tiny", workload, shape, [(4,)], models.DEVICE).measure(1)
     assert (stock.name, stock.ratio, stock.errors) == ("TRL, 4 rows", 1, {"d model": 0})
     assert 0 < ours.errors["d model"] <= 2e-2
 

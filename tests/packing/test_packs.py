@@ -98,7 +98,7 @@ def lines_run(fn):
 
 @pytest.mark.parametrize("cut", [plan.cut_trees, plan.cut_rows])
 @pytest.mark.parametrize("kind", ["groups", "one prompt", "all equal"])
-@pytest.mark.parametrize("max_tokens", [None, 50, 10**9])
+@pytest.mark.parametrize("max_tokens", [50, 16_384, 10**9])
 def test_planning_is_linear_in_the_ranks(cut, kind, max_tokens):
     def lines(ranks):
         sequences = {
@@ -107,7 +107,7 @@ def test_planning_is_linear_in_the_ranks(cut, kind, max_tokens):
             "all equal": [[3] * 11] * 4 * ranks,
         }[kind]
         trie = packs.Trie.of(entries_of(sequences))
-        return lines_run(lambda: plan.deal(plan.cut(cut, trie, max_tokens, ranks), ranks))
+        return lines_run(lambda: plan.deal(cut(trie, max_tokens, ranks), ranks))
 
     assert lines(1000) < 11 * lines(100)
 
@@ -123,17 +123,3 @@ def test_a_row_that_is_taken_many_times_sums_its_gradients_in_fp32(place):
     states = torch.zeros(1, 3, 8, dtype=torch.bfloat16, device=place.device, requires_grad=True)
     take_rows(states, torch.tensor([2] + [0] * 512), place.backend).sum().backward()
     assert states.grad[0, :, 0].tolist() == [512, 0, 1]
-
-
-@pytest.mark.parametrize(
-    ("sequences", "passes"),
-    [
-        (groups(4, 1000, [1000] * 3), [16_000]),
-        (groups(6, 1000, [1000] * 3), [12_000, 12_000]),
-        (groups(8, 1000, [1000] * 3), [12_000, 8000, 12_000]),
-        (groups(1, 32_000, [400] * 16), [38_400]),
-    ],
-)
-def test_the_default_size_of_a_pass(sequences, passes):
-    found = plan.cut(plan.cut_trees, packs.Trie.of(entries_of(sequences)), None, 1)
-    assert sorted(one.tokens for one in found) == sorted(passes)

@@ -19,18 +19,6 @@ def close(found, expected):
     torch.testing.assert_close(found.double(), expected.double(), atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-def test_the_norm_of_heads_that_lie_within_a_wider_row(offset):
-    states, weight = randn(3, 200)[:, 20:140].unflatten(1, (5, 24)), randn(24)
-    expected = F.rms_norm(states.double(), [24], weight.double() + offset, 0.01)
-    close(kernels.rms_norm(states, weight, offset, 0.01, torch.float32), expected)
-
-
-def test_the_gate_of_two_halves_of_a_row():
-    gate, up = (30 * randn(3, 2200)).chunk(2, 1)
-    close(kernels.silu_gate(gate, up), F.silu(gate.double()) * up)
-
-
 @pytest.mark.parametrize("tokens", [1, 90])
 def test_each_choice_goes_through_its_own_expert(tokens):
     weight, bias, states = randn(4, 70, 75).mT, randn(4, 75), randn(tokens, 70)

@@ -262,7 +262,8 @@ def test_an_adapter_that_was_merged_and_then_disabled_is_not_in_the_16_bit_copie
     with autocast, model.disable_adapter():
         expected = sample(model, seed=0)
     for _ in range(2):  # the second time, no trial runs the model's own forward first
-        model.merge_adapter()
+        with autocast:  # under which it is also taken out again, with the same rounding
+            model.merge_adapter()
         with autocast, model.disable_adapter():
             found = sample(model, seed=0)
         assert list(found.completion_ids) == list(expected.completion_ids)

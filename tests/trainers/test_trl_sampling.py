@@ -223,12 +223,11 @@ def test_it_is_turned_off_and_undone(tmp_path):
 def test_options_that_nothing_would_read(tmp_path):
     bounded, model = ph.Packing(memory_bytes=1 << 26), models.build("llama", "cpu")
     grpo, sft = trl_runs.trainer(tmp_path, **SAMPLED), trl_runs.trainer(tmp_path, kind="SFT")
-    for target in model, sft, grpo:
+    for target in model, sft:
         assert ph.patch(target, sampling=False) is target
-        with pytest.raises(ValueError, match="memory_bytes bounds only"):
-            ph.patch(target, packing=bounded, sampling=target is not grpo)
-    for name in "use_vllm", "use_transformers_continuous_batching", "rollout_func":
-        with mock.patch.object(grpo, name, True), pytest.raises(ValueError, match="memory_bytes"):
-            ph.patch(grpo, packing=bounded)
+        with pytest.raises(ValueError, match="your own batches decide the memory"):
+            ph.patch(target, packing=bounded)
+    with pytest.raises(ValueError, match=r"longest rollout.*memory_bytes is 1\."):
+        ph.patch(grpo, packing=ph.Packing(memory_bytes=1), sampling=False).train()
     with pytest.raises(TypeError, match="sampling"):
         ph.patch(grpo, sampling="no")

@@ -193,6 +193,13 @@ def test_a_long_rollout_makes_only_its_own_pass_recompute():
     assert int(first) == LAYERS - 1 > min(map(int, others))
 
 
+@pytest.mark.parametrize(
+    ("count", "prompt", "size", "passes"), [(8, 2000, 2, 1), (20, 2000, 2, 2), (1, 32_000, 16, 1)]
+)
+def test_the_size_of_a_pass_with_memory_to_spare(count, prompt, size, passes):
+    assert ph.Rollouts(**groups(count, prompt, 400, size)).work(DAPO).passes == passes
+
+
 def test_max_tokens_still_bounds_a_pass():
     work = stepping(dense())(ph.Rollouts(**DATA), within(1 << 30, max_tokens=150)).work
     assert 100 < work.largest_pass <= 150

@@ -170,6 +170,7 @@ def test_ranks_with_unequal_budgets_plan_by_the_least(wrapper, lora):
     truth, setup = alone.update(build(lora=lora), data)[1], wrapper(build(lora=lora))
     rollouts = share(data, [0, 1, 5])[0]
     needed = least(lambda _, packing: step(setup.wrapped, rollouts, packing=packing), data)
+    needed += needed // 20  # ZeRO-3 fetches other weights ahead once it has seen a step
     for others in 1000 * needed, None:
         packing = ph.Packing(memory_bytes=[others, needed][dist.get_rank()])
         work = step(setup.wrapped, rollouts, packing=packing).work

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import random
+import sys
 import weakref
 
 import pytest
@@ -27,11 +28,11 @@ def step(model, objective=None, data=DATA, **options):
 
 @contextlib.contextmanager
 def out_of_memory(model, number):
-    """In the backward of that pass, once every other parameter has had its share."""
+    """From the backward of that pass on, once every other parameter has had its share."""
     passes = itertools.count(1)
 
     def fail(_):
-        if next(passes) == number:
+        if next(passes) >= number:
             raise torch.OutOfMemoryError
 
     embedding = model.get_input_embeddings().weight
@@ -117,14 +118,19 @@ def test_a_stale_sampler_that_the_first_pass_shows_costs_no_gradient():
     assert_same(alone.taken(model), truth, 1e-5)
 
 
-def test_a_step_keeps_nothing_alive_for_the_garbage_collector():
-    model, teacher = models.build(), models.build()
-    step(model, ph.objectives.distill(), teacher=teacher)  # the trials, which are rare
+@pytest.mark.parametrize("backend", ["torch", slow("triton")])
+def test_a_step_keeps_nothing_alive_for_the_garbage_collector(backend):
+    pytest.importorskip(backend)
+    model, teacher = models.build("qwen3"), models.build()
+    options = {"data": alone.FIXTURE, "compute": ph.Compute(backend=backend), "packing": None}
+    step(model, ph.objectives.distill(), teacher=teacher, **options)  # the trials, which are rare
     gc.collect()
     gc.disable()
     try:
-        step(model, ph.objectives.distill(), teacher=teacher)
-        gone = [weakref.ref(x) for x in (model.lm_head.weight.grad, model, teacher)]
+        step(model, ph.objectives.distill(), teacher=teacher, **options)
+        gone = [
+            weakref.ref(x) for x in (model.lm_head.weight.grad, model.model.layers[0].mlp, teacher)
+        ]
         del model, teacher
         assert [reference() for reference in gone] == [None] * 3
     finally:
@@ -168,6 +174,28 @@ def shared_call():
 
     model.losses = []
     return model, work
+
+
+@pytest.mark.parametrize("method", ["__enter__", "__exit__"])
+def test_a_ctrl_c_while_torch_has_set_a_mode_aside_leaves_none_behind(method):
+    def interrupt(frame, event, _):
+        manager = frame.f_locals.get("self") if frame.f_code.co_name == method else None
+        is_torchs = (
+            getattr(getattr(manager, "gen", None), "__name__", "") == "_pop_mode_temporarily"
+        )
+        if is_torchs and event == {"__enter__": "c_return", "__exit__": "call"}[method]:
+            raise KeyboardInterrupt
+
+    model, work = with_a_trial()
+    before = picture(model)
+    try:
+        sys.setprofile(interrupt)
+        with pytest.raises((KeyboardInterrupt, RuntimeError)):
+            work()
+    finally:
+        sys.setprofile(None)
+    gc.collect()
+    assert picture(model)[-1] == before[-1]
 
 
 @pytest.mark.parametrize(

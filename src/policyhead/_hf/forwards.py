@@ -1,13 +1,15 @@
 """Puts fused forwards, and our choice of what to recompute, in the place of a model's own."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from policyhead._hf import overrides, recomputation, wrappers
-from policyhead._hf.fusion import Fusion, call_own
+from policyhead._hf.fused import call_own
+from policyhead._hf.fusion import Fusion
 from policyhead._hf.recomputation import Recompute
 
 Function = Callable[..., Any]
@@ -54,7 +56,8 @@ class Forwards:
 
     def add_to(self, holder: overrides.Overrides, model: Any, modules: list[Any]) -> None:
         """`modules` are the model's and its wrappers'."""
-        self._holder, layers = holder, recomputation.decoder_layers(model)
+        # Weakly, since it holds our methods, and a cycle would keep the model alive.
+        self._holder, layers = weakref.proxy(holder), recomputation.decoder_layers(model)
         self.chooses = recomputation.is_ours_to_choose(model, modules, layers)
         if not self.chooses and recomputation.is_compiled(modules):
             self.fusion = None

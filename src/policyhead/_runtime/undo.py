@@ -7,8 +7,11 @@ and is struck out only after it has been taken back. A `block` takes back its ow
 therefore run twice, or before its change was made, and must do no harm then.
 """
 
+import contextlib
 import functools
+import inspect
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -89,6 +92,20 @@ class block:
         _run_down(_journal.actions, self._depth)
 
 
+def _close_interrupted_contexts(error: BaseException | None) -> None:
+    """Those made from generators. Their `finally` would otherwise run when the error is dropped.
+
+    One of torch's would then put back a function mode that we have long since removed.
+    """
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_filename == contextlib.contextmanager.__code__.co_filename:
+                generator = getattr(frame.f_locals.get("self"), "gen", None)
+                if inspect.isgenerator(generator) and not generator.gi_running:
+                    generator.close()
+        error = error.__context__
+
+
 def restoring(function: Callable[P, R]) -> Callable[P, R]:
     """Make a function a block that no single interrupt can break. Every way in needs one."""
 
@@ -105,9 +122,11 @@ def restoring(function: Callable[P, R]) -> Callable[P, R]:
                 outer += repairs
             _journal.repairs = outer
             return result
-        except BaseException:
+        except BaseException as error:
             _journal.repairs = outer
+            repairs.insert(1, functools.partial(_close_interrupted_contexts, error))
             actions[depth:depth] = repairs
+            del repairs  # which would make a cycle of the error and this frame
             _run_down(actions, depth)
             raise
 

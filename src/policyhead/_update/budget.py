@@ -145,6 +145,7 @@ class Budget:
         device: where the model runs.
         unallocated: the bytes of the gradients, if there are none yet.
         borrowed: those of them that a pass may fill with activations.
+        may_copy: False if the longest rollout needs the room that 16-bit copies would take.
     """
 
     size: int | None = None
@@ -157,6 +158,7 @@ class Budget:
     device: torch.device = _CPU
     unallocated: int = 0
     borrowed: int = 0
+    may_copy: bool = True
 
     def for_an_only_pass(self) -> "Budget":
         """Its backward frees each layer's activations as it makes that layer's gradients."""
@@ -165,7 +167,7 @@ class Budget:
     @functools.cached_property
     def keeps_copies(self) -> bool:
         copies = self.model.shape.copies + (self.teacher.shape.copies if self.teacher else 0)
-        return self.size is None or copies <= _SHARE_OF_COPIES * self.size
+        return self.may_copy and copies <= _SHARE_OF_COPIES * (self.size or 0)
 
     @functools.cached_property
     def _always(self) -> int:
@@ -237,7 +239,9 @@ class Budget:
 
     def enough_for(self, one: Pass, on_tree: bool, choice: int | None) -> "Budget":
         """The least budget, from this one up, in which the pass fits."""
-        budget = self
-        while not budget.fits(one, on_tree, choice):  # since some shares grow with the budget
+        if self.fits(one, on_tree, choice):
+            return self
+        budget = dataclasses.replace(self, may_copy=False)
+        while not budget.fits(one, on_tree, choice):  # since the head's share grows with it
             budget = dataclasses.replace(budget, size=budget.needs(one, on_tree, choice))
         return budget
