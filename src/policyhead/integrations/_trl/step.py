@@ -25,7 +25,7 @@ from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import Overrides
 from policyhead._hf.profile import Profile
 from policyhead._hf.router import RouterLoss, UnusualRouterLoss
-from policyhead._hf.wrappers import is_set, unwrapped
+from policyhead._hf.wrappers import is_set, unwrapped, walking_once
 from policyhead._packing.packs import integers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import collectives, undo
@@ -316,11 +316,17 @@ class Regrouping:
 
         if self._run is not trainer.state:  # the last run may have ended in mid-step
             self._pending, self._run = [], trainer.state
+        if self._pending and model.training and not accelerator.sync_gradients:
+            # No model runs in this micro-step, whose slowest part would be this walk.
+            undo.replace(
+                model, train=lambda mode=True: model if mode else type(model).train(model, mode)
+            )
         undo.replace(trainer, _compute_loss=collect)
         undo.replace(accelerator, backward=backward)
         self.own["training_step"](model, *args, **options)
         return losses[0]
 
+    @walking_once
     def _update(self, model: Any, batches: list[Inputs], backward: Backward) -> Tensor:
         """Makes the gradient of the sum of these micro-batches' losses, and returns that sum."""
         trainer, on_host = self.trainer, [_on_host(inputs) for inputs in batches]
