@@ -161,6 +161,7 @@ def main() -> None:
         parser.error(f"{', '.join(unknown)} is not among {', '.join(WORKLOADS)}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
+    sys.modules["trl"] = None  # verl would import a value head that TRL no longer has
     import_verl()
     shape, device, lines = step.SHAPES[options.model], torch.device("cuda", 0), []
     with tempfile.TemporaryDirectory() as path, _one_rank(device):

@@ -64,8 +64,8 @@ def scoring(model):
     return lambda rollouts, packing: ph.score(model, rollouts, packing=packing)
 
 
-def peak_of(call, data, size):
-    return peak_bytes(lambda: call(ph.Rollouts(**data), packing=within(size)), models.DEVICE)
+def peak_of(call, data, size, device=models.DEVICE):
+    return peak_bytes(lambda: call(ph.Rollouts(**data), packing=within(size)), device)
 
 
 def lora():
@@ -91,7 +91,8 @@ def hybrid():
         ),
     },
 )
-def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, data):
+def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, data, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for a hybrid's convolution
     model = build()
     truth, needed, works = alone.update(model, data)[1], least(stepping(model), data), []
     for size in needed, 3 * needed:
@@ -106,13 +107,14 @@ def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, da
 
 
 def test_an_only_pass_borrows_from_the_gradients_to_come():
-    model, data = dense(hidden_size=256, intermediate_size=1024), groups(1, 60, 60, size=3)
+    model = dense(hidden_size=256, intermediate_size=1024, device="cpu")
+    data = groups(1, 60, 60, size=3)
     call, gradients = stepping(model), sum(x.nbytes for x in model.parameters())
     size = least(call, data) + gradients // 4
-    peak, fresh = peak_of(call, data, size)
+    peak, fresh = peak_of(call, data, size, model.device)
     assert peak <= size + gradients
     assert (fresh.work.passes, fresh.work.recomputed_layers) == (1, 0)
-    peak, adding = peak_of(call, data, size)
+    peak, adding = peak_of(call, data, size, model.device)
     assert peak <= size
     assert adding.work.passes > 1 or adding.work.recomputed_layers
 
@@ -164,7 +166,7 @@ def counting():
 
 @pytest.mark.parametrize("is_flagged", [False, True])
 def test_the_budget_and_not_the_models_flag_decides_what_is_recomputed(is_flagged):
-    model, data = dense(), groups(1, 100, 20, size=2)
+    model, data = dense(device="cpu"), groups(1, 100, 20, size=2)
     if is_flagged:
         model.gradient_checkpointing_enable()
     needed, found = least(stepping(model), data), {}
