@@ -23,7 +23,8 @@ from policyhead._runtime import measure
 _WAYS = {
     "Liger": {"use_liger_kernel": True},
     "no checkpointing": {"gradient_checkpointing": False},
-    "compiled": {"torch_compile": True},  # it takes minutes, so only the stock trainer is timed
+    # Layer by layer, which compiles far sooner than the whole model. Only stock TRL is timed.
+    "compiled": {},
 }
 
 
@@ -145,6 +146,8 @@ def _measure_all(
             )  # fmt: skip
             if "no checkpointing" in ways:
                 trainer.model.gradient_checkpointing_disable()
+            for layer in trainer.model.model.layers if "compiled" in ways else ():
+                layer.compile()
             results += _in_turns(
                 trainer, ", ".join([f"{rows} rows", *ways]), device, "compiled" not in ways
             )

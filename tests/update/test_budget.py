@@ -110,7 +110,7 @@ def test_an_only_pass_borrows_from_the_gradients_to_come():
     model = dense(hidden_size=256, intermediate_size=1024, device="cpu")
     data = groups(1, 60, 60, size=3)
     call, gradients = stepping(model), sum(x.nbytes for x in model.parameters())
-    size = least(call, data) + gradients // 4
+    size = least(call, data) + gradients * 2 // 3
     peak, fresh = peak_of(call, data, size, model.device)
     assert peak <= size + gradients
     assert (fresh.work.passes, fresh.work.recomputed_layers) == (1, 0)

@@ -57,7 +57,7 @@ def test_it_equals_what_the_model_is_fed(model, case, objective, packing):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_it_gives_the_counts_that_the_manual_has_from_a_gpu(name):
+def test_it_gives_the_counts_that_the_manual_has(name):
     work, row = rollouts_of(WORKLOADS[name], 151_936).work(DAPO), manual.workloads()[name]
     assert (f"{work.run:,}", f"{work.backpropagated:,}") == (row["Run"], row["Backpropagated"])
 
