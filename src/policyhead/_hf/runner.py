@@ -117,6 +117,7 @@ class Runner:
                 self.overrides.set(module, overrides.redirect("forward"), offloading_only_graphs)
         if forwards is not None:
             forwards.add_to(self.overrides, model, modules)
+        self.fusion = None if forwards is None else forwards.fusion
 
     def hold(self) -> "Runner":
         """Own the model, and make the changes, until the present `undo.block` ends."""

@@ -7,6 +7,7 @@ longer than the GPU takes to read the logits.
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +43,24 @@ def side_by_side(jobs: Sequence[Callable[[], object]], may_branch: bool) -> None
         jobs[0]()
 
 
+def capture(work: Callable[[], object], stream: Any, pool: Any = None) -> Any:
+    """A graph of `work`, which does not run now."""
+    graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+
+    def end() -> None:
+        if torch.cuda.is_current_stream_capturing():
+            graph.capture_end()
+
+    # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
+    with undo.block():
+        undo.on_exit(lambda: torch.cuda.set_stream(before))
+        torch.cuda.set_stream(stream)
+        undo.on_exit(end)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        work()
+    return graph
+
+
 class _Replay:
     def __init__(self, function: Function, shape: tuple[int, ...], device: torch.device) -> None:
         self.function, self.lock = function, threading.Lock()
@@ -56,22 +75,11 @@ class _Replay:
             self.results = self.function(self.table)
             self.table.zero_()  # for the next call, which may be shorter
 
-    def _capture(self) -> "torch.cuda.CUDAGraph":
-        graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._evaluate()
-            finally:
-                graph.capture_end()
-        return graph
-
     def run(self) -> None:
         self.calls += 1
         # Not at the first call, since with an annealed option no function ever comes back.
         if self.calls == 2 and self.table.is_cuda:
-            self.graph = self._capture()
+            self.graph = undo.restoring(capture)(self._evaluate, torch.cuda.Stream())
         if self.graph is None:
             self._evaluate()
         else:

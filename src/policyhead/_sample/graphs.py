@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from policyhead._runtime import undo
+from policyhead._runtime.graphs import capture
 
 
 class _NoWaiting(TorchDispatchMode):
@@ -39,33 +39,16 @@ class _Capturing(threading.local):
 _capturing = _Capturing()
 
 
-def _capture(work: Callable[[], object], stream: Any, pool: Any) -> Any:
-    graph, before = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-
-    def end() -> None:
-        if torch.cuda.is_current_stream_capturing():
-            graph.capture_end()
-
-    # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
-    with undo.block():
-        undo.on_exit(lambda: torch.cuda.set_stream(before))
-        torch.cuda.set_stream(stream)
-        undo.on_exit(end)
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        work()
-    return graph
-
-
 def captured(work: Callable[[], object], device: torch.device) -> Any:
     """A graph of `work`, which does not run now. Graphs share memory, so run one at a time."""
     if device not in _capturing.of:
         stream = torch.cuda.Stream(device)
         _capturing.of[device] = (
             stream,
-            _capture(lambda: torch.zeros(1, device=device), stream, None),
+            capture(lambda: torch.zeros(1, device=device), stream, None),
         )
     stream, keeper = _capturing.of[device]
-    return _capture(work, stream, keeper.pool())
+    return capture(work, stream, keeper.pool())
 
 
 def fault_in(work: Callable[[], object], device: torch.device) -> str | None:

@@ -216,7 +216,7 @@ class Config:
         None, "the same bound, as a number of tokens; a longer rollout runs alone", at_least=1
     )
     activation_checkpointing: bool = setting(
-        False, "save memory by running each layer again in the backward"
+        False, "save memory by running every layer but the last again in the backward"
     )
     learning_rate: float = setting(1e-6, "AdamW's peak learning rate", at_least=0)
     lr_schedule: Literal["constant", "linear", "cosine", "polynomial", "inverse_sqrt"] = setting(

@@ -1,26 +1,21 @@
-"""What a pass needs of `Packing.memory_bytes`, and what is left of that for the head."""
+"""What a pass needs of `Packing.memory_bytes`, and what is left of that for the head.
+
+It is pure arithmetic. `needs.py` reads the models.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
-from policyhead._backends import interface as backends
-from policyhead._backends.matmul import padded_width
 from policyhead._head.plan import limits_for
-from policyhead._head.records import Compute
-from policyhead._hf import parallel, wrappers
 from policyhead._hf.footprint import Cost, Footprint, Size
-from policyhead._hf.head import head_of
-from policyhead._hf.layout import Layout
-from policyhead._hf.recomputation import Recompute, decoder_layers
+from policyhead._hf.recomputation import Recompute
 from policyhead._packing.attention import PLAIN_TILE
 from policyhead._packing.plan import Pass
-from policyhead._runtime import checks, collectives
 
 # The 16-bit copies of the weights, and the head's odds, may each take this much of the budget. More
 # would cost the activations more than it gains.
@@ -30,33 +25,6 @@ _LEAST_HEAD_ROWS = 16
 # Tensors as wide as the hidden states that lie outside the layers: for each token of a pass, from
 # the embedding and the last norm; and for each that is scored, on the way to the head and back.
 _WIDE_FOR_EACH_TOKEN, _WIDE_FOR_EACH_SCORED = 5, 4
-
-
-def _size_of(weight: Any) -> int:
-    """Of the whole weight, in elements, even if this rank holds a part."""
-    return getattr(weight, "ds_numel", None) or weight.numel()
-
-
-def _gradient_bytes(weights: list[Any]) -> int:
-    return sum(_size_of(x) * x.element_size() for x in weights if x.requires_grad)
-
-
-def unallocated_gradients(wrapper: Any) -> int:
-    """Their bytes, if a step will allocate them all, one by one, and else 0."""
-    weights = wrappers.trained_parameters(wrapper)
-    is_wrapped = parallel.is_sharded(wrapper) or parallel.engine_of(wrapper) is not None
-    if is_wrapped or parallel.replicas(wrapper) or any(x.grad is not None for x in weights):
-        return 0
-    return _gradient_bytes(weights)
-
-
-def gradients_to_come(wrapper: Any) -> int:
-    """The bytes of those that a step will allocate. Until it ends, a shard's may lie whole."""
-    weights = wrappers.trained_parameters(wrapper)
-    if parallel.is_sharded(wrapper):
-        whole = parallel.whole_gradient_bytes(wrapper)
-        return whole // collectives.world_size() + whole * parallel.may_hold_whole(wrapper, whole)
-    return _gradient_bytes([x for x in weights if x.grad is None])
 
 
 class Shape(NamedTuple):
@@ -73,50 +41,6 @@ class Shape(NamedTuple):
     layer_gradient: int = 0
     layer_weights: int = 0  # in one layer, as a count
     score: int = 0  # for each key, where the tree's attention has no kernel and forms tiles
-
-    @classmethod
-    def of(cls, wrapper: Any, layout: Layout, compute: Compute) -> "Shape":
-        model, wide = wrappers.unwrapped(wrapper), checks.accum_dtype(layout.dtype).itemsize
-        embedding, dtype = wrappers.token_embedding(model), layout.autocast or layout.dtype
-        layers = list(map(wrappers.parameters, decoder_layers(model)))
-        of_head, table = (
-            wrappers.parameters(head_of(model)),
-            layout.outputs * embedding.embedding_dim,
-        )
-        is_sharded, largest = parallel.shards_weights(wrapper), max(map(_total_size, layers))
-        linears = (x for x in wrappers.modules(model.base_model) if isinstance(x, nn.Linear))
-        wider = [
-            x
-            for layer in linears
-            for x in wrappers.parameters(layer)
-            if x.element_size() > dtype.itemsize
-        ]
-        is_trained = any(x.requires_grad and _size_of(x) >= table for x in of_head)
-        # An adapter on the head is joined to a copy of its weight.
-        is_copied = len(of_head) > 2 or any(x.dtype != dtype for x in of_head)
-        is_narrow = is_sharded or any(x.element_size() < wide for x in of_head)
-        has_kernels = dtype.itemsize == 2 and backends.runs_triton(
-            compute.backend, layout.device, dtype
-        )
-        heads = getattr(model.config.get_text_config(), "num_attention_heads", None) or 1
-        return cls(
-            state=embedding.embedding_dim * wide,
-            logits=padded_width(layout.outputs) * wide,
-            forms_logits=layout.transform is None,
-            copies=0 if is_sharded else _total_size(wider) * dtype.itemsize,
-            # A unit and the next are gathered at once, each into a buffer and a copy of it.
-            gathered=is_sharded * (2 * table + 2 * largest) * 3 * layout.dtype.itemsize,
-            head_copies=table * (dtype.itemsize * is_copied + wide * (is_trained and is_narrow)),
-            head_gradient=_gradient_bytes(of_head),
-            embedding_gradient=_gradient_bytes(wrappers.parameters(embedding)),
-            layer_gradient=max(map(_gradient_bytes, layers)),
-            layer_weights=largest,
-            score=0 if has_kernels else 5 * wide * heads,
-        )
-
-
-def _total_size(weights: list[Any]) -> int:
-    return sum(map(_size_of, weights))
 
 
 class Needs(NamedTuple):

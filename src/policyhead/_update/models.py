@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from policyhead._head.records import Compute, Head, LogProbs, Teacher
-from policyhead._hf import footprint, parallel, wrappers
-from policyhead._hf.footprint import Footprint
+from policyhead._hf import parallel, wrappers
 from policyhead._hf.forwards import Forwards
 from policyhead._hf.fusion import Fusion
 from policyhead._hf.profile import Profile
@@ -22,14 +21,12 @@ from policyhead._packing.plan import Pass
 from policyhead._packing.rows import take_rows
 from policyhead._runtime import checks, collectives, memory, undo
 from policyhead._runtime.torch_modes import without_autocast
-from policyhead._update.budget import Budget, Needs, Shape, gradients_to_come, unallocated_gradients
+from policyhead._update.budget import Budget
+from policyhead._update.needs import budget_for
 from policyhead._update.passes import Setting
 from policyhead._update.request import Request
 from policyhead._update.table import Table
 from policyhead._update.teacher import TeacherModel
-
-# For each token: its scores and its weight, and what an objective and its metrics make of them.
-_RESULT_BYTES, _LOSS_BYTES = 32, 512
 
 
 class Live(NamedTuple):
@@ -97,42 +94,15 @@ class Models:
             table.check_against(inputs, layout.outputs, positions.table)
         table.check_finite(checks.accum_dtype(layout.dtype))
         is_foreign = any(runner.has_foreign_code for runner in self._runners)
-        to_borrow = trains and unallocated_gradients(request.wrapper)
-        mine = is_foreign, request.packing.memory_bytes, self._own_budget(trains), to_borrow
-        everyone = collectives.gather(mine, request.group, layout.device)
-        foreign, limits, sizes, unallocated = zip(*everyone, strict=True)
-        self._may_change = any(foreign)
-        budget = self._budget(min(sizes), min(filter(None, limits), default=None), trains)
-        self.budget = replace(budget, unallocated=min(unallocated))
+        self._may_change = any(collectives.gather(is_foreign, request.group, layout.device))
+        self.budget = budget_for(request, self._runners, trains)
         self._longest = int(table.lengths.max()) if len(table) else 0
 
-    def _own_budget(self, trains: bool) -> int:
-        wrapper, student = self._request.wrapper, self._student
-        size = self._request.packing.memory_bytes
-        if size is None:
-            size = memory.default_budget(student.device, trains and gradients_to_come(wrapper))
-        return int(size * Profile.of(student.model).share_of_memory)
-
-    def _budget(self, size: int, limit: int | None, trains: bool) -> Budget:
-        request, table, device = self._request, self._request.table, self._student.device
-        if not (limit or request.packing._recomputes or device.type == "cuda") and size >= len(
-            table.ids
-        ) * sum(map(_generous_bytes_per_token, self._runners)):
-            return Budget(size, workspace=request.compute.workspace_bytes)
-        needs = [_needs(x, request, trains and x is self._student) for x in self._runners]
-        columns = [*table.columns.values(), *table.extras.values()]
-        per_token = _RESULT_BYTES + sum(8 * x[:1].numel() for x in columns)
-        return Budget(
-            size, limit, needs[0], needs[1] if self._teacher else None,
-            per_token * len(table.targets), _LOSS_BYTES + 4 * per_token,
-            request.compute.workspace_bytes, device,
-        )  # fmt: skip
-
     def follow(self, budget: Budget) -> None:
-        """The plan's, which is larger than ours if the longest rollout needs more."""
+        """Keep the copies of weights that the plan's budget has counted."""
         for runner, needs in zip(self._runners, (budget.model, budget.teacher), strict=False):
-            if needs and (fusion := _forwards(runner).fusion) is not None:
-                fusion.keeps_copies = budget.keeps_copies and bool(needs.shape.copies)
+            if needs and runner.fusion is not None:
+                runner.fusion.keeps_copies = budget.keeps_copies and bool(needs.shape.copies)
 
     def run(
         self, one: Pass | None, setting: Setting, fn: Callable[[Live], Any], routers: bool = False
@@ -140,7 +110,8 @@ class Models:
         """Make a forward pass. Its backward belongs in the same `undo.block`."""
         request, student = self._request, self._student
         compute = replace(request.compute, workspace_bytes=setting.workspace)
-        _forwards(student).recompute = setting.recompute
+        assert student.forwards is not None
+        student.forwards.recompute = setting.recompute
         for runner, positions in zip(self._runners, self.layout.positions, strict=True):
             if positions.is_dynamic and positions.regime(self._longest):
                 with torch.no_grad():  # a short call resets the frequencies that the last one left
@@ -191,42 +162,3 @@ def _hold(request: Request, wrapper: Any, evaluating: bool = False) -> Runner:
         forwards=Forwards(fusion, Recompute()),
     )  # fmt: skip
     return runner.hold()
-
-
-def _forwards(runner: Runner) -> Forwards:
-    assert runner.forwards is not None
-    return runner.forwards
-
-
-def _generous_bytes_per_token(runner: Runner) -> int:
-    """Several times what any layer keeps. A step that fits even so is not worth measuring for."""
-    layers = getattr(runner.model.config.get_text_config(), "num_hidden_layers", 1)
-    width = wrappers.token_embedding(runner.model).embedding_dim
-    return 1024 * layers * width + 16 * runner.layout.outputs
-
-
-def _needs(runner: Runner, request: Request, has_graph: bool) -> Needs:
-    wrapper, layout, compute, group = runner.wrapper, runner.layout, runner.compute, request.group
-    profile, fusion = Profile.of(runner.model), _forwards(runner).fusion
-    reach = None if fusion is None else fusion.reach
-    # Freezing a weight changes what is kept for it, but not the layout.
-    state = compute.backend, has_graph and tuple(map(id, wrappers.trained_parameters(wrapper)))
-
-    def measure(on_tree: bool) -> Footprint:
-        with undo.block():
-            undo.on_exit(lambda: parallel.reshard(wrapper))
-            found = footprint.measure(
-                wrapper, runner.model, layout, compute, reach, on_tree=on_tree, has_graph=has_graph
-            )
-        return found.agreed(group, layout.device)
-
-    @functools.cache
-    def of(on_tree: bool) -> Footprint:
-        question = "footprint", on_tree, state
-        found = profile.finding(layout, question, functools.partial(measure, on_tree), group)
-        return found.recomputing() if request.packing._recomputes else found
-
-    shape = profile.finding(
-        layout, ("shape", state), lambda: Shape.of(wrapper, layout, compute), None
-    )
-    return Needs(shape, of)
