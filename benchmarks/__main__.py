@@ -19,6 +19,7 @@ from benchmarks import (
     logits,
     peers,
     report,
+    rollout_file,
     sampling,
     step,
     timing,
@@ -26,6 +27,7 @@ from benchmarks import (
     update,
 )
 from benchmarks.inputs import Shape
+from policyhead._train.errors import UserError
 
 _head = functools.partial(functools.partial, head.contest)
 
@@ -73,6 +75,23 @@ CPU_CASES = {
 }
 
 
+def _own_cases(
+    options: argparse.Namespace, device: torch.device
+) -> dict[str, functools.partial[timing.Contest]]:
+    """A case for each file. All are read first, so that a bad line costs no time on a GPU."""
+    model = update.MODELS[options.shape or ("1.7b" if device.type == "cuda" else "tiny")]
+    if options.vocab is not None:
+        model = model._replace(shape=dataclasses.replace(model.shape, vocab=options.vocab))
+    cases = {}
+    for path in options.rollouts:
+        if (name := f"update-{path.name}") in cases or name in update.CASES:
+            raise UserError(f"two cases would be named {path.name}; rename {path}")
+        samples = rollout_file.read(path, model.shape.vocab)
+        print(f"{path.name}: {rollout_file.describe(samples)}", flush=True)
+        cases[name] = functools.partial(update.contest_on, path.name, samples, model)
+    return cases
+
+
 def main(arguments: list[str] | None = None) -> None:
     cases = GPU_CASES | CPU_CASES
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -81,13 +100,37 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--repeats", type=int, default=3, help="timed calls in a turn")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder")
+    parser.add_argument(
+        "--rollouts",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="time the update on this JSON Lines file, whose lines have prompt_ids, "
+        "completion_ids, and either an advantage or a group and a reward; may be repeated",
+    )
+    parser.add_argument(
+        "--shape",
+        choices=update.MODELS,
+        help="of the random Qwen3 for --rollouts (default: 1.7b on a GPU, and else tiny)",
+    )
+    parser.add_argument("--vocab", type=int, help="that model's vocabulary (default: 151936)")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.cases if name not in cases]:
         parser.error(f"unknown case {unknown[0]}; choose from {', '.join(cases)}")
     if min(options.rounds, options.repeats) < 1:
         parser.error("--rounds and --repeats must be at least 1")
+    if not options.rollouts and (options.shape or options.vocab is not None):
+        parser.error("--shape and --vocab apply only to --rollouts")
+    if options.vocab is not None and options.vocab < 1:
+        parser.error("--vocab must be at least 1")
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        own = _own_cases(options, device)
+    except UserError as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    cases |= own
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     if device.type == "cuda":
         machine = torch.cuda.get_device_name()
@@ -95,7 +138,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(setting, flush=True)
     options.out.mkdir(parents=True, exist_ok=True)
     results, updates = {}, {}
-    names = options.cases or (GPU_CASES if device.type == "cuda" else CPU_CASES)
+    names = [*options.cases, *own] or (GPU_CASES if device.type == "cuda" else CPU_CASES)
     # The other cases put stand-ins in place of TRL's trainers, unless those have been imported.
     for name in sorted(names, key=lambda name: name not in trainer.CASES):
         contest = cases[name](device)

@@ -107,11 +107,12 @@ class Update:
             part = samples[first : first + rows]
             right = len(part[-1].completion)
             ids = self.tensor(
-                [[0] * (left - len(p)) + p + c + [0] * (right - len(c)) for p, c, _ in part]
+                [[-1] * (left - len(p)) + p + c + [-1] * (right - len(c)) for p, c, _ in part]
             )
+            ids, real = ids.clamp(min=0), ids >= 0  # a real rollout may hold the id 0
             with self.autocast():
-                hidden = self.model.model(ids, attention_mask=(ids != 0).long()).last_hidden_state
-                loss = self._trls_loss(hidden[:, left - 1 : -1][ids[:, left:] != 0], part)
+                hidden = self.model.model(ids, attention_mask=real.long()).last_hidden_state
+                loss = self._trls_loss(hidden[:, left - 1 : -1][real[:, left:]], part)
             del hidden
             loss.backward()
 
@@ -230,7 +231,12 @@ def least_flops(config: Any, samples: Sequence[Sample], is_frozen: bool) -> floa
 
 
 def contest(name: str, workload: Workload, model: sampling.Model, device: torch.device) -> Contest:
-    samples = workload.samples(model.shape.vocab)
+    return contest_on(name, workload.samples(model.shape.vocab), model, device)
+
+
+def contest_on(
+    name: str, samples: Sequence[Sample], model: sampling.Model, device: torch.device
+) -> Contest:
     update = Update(_checkpointed(model.build(device)), samples)
     work, config = update.ours().work, update.model.config
     update.optimizer.zero_grad()
@@ -248,9 +254,14 @@ def contest(name: str, workload: Workload, model: sampling.Model, device: torch.
 
 _QWEN3_SMALL = step.Shape("Qwen3-0.6B", "qwen3", 1024, 3072, 28, 16, 8, options={"head_dim": 128})
 _USUAL = sampling.Model(step.SHAPES["step-1.7b"])
+MODELS = {
+    "1.7b": _USUAL,
+    "0.6b": sampling.Model(_QWEN3_SMALL),
+    "8b-lora": sampling.MODELS["8b-lora"],
+    "tiny": sampling.Model(step.Shape("a tiny Qwen3", "qwen3", 32, 64, 1, 2, 1)),  # for a CPU
+}
 SETTINGS = {
     **{name: (workload, _USUAL) for name, workload in WORKLOADS.items()},
-    "8b-lora": (WORKLOADS["short"], sampling.MODELS["8b-lora"]),
-    "0.6b": (WORKLOADS["short"], sampling.Model(_QWEN3_SMALL)),
+    **{name: (WORKLOADS["short"], MODELS[name]) for name in ("8b-lora", "0.6b")},
 }
 CASES = {f"update-{name}": functools.partial(contest, name, *x) for name, x in SETTINGS.items()}
