@@ -1,11 +1,26 @@
 """The benchmarks of a whole step compare like with like."""
 
 import dataclasses
+import json
+import re
+import types
 
 import pytest
 import torch
 
-from benchmarks import attention, distill, head, sampling, step, timing, trainer, update
+from benchmarks import __main__ as command
+from benchmarks import (
+    attention,
+    distill,
+    head,
+    public_rollouts,
+    rollout_file,
+    sampling,
+    step,
+    timing,
+    trainer,
+    update,
+)
 from benchmarks.inputs import Shape
 from benchmarks.workloads import WORKLOADS, Sample, Workload
 from tests.support import manual, models
@@ -60,6 +75,78 @@ def test_every_way_to_update_gives_the_optimizer_the_same_gradient():
     for build in made.contenders().values():
         # The bound is a few roundings to bf16.
         assert (build()()["d model"] - exact).norm() <= 2e-2 * exact.norm()
+
+
+ROLLOUT = {"prompt_ids": [0, 5], "completion_ids": [0, 7], "group": "a", "reward": 1}
+
+
+def written(folder, *changes):
+    """A file with a line for each change to `ROLLOUT`, in which None takes a key out."""
+    rows = ({k: v for k, v in (ROLLOUT | x).items() if v is not None} for x in changes)
+    (path := folder / "own.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in rows))
+    return path
+
+
+def test_every_way_to_update_is_timed_on_a_file_that_holds_the_id_0(tmp_path, capsys):
+    pytest.importorskip("trl.trainer.utils")
+    pytest.importorskip("matplotlib")
+    other = {"prompt_ids": [3], "group": "b"}
+    path = written(tmp_path, {}, other, {"completion_ids": [9], "reward": 0}, other)
+    options = f"--shape tiny --vocab 64 --rounds 1 --out {tmp_path}"
+    command.main(["--rollouts", str(path), *options.split()])
+    assert "4 rollouts, 13 tokens, 4 in the longest; ties are 50%" in capsys.readouterr().out
+    ((floor, *ways),) = json.loads((tmp_path / "results.json").read_text())["cases"].values()
+    assert floor["name"].startswith("floor")
+    assert [x["errors"]["d model"] <= 2e-2 for x in ways] == [True] * 5
+
+
+def test_a_files_rewards_are_compared_within_their_groups(tmp_path, capsys):
+    path = written(tmp_path, {}, {"group": 2, "mask": [1]}, {"reward": 3})
+    found = [x.advantage for x in rollout_file.read(path, 64)]
+    assert found == pytest.approx([-(0.5**0.5), 0, 0.5**0.5], abs=1e-3)
+    assert capsys.readouterr().err.endswith("are not read: mask\n")
+    assert rollout_file.read(written(tmp_path, {"advantage": -2}), 64) == [([0, 5], [0, 7], -2)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"prompt_ids": None}, "line 2: it has no prompt_ids"),
+        ({"completion_ids": []}, "line 2: completion_ids must be a list of one or more"),
+        ({"completion_ids": [1, -100]}, "line 2: completion_ids holds -100"),
+        ({"prompt_ids": [151_936]}, "line 2: .* raise --vocab"),
+        ({"reward": float("nan")}, "line 2: reward must be a finite number, not nan"),
+        ({"group": [1]}, "line 2: group must be a string or an integer"),
+        ({"advantage": 1}, "line 2: either every line must have an advantage, or none"),
+        ({}, "no group has two different rewards"),
+    ],
+)
+def test_a_bad_file_of_rollouts_ends_in_one_line(change, cause, tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        command.main(["--rollouts", str(written(tmp_path, {}, change))])
+    assert re.fullmatch(f".*own.jsonl.*{cause}.*\n", capsys.readouterr().err)
+
+
+def test_a_trajectory_is_converted_whole_or_turn_by_turn():
+    def template(chat, tokenize, add_generation_prompt=False):
+        return (
+            "".join(f"{x['role'][0]}:{x['content']};\n" for x in chat)
+            + "a:" * add_generation_prompt
+        )
+
+    tokenizer = types.SimpleNamespace(apply_chat_template=template, encode=lambda text, **_: text)
+    chat = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": 1}]},
+        {"role": "tool", "content": "2"},
+        {"role": "assistant", "content": "3"},
+    ]
+    text = json.dumps([{"task_id": 0, "reward": n, "traj": chat[:n]} for n in (4, 2)])
+    whole, _ = public_rollouts.tau_trajectories(text, tokenizer)
+    first, second, other = public_rollouts.tau_turns(text, tokenizer)
+    assert (whole["prompt_ids"], whole["completion_ids"]) == ("u:Hi;\na:", "1;\nt:2;\na:3;")
+    assert (second["prompt_ids"], second["completion_ids"]) == ("u:Hi;\na:1;\nt:2;\na:", "3;")
+    assert first["advantage"] == second["advantage"] == -other["advantage"] > 0
 
 
 def test_the_trainer_takes_turns_stock_and_patched_on_the_same_rollouts():
