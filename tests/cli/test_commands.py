@@ -56,8 +56,8 @@ def test_the_demo_says_when_it_has_no_model_and_still_compares(offline, short, c
     assert_agreement(printed)
     # A prompt is its question's bytes here, and a completion's last token is never an input.
     lengths = [len(question) for question in demo.QUESTIONS]
-    assert rows(printed, "padded")[0][0] == 8 * (max(lengths) + 3)
-    assert rows(printed, "policyhead")[0][0] <= sum(lengths) + 8 * 3
+    assert rows(printed, "padded")[0][0] == 6 * (max(lengths) + 3)
+    assert rows(printed, "policyhead")[0][0] <= sum(lengths) + 6 * 3
 
 
 @pytest.mark.parametrize("family", ["phi", "gpt2", "gemma2"])  # a bias, learnt positions, a cap
@@ -72,17 +72,29 @@ def test_the_demo_runs_the_model_that_is_named(family, short, tmp_path, monkeypa
             return {"input_ids": [3 + len(word) for word in text.split()]}
 
         def decode(self, ids, skip_special_tokens):
-            return "\x1b[2J" + ("Paris" if next(turns) else "Rome")
+            return "\x1b[2J" + ("Jupiter" if next(turns) else "Mars")
 
     turns = itertools.cycle([True, False])
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
     assert main(["demo", "--model", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
-    assert "1 of 2 right  What is the capital of France? \\x1b[2JParis" in printed
-    assert "Ties scored without a graph: 6." in printed
-    run, backpropagated, _ = rows(printed, "policyhead")[0]
+    assert re.search(r"1 of 2 right  Which planet .*\? \\x1b\[2JJupiter", printed)
+    assert "Ties scored without a graph: 4." in printed
+    run, backpropagated = rows(printed, "policyhead")[0]
     assert backpropagated < run < rows(printed, "padded")[0][0]
     assert_agreement(printed)
+
+
+def test_the_demo_adds_up_a_step_in_which_both_samplers_run(offline, short, monkeypatch, capsys):
+    mixin, shapes = pytest.importorskip("transformers").GenerationMixin, []
+    generate, clock = mixin.generate, iter([1.0, 6.0, 4.0, 2.0])
+    monkeypatch.setattr(mixin, "generate", lambda *x, **y: shapes.append(generate(*x, **y).shape))
+    monkeypatch.setattr(demo, "_timed", lambda model, work: (next(clock), work()))
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert shapes == [(6, max(map(len, demo.QUESTIONS)) + 4)]
+    table = [rows(printed, name) for name in ("sampling", "update", "both")]
+    assert table == [[[6, 1, 6]], [[4, 2, 2]], [[10, 3, 3.3]]]
 
 
 def test_the_demo_shows_a_wrong_gradient(offline, short, monkeypatch, capsys):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from policyhead._backends import interface as backend
-from policyhead._cli import compare, main
+from policyhead._cli import compare, doctor, main
 from policyhead._packing import attention
+from policyhead._sample import fast
 from tests.support import models
 
 GPU = torch.cuda.is_available()
@@ -15,8 +16,18 @@ GPU = torch.cuda.is_available()
 
 @pytest.fixture
 def small(monkeypatch):
+    """It leaves out the whole model, over which the interpreter takes seconds."""
+    monkeypatch.setattr(doctor, "_has_transformers", lambda: False)
     if not GPU:
         monkeypatch.setattr(compare, "SHAPE", compare.Shape(40, 32, 301, 16))
+
+
+@pytest.fixture
+def model_alone(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(compare, "SHAPE", compare.Shape(32, 32, 301, 16))
+    for check in "check_head", "check_attention":
+        monkeypatch.setattr(compare, check, lambda *_: ())
 
 
 def verdicts(printed):
@@ -33,7 +44,7 @@ def test_it_names_and_passes_this_machines_backend(capsys):
     printed = capsys.readouterr().out
     assert re.search(rf"^torch +{re.escape(torch.__version__)}", printed, re.MULTILINE)
     assert re.search(rf"^backend +{'triton' if GPU else 'torch'}, as \w", printed, re.MULTILINE)
-    assert list(verdicts(printed).values()) == ["ok"] * 15
+    assert list(verdicts(printed).values()) == ["ok"] * 18
     if GPU and torch.cuda.get_device_capability()[0] == 9:
         import triton
 
@@ -91,16 +102,57 @@ def test_a_wrong_gradient_of_the_divergence_fails(place, small, monkeypatch, cap
     assert failures(capsys.readouterr().out) == expected
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", compare.MODEL_LIMITS)
+def test_it_runs_the_samplers_and_the_layers_kernels(dtype, launches, capsys):
+    assert main(["doctor", "--backend", "triton", "--dtype", dtype]) == 0
+    assert list(verdicts(capsys.readouterr().out).values()) == ["ok"] * 18
+    grads = {f"layers.{x}_grad_kernel" for x in ("norm", "gate", "rotary")}
+    assert launches >= {"decode.parts_kernel", *grads}
+
+
+@pytest.mark.parametrize(
+    ("call", "fault", "expected"),
+    [
+        ("sample", {"temperature": 1e4}, ["sample logp", "sample draws"]),
+        ("forward_backward", {"backward": torch.Tensor.backward}, ["forward_backward d model"]),
+    ],
+)
+def test_a_wrong_sampler_or_update_fails(call, fault, expected, model_alone, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "SHAPE", compare.SHAPE._replace(tokens=640))  # for the draws
+    right = getattr(compare.ph, call)
+    monkeypatch.setattr(compare.ph, call, lambda *x, **y: right(*x, **y | fault))
+    assert main(["doctor", "--backend", "torch"]) == 1
+    assert failures(capsys.readouterr().out)[: len(expected)] == expected
+
+
+def test_a_sampler_that_gives_way_to_generate_fails(model_alone, monkeypatch, capsys):
+    monkeypatch.setattr(fast, "find_path", lambda *_: "no C compiler")
+    assert main(["doctor", "--backend", "torch"]) == 1
+    assert re.search("samples through generate.*no C compiler", capsys.readouterr().err)
+
+
+def test_it_names_the_parts_of_a_model_that_are_fused(model_alone, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(doctor, "_has_transformers", lambda: False)
+    monkeypatch.setattr(doctor, "_sampler", lambda *_: "")
+    models.build("llama").save_pretrained(tmp_path)
+    assert main(["doctor", "--backend", "triton", "--model", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"^layers +fused in .*LlamaMLP, LlamaRMSNorm$", printed, re.MULTILINE)
+    assert "were not checked, as they need transformers" in printed
+
+
 @pytest.mark.parametrize(
     ("family", "options", "expected"),
     [
-        ("llama", {}, r"tree: .*\n\n"),
+        ("llama", {}, r"tree: .*\nlayers .*\nsampler +ours"),
         (
             "llama",
             {"attention_dropout": 0.1},
             r"tree: .*\n +In training mode it takes rows",
         ),
-        ("bloom", {}, r"rows: .*\n +It takes no tree, as its \w"),
+        ("bloom", {}, r"rows: .*\n +It takes no tree, as its \w(.*\n)+sampler .*through generate"),
     ],
 )
 def test_it_says_which_layout_a_model_gets(family, options, expected, small, tmp_path, capsys):

@@ -3,9 +3,11 @@
 The plain calculations share no code with those that they are compared to.
 """
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,9 @@ VALUE_LIMIT = 1e-4  # logits rounded to 16 bits would miss it
 GRADIENT_LIMITS = {"bfloat16": 5e-3, "float16": 6e-4, "float32": 1e-5}
 # Attention rounds its probabilities, its output and each gradient to the dtype.
 ATTENTION_LIMITS = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5}
+# A whole model rounds every activation. These bound a token's logp, and each gradient in norm.
+MODEL_LIMITS = {"bfloat16": (2e-1, 1e-1), "float16": (3e-2, 2e-2), "float32": (1e-4, 1e-4)}
+_DRAWS_LIMIT = 5.0  # standard deviations
 _LOSS_SCALE = 1024.0  # as in fp16 training, where a mean's gradients would underflow
 
 
@@ -183,3 +188,57 @@ def check_attention(device: torch.device, dtype: str, backend: BackendName) -> I
     yield "tree attention", "output", errors.relative, ATTENTION_LIMITS[dtype]
     for name, error in errors.gradients.items():
         yield "tree attention", f"d {name}", error, ATTENTION_LIMITS[dtype]
+
+
+def _random_model(dtype: str) -> Any:
+    """A small Qwen3, which has a part for each of the layers' kernels."""
+    import transformers
+
+    config = transformers.Qwen3Config(
+        vocab_size=SHAPE.vocab, hidden_size=SHAPE.width, intermediate_size=2 * SHAPE.width,
+        num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
+        head_dim=SHAPE.head_width, initializer_range=SHAPE.width**-0.5,
+    )  # fmt: skip
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+        for scale in (x for x in model.parameters() if x.dim() == 1):
+            torch.nn.init.uniform_(scale, 0.5, 1.5)  # at 1, a kernel could ignore it unseen
+    return model
+
+
+def check_model(device: torch.device, dtype: str, backend: BackendName) -> Iterator[Row]:
+    """A small model samples and is updated, against each rollout alone in its own layers."""
+    model, compute = _random_model(dtype), ph.Compute(backend=backend)
+    plain, (logp_limit, gradient_limit) = copy.deepcopy(model).double(), MODEL_LIMITS[dtype]
+    model.to(device)
+    start = list(range(SHAPE.tokens // 4))  # shared, and longer than a page of the cache
+    drawn: Any = ph.sample(
+        model, [[*start, 7], [*start, 8, 9]], n=2, max_new_tokens=SHAPE.tokens // 16,
+        stop_ids=[], seed=0, compute=compute,
+    )  # fmt: skip
+    pairs = zip(drawn.prompt_ids, drawn.completion_ids, strict=True)
+    logits = [plain(torch.tensor([p + c[:-1]]), logits_to_keep=len(c)).logits for p, c in pairs]
+    log_p = torch.cat(logits).log_softmax(-1)
+    logp = log_p.gather(-1, torch.tensor(drawn.completion_ids)[..., None])[..., 0]
+    with torch.no_grad():
+        error = float((torch.stack(list(drawn.sampler_logp)).cpu() - logp).abs().max())
+        # Tokens that were drawn from `log_p` have, on average, a logp of minus its entropy.
+        mean, square = ((log_p.exp() * log_p**power).sum(-1) for power in (1, 2))
+        deviations = float((logp - mean).sum().abs() / (square - mean**2).sum().sqrt())
+    yield "sample", "logp", error, logp_limit
+    yield "sample", "draws", deviations, _DRAWS_LIMIT
+
+    advantages = torch.linspace(-1, 1, len(logp))
+    rollouts = dataclasses.replace(drawn, advantages=advantages, sampler_logp=None)
+    ph.forward_backward(
+        model, rollouts, ph.objectives.dapo(), compute=compute,
+        backward=lambda loss: (_LOSS_SCALE * loss).backward(),
+    )  # fmt: skip
+    (-_LOSS_SCALE * advantages[:, None] * logp).mean().backward()
+    # The worst of the parameters, since in one norm the head's gradient would hide a layer's.
+    errors = [
+        measure.relative_error(ours.grad.cpu(), exact.grad)
+        for ours, exact in zip(model.parameters(), plain.parameters(), strict=True)
+    ]
+    yield "forward_backward", "d model", float(torch.tensor(errors).max()), gradient_limit

@@ -1,13 +1,14 @@
-"""`policyhead demo`: one update on a real model's samples, padded and by policyhead."""
+"""`policyhead demo`: one RL step of a real model, in the usual way and by policyhead."""
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import math
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,20 +24,26 @@ from policyhead._train.errors import UserError, one_line, reason, require
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE, MAX_TOKENS = 4, 16
 QUESTIONS = {  # and the word that earns a reward of 1
-    "What is the capital of France?": "paris",
     "Which planet is the largest in the solar system?": "jupiter",
     "What is 6 times 7?": "42",
     "What is 37 times 43?": "1591",
 }
+T = TypeVar("T")
+
+
+class Seconds(NamedTuple):
+    stock: float
+    ours: float
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "demo",
-        help="make one RL update on a model's own samples, padded and with policyhead",
-        description="Sample groups of answers from a language model. Then compute one DAPO "
-        "update's gradient on a padded batch and with policyhead, and show the tokens run, the "
-        "time and the gradients' difference. Needs transformers.",
+        help="time one RL step, sampling included, in the usual way and with policyhead",
+        description="Sample groups of answers from a language model, with generate and with "
+        "policyhead. Then compute one DAPO update's gradient on a padded batch and with "
+        "policyhead. Show the tokens run, the gradients' difference and the times. Needs "
+        "transformers.",
     )
     parser.add_argument(
         "--model",
@@ -90,12 +97,42 @@ def _prompt_ids(tokenizer: Any, question: str) -> list[int]:
     return encoded["input_ids"]
 
 
-def _sample(model: Any, tokenizer: Any) -> ph.Rollouts:
-    prompts = [_prompt_ids(tokenizer, question) for question in QUESTIONS]
+def _row(name: str, *cells: str) -> str:
+    return f"{name:<14}" + "".join(f"{cell:>16}" for cell in cells)
+
+
+def _generate(model: Any, prompts: list[list[int]]) -> None:
+    """The usual sampling: prompts padded on the left, and a copy of one for each completion."""
+    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+    model.generate(
+        ids.clamp(min=0), attention_mask=(ids >= 0).long(), pad_token_id=0, use_cache=True,
+        do_sample=True, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0, num_beams=1,
+        num_return_sequences=GROUP_SIZE, max_new_tokens=MAX_TOKENS,
+    )  # fmt: skip
+
+
+def _timed(model: Any, work: Callable[[], T]) -> tuple[float, T]:
+    """Its seconds and its result. The model's gradients are then those of one call."""
+    if model.device.type == "cuda":
+        work()  # compiles the kernels
+    model.zero_grad()
+    results = []
+    return measure.seconds(lambda: results.append(work()), model.device), results[0]
+
+
+def _sample(model: Any, prompts: list[list[int]]) -> tuple[Seconds, ph.Rollouts]:
+    draw = functools.partial(ph.sample, model, seed=0)
     try:
-        drawn = ph.sample(model, prompts, n=GROUP_SIZE, max_new_tokens=MAX_TOKENS)
+        draw([prompts[0][:1]], max_new_tokens=1)  # a model's first call tries it, and is not timed
+        ours, drawn = _timed(model, lambda: draw(prompts, n=GROUP_SIZE, max_new_tokens=MAX_TOKENS))
     except ValueError as error:
         raise UserError(f"an update cannot run on this model: {error}") from None
+    stock, _ = _timed(model, lambda: _generate(model, prompts))
+    return Seconds(stock, ours), drawn
+
+
+def _rewarded(drawn: ph.Rollouts, tokenizer: Any) -> ph.Rollouts:
     completions: Any = drawn.completion_ids
     rewards: list[Any] = []
     for number, (question, answer) in enumerate(QUESTIONS.items()):
@@ -146,39 +183,45 @@ class _Padded:
         self.dapo.plain(logits.flatten(0, 1).float())[0].backward()
 
 
-def _timed(model: Any, update: Callable[[], object]) -> tuple[float, list[Tensor]]:
-    """Its seconds and its gradients."""
-    if model.device.type == "cuda":
-        update()  # compiles the kernels
-    model.zero_grad()
-    seconds = measure.seconds(update, model.device)
+def _gradients(model: Any) -> list[Tensor]:
     trained = (p for p in model.parameters() if p.requires_grad)
-    return seconds, [(torch.zeros_like(p) if p.grad is None else p.grad).cpu() for p in trained]
+    return [(torch.zeros_like(p) if p.grad is None else p.grad).cpu() for p in trained]
 
 
-def _compare_updates(model: Any, rollouts: ph.Rollouts, padded: _Padded) -> None:
-    on_gpu, works = model.device.type == "cuda", []
-    where = f"{torch.cuda.get_device_name()}, in bf16" if on_gpu else "the CPU, in fp32"
-    print(f"\nThe gradient of one DAPO update, on {where}:\n")
-    row = "{:<14}{:>12}{:>16}{:>10}".format
-    print(row("", "tokens run", "backpropagated", "seconds"), flush=True)
+def _compare_updates(model: Any, rollouts: ph.Rollouts, padded: _Padded) -> Seconds:
+    print("\nThe gradient of one DAPO update on these answers:\n")
+    print(_row("", "tokens run", "backpropagated"), flush=True)
     try:
-        ph.score(model, rollouts[0])  # a model's first call finds its layout, which is not timed
+        ph.score(model, rollouts[0])  # whatever sampling left untried is tried now, and not timed
     except ValueError as error:
         raise UserError(f"an update cannot run on this model: {error}") from None
-    slow, theirs = _timed(model, padded.update)
-    print(row("padded", *[f"{padded.ids.numel():,}"] * 2, f"{slow:.2f}"), flush=True)
-    fast, ours = _timed(
-        model, lambda: works.append(ph.forward_backward(model, rollouts, ph.objectives.dapo()).work)
-    )
+    slow, _ = _timed(model, padded.update)
+    theirs = _gradients(model)
+    print(_row("padded", *[f"{padded.ids.numel():,}"] * 2), flush=True)
+    fast, out = _timed(model, lambda: ph.forward_backward(model, rollouts, ph.objectives.dapo()))
+    ours = _gradients(model)
     model.zero_grad()
-    print(row("policyhead", f"{works[0].run:,}", f"{works[0].backpropagated:,}", f"{fast:.2f}"))
+    print(_row("policyhead", f"{out.work.run:,}", f"{out.work.backpropagated:,}"))
     gap = math.hypot(*((a.float() - b).norm() for a, b in zip(ours, theirs, strict=True)))
     gap /= math.hypot(*(x.float().norm() for x in theirs))
-    print(f"\nSpeed-up: {slow / fast:.1f}. The gradients differ by {gap:.1e} of their norm.")
-    print(one_line(works[0].reason))
-    if on_gpu:
+    print(f"\nThe gradients differ by {gap:.1e} of their norm.")
+    if model.device.type == "cuda":
         print("Any two bf16 updates differ by a few percent, from rounding alone.")
+    print(one_line(out.work.reason))
+    return Seconds(slow, fast)
+
+
+def _show_step(sampling: Seconds, update: Seconds, device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    where = f"{torch.cuda.get_device_name()}, in bf16" if on_gpu else "the CPU, in fp32"
+    print(f"\nThe whole step in seconds, on {where}:\n")
+    print(_row("", "stock", "policyhead", "speed-up"))
+    both = Seconds(sampling.stock + update.stock, sampling.ours + update.ours)
+    for name, (stock, ours) in {"sampling": sampling, "update": update, "both": both}.items():
+        print(_row(name, f"{stock:.2f}", f"{ours:.2f}", f"{stock / ours:.1f}"))
+    print("\nStock is transformers' generate and the padded update.")
+    print("The optimizer's step would be the same for both, and is left out.")
+    if on_gpu:
         print("So few tokens leave a GPU waiting for Python, so these times say little.")
 
 
@@ -202,11 +245,10 @@ def _compare_heads(layer: Any, padded: _Padded, device: torch.device) -> None:
 
     chosen = backend.choose("auto", device, torch.bfloat16)
     print(f"\nThe output layer alone in bf16, as errors against float64 (backend: {chosen}):\n")
-    row = "{:<14}{:>12}{:>16}{:>10}".format
-    print(row("", "logp", "d hidden", "d weight"), flush=True)
+    print(_row("", "logp", "d hidden", "d weight"), flush=True)
     for name, calculation in ("bf16 logits", plain), ("policyhead", ours):
         errors = compare.against_float64(calculation, plain, inputs, device)
-        print(row(name, f"{errors.largest:.1e}", *(f"{x:.2%}" for x in errors.gradients.values())))
+        print(_row(name, f"{errors.largest:.1e}", *(f"{x:.2%}" for x in errors.gradients.values())))
     print("\nRounding a gradient to bf16 costs 0.17% by itself.")
 
 
@@ -218,8 +260,11 @@ def run(options: argparse.Namespace) -> None:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     model, tokenizer = _model_and_tokenizer(options.model, dtype)
     model.to(device).eval()
-    print(f"Sampling {GROUP_SIZE} answers to each question", flush=True)
-    rollouts = _sample(model, tokenizer)
+    print(
+        f"Sampling {GROUP_SIZE} answers to each question, with policyhead and generate", flush=True
+    )
+    sampling, drawn = _sample(model, [_prompt_ids(tokenizer, question) for question in QUESTIONS])
+    rollouts = _rewarded(drawn, tokenizer)
     padded = _Padded(model, rollouts)
-    _compare_updates(model, rollouts, padded)
+    _show_step(sampling, _compare_updates(model, rollouts, padded), device)
     _compare_heads(model.get_output_embeddings(), padded, device)

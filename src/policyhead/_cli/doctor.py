@@ -1,10 +1,11 @@
-"""`policyhead doctor`: what is installed, whether its backend is right, and a model's layout."""
+"""`policyhead doctor`: what is installed, whether its backend is right, and what a model gets."""
 
 import argparse
 import importlib.metadata
 import importlib.util
 import platform
 import traceback
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ import torch
 import policyhead as ph
 from policyhead._backends import interface as backend
 from policyhead._cli import compare, demo
+from policyhead._hf import recomputation
+from policyhead._hf.fusion import Fusion
+from policyhead._hf.layout import Layout
 from policyhead._hf.profile import Profile
 from policyhead._train.errors import UserError, one_line, reason
 
@@ -21,6 +25,7 @@ _LAYOUTS = {
     "rows": "little padding and no backward for ties, but a prompt runs for each completion",
     "alone": "no padding and no backward for ties, but each rollout takes a pass of its own",
 }
+_FALLBACK = "policyhead: this "  # starts the warning that a model takes a slower path
 _ROW = "{:<20}{:<10}{:>10}{:>10}  {}"
 
 
@@ -30,7 +35,9 @@ def add_to(commands: Any) -> None:
         help="show versions and the backend that would run, and check it against float64",
         description="Show versions, the device and the backend that would run. Then check that "
         "backend's log-probabilities, divergence from a teacher, attention over a prefix tree and "
-        "all their gradients against float64, and exit with 1 if it fails.",
+        "all their gradients against float64. With transformers installed, also check the "
+        "sampler and an update through the fused layers, on a small model. Exit with 1 if a check "
+        "fails.",
     )
     parser.add_argument(
         "--device", help="such as cuda:1 or cpu (default: the current GPU, or else the CPU)"
@@ -50,7 +57,8 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--model",
         help="also load this causal language model, by its name on the Hugging Face Hub or its "
-        "folder, and say whether an update can share its prefixes (needs transformers)",
+        "folder, and say whether it gets the prefix tree, the fused layers and the fast sampler "
+        "(needs transformers)",
     )
     parser.set_defaults(run=run)
 
@@ -128,7 +136,35 @@ def _matmul(device: torch.device, dtype: torch.dtype) -> str:
     return f"{portable}; the faster Gluon one for Hopper needs {needs}"
 
 
-def _show_layout(name: str, device: torch.device, dtype: torch.dtype) -> None:
+def _layers(model: Any, layout: Layout, compute: ph.Compute) -> str:
+    if compute.backend != "triton":
+        return "its own, as the fused ones need the triton backend"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _FALLBACK)
+        reach = Profile.of(model).reach(model, layout, compute, None)
+    if reach is None:
+        return f"its own. {_fallbacks(caught)}"
+    parts = [x for x in model.modules() if x is not model.get_output_embeddings()]
+    methods = Fusion(compute.backend, reach).methods(parts, recomputation.decoder_layers(model))
+    names = sorted({type(module).__name__ for module, _, _ in methods})
+    return f"fused in {', '.join(names)}" if names else "its own, as none has a fused form"
+
+
+def _sampler(model: Any, compute: ph.Compute) -> str:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _FALLBACK)
+        ph.sample(model, [[1]], max_new_tokens=1, compute=compute)
+    has_graphs = compute.backend == "triton" and model.device.type == "cuda"
+    ours = "ours: shared prefixes once, on a paged cache" + ", in CUDA graphs" * has_graphs
+    return _fallbacks(caught) or ours
+
+
+def _fallbacks(caught: list[warnings.WarningMessage]) -> str:
+    notes = (str(x.message) for x in caught if str(x.message).startswith(_FALLBACK))
+    return " ".join(f"This {one_line(note.removeprefix(_FALLBACK))}." for note in notes)
+
+
+def _show_model(name: str, device: torch.device, dtype: torch.dtype, compute: ph.Compute) -> None:
     model = demo.load(name, "AutoModelForCausalLM", dtype=dtype).to(device)
     _show("model", f"{one_line(name)}, a {type(model).__name__}")
     try:
@@ -142,6 +178,16 @@ def _show_layout(name: str, device: torch.device, dtype: torch.dtype) -> None:
         _show("", f"In training mode it takes {training.kind}, as {one_line(training.reason)}.")
     if layout.transform is None:
         _show("", "Its head is not a plain linear layer, so it forms all its logits.")
+    _show("layers", _layers(model.eval(), layout, compute))
+    try:
+        _show("sampler", _sampler(model, compute))
+    except ValueError as error:
+        raise UserError(f"cannot sample from {name}: {error}") from None
+
+
+def _has_transformers() -> bool:
+    found = importlib.metadata.distributions(name="transformers")
+    return any(int(x.version.partition(".")[0]) >= 5 for x in found)
 
 
 def _passes(device: torch.device, dtype: str, chosen: backend.BackendName) -> bool:
@@ -149,13 +195,20 @@ def _passes(device: torch.device, dtype: str, chosen: backend.BackendName) -> bo
     print(f"\nAgainst float64 ({tokens} tokens, H = {width}, V = {vocab:,}, {dtype}):\n")
     print(_ROW.format("", "", "error", "limit", "").rstrip(), flush=True)
     passed = True
-    checks = compare.check_head, compare.check_attention
+    checks = [compare.check_head, compare.check_attention]
+    checks += [compare.check_model] * _has_transformers()
     for call, quantity, error, limit in (x for f in checks for x in f(device, dtype, chosen)):
         is_right = error <= limit  # false for NaN
         verdict = "ok" if is_right else "FAILED"
         print(_ROW.format(call, quantity, f"{error:.1e}", f"{limit:.0e}", verdict), flush=True)
         passed &= is_right
     print("\nThe error of logp is the largest; the others are relative, in norm.")
+    if compare.check_model in checks:
+        layers = "fused" if chosen == "triton" else "its own"
+        print("That of the draws is in standard deviations of their mean logp.")
+        print(f"sample and forward_backward ran a small Qwen3, with {layers} layers.")
+    else:
+        print("The sampler and the fused layers were not checked, as they need transformers 5.")
     return passed
 
 
@@ -169,11 +222,14 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(str(error)) from None
     _show("backend", f"{chosen}, {_why(chosen, options.backend, device, dtype)}")
     if options.model is not None:
-        _show_layout(options.model, device, dtype)
+        _show_model(options.model, device, dtype, ph.Compute(backend=chosen))
     try:
         if chosen == "triton":
             _show("matmul", _matmul(device, dtype))
-        fault = None if _passes(device, options.dtype, chosen) else "disagrees with float64"
+        with warnings.catch_warnings():
+            # A slower path would give the right numbers, and hide the fault that led to it.
+            warnings.filterwarnings("error", _FALLBACK)
+            fault = None if _passes(device, options.dtype, chosen) else "disagrees with float64"
     except BrokenPipeError:
         raise
     except Exception:
