@@ -55,7 +55,9 @@ def _row(line: str) -> dict[str, Any]:
         row = json.loads(line)
     except json.JSONDecodeError as error:
         fault = f"{error.msg} at column {error.pos + 1}"
-        raise ValueError(f"it is not one whole JSON object ({fault})") from None
+        raise ValueError(
+            f"each line must be one whole JSON object, but this is {reprlib.repr(line)} ({fault})"
+        ) from None
     if not isinstance(row, dict):
         raise ValueError(f"it must be one JSON object, not {reprlib.repr(row)}")
     return row
