@@ -285,6 +285,13 @@ def _two_adapters(model):
     return model
 
 
+def _padded_for_swapping(model):
+    from peft.utils.hotswap import prepare_model_for_compiled_hotswap
+
+    prepare_model_for_compiled_hotswap(model := models.with_lora(model), target_rank=4)
+    return model
+
+
 def _some_frozen(model):
     attention = model.model.layers[0].self_attn
     attention.k_proj.weight.requires_grad_(False), attention.q_proj.bias.requires_grad_(False)
@@ -297,6 +304,7 @@ def _some_frozen(model):
         "lora": lambda x: models.with_lora(x, target_modules="all-linear", bias="all"),
         "two adapters on some siblings": _two_adapters,
         "dora, which reads its base layer": lambda x: models.with_lora(x, use_dora=True),
+        "factors that are wider than their rank": _padded_for_swapping,
         "some weights frozen": _some_frozen,
     },
 )

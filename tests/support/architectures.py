@@ -224,7 +224,8 @@ def check_samples(model, **options):
 
 
 def _update_of(_, model, truth):
-    work = check(model, truth).work
+    # With a budget the layers are measured, as on a GPU they always are.
+    work = check(model, truth, packing=ph.Packing(memory_bytes=1 << 32)).work
     return work.layout, work.reason
 
 

@@ -73,6 +73,17 @@ def lora():
     return models.with_lora(dense(), target_modules="all-linear")
 
 
+def prompt_tuned():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=60)
+    return peft.get_peft_model(dense(), config)
+
+
+def with_two_tables():
+    sizes = {"vocab_size_per_layer_input": 20_000, "hidden_size_per_layer_input": 48}
+    return architectures.build("gemma4_text", **sizes).train()
+
+
 def hybrid():
     pytest.importorskip("tree_recurrence")
     return architectures.build("qwen3_5_text").train()
@@ -104,6 +115,25 @@ def test_the_peak_stays_within_the_budget_and_the_gradient_is_the_same(build, da
         works.append(out.work)
     assert works[0].largest_pass < works[1].largest_pass
     assert works[0].recomputed_layers > 0
+
+
+@pytest.mark.parametrize("build", [prompt_tuned, with_two_tables])
+def test_what_lies_outside_the_layers_is_counted(build):
+    model, data = build(), groups(2, 6, 6)
+    size = 2 * least(stepping(model), data)
+    stepping(model)(ph.Rollouts(**data), within(size))  # so that the gradients are there
+    assert peak_of(stepping(model), data, size)[0] <= size
+
+
+@pytest.mark.slow
+def test_a_projection_that_two_layers_share_replays_as_it_ran():
+    pytest.importorskip("triton")
+    model, data = dense(num_hidden_layers=2), groups(1, 4, 3, size=1)
+    first, second = (layer.self_attn for layer in model.model.layers)
+    second.k_proj, options = first.k_proj, {"compute": ph.Compute(backend="triton")}
+    packing = ph.Packing(_recomputes=True)
+    out = architectures.check(model, alone.update(model, data), data, packing=packing, **options)
+    assert out.work.recomputed_layers == 1
 
 
 def test_an_only_pass_borrows_from_the_gradients_to_come():

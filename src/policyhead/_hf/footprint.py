@@ -25,6 +25,7 @@ from policyhead._hf.layout import Layout
 from policyhead._hf.recomputation import Recompute
 from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._packing import packs
+from policyhead._packing.attention import PLAIN_TILE, bytes_per_score
 from policyhead._packing.packs import Pack
 from policyhead._runtime import collectives, undo
 
@@ -40,13 +41,15 @@ class Size(NamedTuple):
     tokens: int
     pairs: int  # of tokens in padded rows, for which a model's own attention may store scores
     scanned: int  # the tokens that a recurrent layer reads in a tree, which repeats its prefixes
+    scores: int  # in a tile of the tree's attention
 
     @classmethod
     def of(cls, tokens: int, rows: int, width: int, on_tree: bool) -> "Size":
         """For a tree, `rows` counts its paths and `width` is the longest."""
         if on_tree:
-            return cls(1, tokens, 0, rows * -(-width // _SCAN_CHUNK) * _SCAN_CHUNK)
-        return cls(1, tokens, rows * width * width, 0)
+            scores = min(tokens, PLAIN_TILE) * min(tokens, width + PLAIN_TILE)
+            return cls(1, tokens, 0, rows * -(-width // _SCAN_CHUNK) * _SCAN_CHUNK, scores)
+        return cls(1, tokens, rows * width * width, 0, 0)
 
 
 class Cost(NamedTuple):
@@ -56,6 +59,7 @@ class Cost(NamedTuple):
     token: int = 0
     pair: int = 0
     scanned: int = 0
+    score: int = 0
 
     def at(self, size: Size) -> int:
         return sum(map(operator.mul, self, size))
@@ -101,7 +105,12 @@ class _Allocations(TorchDispatchMode):
 
     def __init__(self, inputs: Any, tokens: int) -> None:
         super().__init__()
-        self.alive, self.peak, self.attention, self._tokens = [0] * 4, [0] * 4, 0, tokens
+        self.alive, self.peak, self._tokens = (
+            [0] * len(Size._fields),
+            [0] * len(Size._fields),
+            tokens,
+        )
+        self.attention = self.per_score = 0  # its results, and the tiles that its operator hides
         self._grows = weakref.WeakSet[Any](map(Tensor.untyped_storage, _tensors(inputs)))
 
     def _free(self, field: int, size: int) -> None:
@@ -110,6 +119,10 @@ class _Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = {x.untyped_storage() for x in _tensors((args, kwargs))}
         result, grows = func(*args, **kwargs or {}), any(x in self._grows for x in given)
+        if is_attention := func.name() == "policyhead::tree_attention":
+            self.per_score = max(
+                self.per_score, bytes_per_score(args[0], args[1], args[2], args[-1])
+            )
         for tensor in _tensors(result):
             if (storage := tensor.untyped_storage()) in given:
                 continue
@@ -120,7 +133,7 @@ class _Allocations(TorchDispatchMode):
                 self._grows.add(storage)
             self.alive[field] += (size := storage.nbytes())
             self.peak[field] = max(self.peak[field], self.alive[field])
-            self.attention += size * (func.name() == "policyhead::tree_attention")
+            self.attention += size * is_attention
             weakref.finalize(storage, self._free, field, size)
         return result
 
@@ -188,8 +201,8 @@ def measure(
         # Its result stands for its input, which the layer before has made.
         experts = Cost(_rounded_experts(layer, layout))
         working, kept = (most([cost(x), experts]) for x in (made.peak, made.alive))
-        of_tokens = (cost([0, x, 0, 0]) for x in (first.nbytes, made.attention))
-        found.append(_Layer(working, kept, *of_tokens))
+        of_tokens = (cost([0, x, 0, 0, 0]) for x in (first.nbytes, made.attention))
+        found.append(_Layer(working._replace(score=made.per_score), kept, *of_tokens))
         return tree_map_only(Tensor, Tensor.detach, result)
 
     bare = dataclasses.replace(layout, transform=None, is_tried=False)

@@ -53,6 +53,7 @@ class Forwards:
     ) -> None:
         self.fusion, self.recompute, self._tap = fusion, recompute, tap
         self._inner: dict[Any, Function] = {}  # for each layer that has been called
+        self._fused: set[Any] = set()
 
     def add_to(self, holder: overrides.Overrides, model: Any, modules: list[Any]) -> None:
         """`modules` are the model's and its wrappers'."""
@@ -84,7 +85,8 @@ class Forwards:
         for module, name, method in self.fusion.methods(modules, streams) if self.fusion else ():
             if module in wrapped and name == "forward":
                 self._inner[module] = method
-            else:
+            elif module not in self._fused:  # one that layers share must replay as it ran
+                self._fused.add(module)
                 self._set(module, name, method)
 
     def _layer(self, number: int, layer: Any, own: Function, /, *args: Any, **options: Any) -> Any:

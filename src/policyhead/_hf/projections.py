@@ -136,7 +136,7 @@ class Projections:
         for layer, names, outputs in zip(self.layers, active, bounds, strict=True):
             for name in names:
                 parts = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-                ranks = slice(rank, rank := rank + layer.r[name])
+                ranks = slice(rank, rank := rank + len(parts[0].weight))
                 self.adapters.append(_Adapter(*parts, layer.scaling[name], slice(*outputs), ranks))
         factors = [part.weight for x in self.adapters for part in (x.down, x.up)]
         dtype = autocast_dtype(self._weight_dtype, device)

@@ -147,6 +147,12 @@ def _implementation(backend: str, key: Tensor, value: Tensor) -> tuple[Callable[
     return plain_forward, plain_backward
 
 
+def bytes_per_score(query: Tensor, key: Tensor, value: Tensor, backend: str) -> int:
+    """What a tile of `PLAIN_TILE` queries takes for each query and key. The kernels form none."""
+    is_plain = _implementation(backend, key, value)[0] is plain_forward
+    return is_plain * 5 * query.shape[1] * checks.accum_dtype(query.dtype).itemsize
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Any, *rest: Any) -> Any:
     *rules, backend = rest
     count_read()

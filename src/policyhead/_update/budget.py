@@ -14,7 +14,6 @@ import torch
 from policyhead._head.plan import limits_for
 from policyhead._hf.footprint import Cost, Footprint, Size
 from policyhead._hf.recomputation import Recompute
-from policyhead._packing.attention import PLAIN_TILE
 from policyhead._packing.plan import Pass
 
 # The 16-bit copies of the weights, and the head's odds, may each take this much of the budget. More
@@ -40,7 +39,9 @@ class Shape(NamedTuple):
     embedding_gradient: int = 0
     layer_gradient: int = 0
     layer_weights: int = 0  # in one layer, as a count
-    score: int = 0  # for each key, where the tree's attention has no kernel and forms tiles
+    odds: int = 0  # one token's, as the head stores them
+    embedded: int = 0  # one token's rows of all the embeddings, in the dtype of sums
+    virtual_tokens: int = 0  # that prompt tuning puts in front of each row
 
 
 class Needs(NamedTuple):
@@ -108,7 +109,7 @@ class Budget:
     def _least_workspace(self, one: Pass) -> int:
         """A quarter of a workspace is the backend's, and the rest holds rows of logits."""
         shape = self.model.shape
-        logits = shape.logits * 3 if self.teacher else shape.logits // (1 if shape.score else 2)
+        logits = shape.logits * 3 if self.teacher else shape.odds
         row, limits = (logits + 2 * shape.state) * 4 // 3, limits_for(self.device)
         most = min(limits.workspace, int(_SHARE_OF_HEAD * (self.size or 0)))
         rows = max(_LEAST_HEAD_ROWS * row, min(min(one.scored, limits.chunk) * row, most))
@@ -117,20 +118,19 @@ class Budget:
     def _beside_the_head(self, one: Pass, size: Size, kept: Cost | None) -> tuple[int, int]:
         """What is held while the head runs, and the most that is held at any other time."""
         shape, on_tree = self.model.shape, not size.pairs
-        held = self._always + shape.state * _WIDE_FOR_EACH_TOKEN * one.tokens
-        held += 3 * shape.logits * one.tokens * shape.forms_logits
+        held = self._always + shape.embedded * _WIDE_FOR_EACH_TOKEN * size.tokens
+        held += 3 * shape.logits * size.tokens * shape.forms_logits
         scored = (shape.state * _WIDE_FOR_EACH_SCORED + self.for_each_scored) * one.scored
-        tiles = min(one.tokens, PLAIN_TILE) * min(one.tokens, one.width + PLAIN_TILE) * on_tree
-        layer, before = self.model.footprint(on_tree).working.at(size) + shape.score * tiles, 0
+        layer, before = self.model.footprint(on_tree).working.at(size), 0
         if self.teacher is not None:
             theirs, footprint = self.teacher
             held += theirs.state * one.scored
-            before = held + theirs.state * _WIDE_FOR_EACH_TOKEN * one.tokens
-            before += footprint(on_tree).working.at(size) + theirs.score * tiles
+            before = held + theirs.embedded * _WIDE_FOR_EACH_TOKEN * size.tokens
+            before += footprint(on_tree).working.at(size)
         if kept is None:
             return held + scored, max(before, held + layer)
         # A tied head's gradient waits for the embedding's, and their sum may be a third tensor.
-        last = held + shape.head_gradient + 2 * shape.embedding_gradient
+        last = held + 2 * shape.head_gradient + shape.embedding_gradient
         first_layer = held + shape.head_gradient + 2 * layer + shape.layer_gradient
         held += kept.at(size) + shape.head_gradient - self.borrowed
         # The peak comes when the backward begins or when it ends.
@@ -143,7 +143,9 @@ class Budget:
 
     def _held(self, one: Pass, on_tree: bool, choice: int | None) -> tuple[int, int]:
         kept = None if choice is None else self.model.footprint(on_tree).kept[choice]
-        return self._beside_the_head(one, Size.of(one.tokens, one.rows, one.width, on_tree), kept)
+        virtual = max(x.shape.virtual_tokens for x in (self.model, self.teacher) if x is not None)
+        size = Size.of(one.tokens + one.rows * virtual, one.rows, one.width + virtual, on_tree)
+        return self._beside_the_head(one, size, kept)
 
     def needs(self, one: Pass, on_tree: bool, choice: int | None) -> int:
         """The peak of a pass under that one of `choices`, or with None under no graph."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from policyhead._backends import interface as backends
 from policyhead._backends.matmul import padded_width
-from policyhead._hf import footprint, parallel, wrappers
+from policyhead._hf import adapters, footprint, parallel, wrappers
 from policyhead._hf.footprint import Footprint
 from policyhead._hf.head import head_of
 from policyhead._hf.profile import Profile
@@ -112,7 +112,8 @@ def _shape_of(runner: Runner) -> Shape:
     is_copied = len(of_head) > 2 or any(x.dtype != dtype for x in of_head)
     is_narrow = is_sharded or any(x.element_size() < wide for x in of_head)
     on_triton = backends.runs_triton(runner.compute.backend, layout.device, dtype)
-    heads = getattr(model.config.get_text_config(), "num_attention_heads", None)
+    tables = [x for x in wrappers.modules(model) if isinstance(x, nn.Embedding)]  # Gemma 4 has two
+    tuners = adapters.configs_of(wrappers.modules(wrapper))
     return Shape(
         state=embedding.embedding_dim * wide,
         logits=padded_width(layout.outputs) * wide,
@@ -122,10 +123,12 @@ def _shape_of(runner: Runner) -> Shape:
         gathered=is_sharded * (2 * table + 2 * largest) * 3 * layout.dtype.itemsize,
         head_copies=table * (dtype.itemsize * is_copied + wide * (is_trained and is_narrow)),
         head_gradient=_gradient_bytes(of_head),
-        embedding_gradient=_gradient_bytes(wrappers.parameters(embedding)),
+        embedding_gradient=sum(_gradient_bytes(wrappers.parameters(x)) for x in tables),
         layer_gradient=max(_gradient_bytes(wrappers.parameters(x)) for x in layers),
         layer_weights=largest,
-        score=0 if on_triton and dtype.itemsize == 2 else 5 * wide * (heads or 1),
+        odds=padded_width(layout.outputs) * (dtype.itemsize if on_triton else wide),
+        embedded=max(sum(x.embedding_dim for x in tables), embedding.embedding_dim) * wide,
+        virtual_tokens=max((getattr(x, "num_virtual_tokens", 0) for x in tuners), default=0),
     )
 
 
