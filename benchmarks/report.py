@@ -55,7 +55,7 @@ def plot_updates(workloads: Mapping[str, Mapping[str, float]], subtitle: str, pa
         axes.bar_label(drawn, labels, fontsize=8, padding=2)
     axes.set_xticks(range(len(workloads)), list(workloads))
     axes.set_ylabel("speed-up of a whole update")
-    axes.set_title(f"Made-up rollouts, without sampling\n{subtitle}", fontsize=10, wrap=True)
+    axes.set_title(f"The update alone, without sampling\n{subtitle}", fontsize=10, wrap=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(y=0.08)
     axes.legend(frameon=False, loc="upper left")

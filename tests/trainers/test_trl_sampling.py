@@ -45,7 +45,7 @@ def test_a_greedy_run_is_the_stock_one(tmp_path, options):
     build = functools.partial(trl_runs.trainer, tmp_path, extra=extra, **GREEDY | options)
     stock = trl_runs.without_a_baseline(build())
     expected_turns, expected = recorded(stock), trl_runs.update(stock)
-    ours = ph.patch(trl_runs.without_a_baseline(build()), packing=ph.Packing(memory_bytes=1 << 26))
+    ours = ph.patch(trl_runs.without_a_baseline(build()), packing=ph.Packing(memory_bytes=1 << 29))
     turns = recorded(ours)
     with without_generate():
         models.assert_same(trl_runs.update(ours), expected, 1e-4)

@@ -86,7 +86,8 @@ def with_two_tables():
 
 def hybrid():
     pytest.importorskip("tree_recurrence")
-    return architectures.build("qwen3_5_text").train()
+    # With larger weights, one ulp in them moves its fp32 gradient by more than the tolerance.
+    return architectures.build("qwen3_5_text", initializer_range=0.02).train()
 
 
 @cases(
