@@ -194,3 +194,15 @@ def test_old_scores_that_go_into_rloos_rewards_share_no_dropout(tmp_path, beta):
         scorer = ph.patch(trainer)._get_per_token_logps_and_entropies
         logp = scorer(trainer.model.train(), ids, ids != 0, 2)[0]
     assert torch.equal(*logp) == (beta == 0)
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_the_cache_is_given_back_only_if_vllm_sleeps(sleeps, tmp_path):
+    trainer = ph.patch(trl_runs.trainer(tmp_path, **STEP))
+    trainer.args.vllm_enable_sleep_mode = sleeps
+    with (
+        mock.patch("policyhead._runtime.memory.may_have_an_engine", return_value=True),
+        mock.patch("policyhead._runtime.memory.leave_room") as leave_room,
+    ):
+        trainer.train()
+    assert {call.args[1] for call in leave_room.call_args_list} == {sleeps}

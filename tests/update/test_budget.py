@@ -4,6 +4,7 @@ import contextlib
 import logging
 import random
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -255,6 +256,15 @@ def test_a_default_budget_refuses_nothing_on_an_estimate(monkeypatch):
     out = architectures.check(model, alone.update(model, DATA), DATA)
     assert out.work.memory_bytes > 1000
     assert out.work.passes > 1
+
+
+def test_the_cache_is_given_back_once_an_engine_has_been_imported():
+    model, rollouts = dense(), ph.Rollouts(**alone.FIXTURE)
+    with mock.patch("policyhead._runtime.memory.leave_room") as leave_room:
+        ph.score(model, rollouts)
+        with mock.patch.dict(sys.modules, vllm=mock.Mock()):
+            ph.score(model, rollouts)
+    assert [call.args[1] for call in leave_room.call_args_list] == [False, True]
 
 
 def short_of_memory(model, most_tokens):

@@ -22,9 +22,13 @@ def default_budget(device: torch.device, coming: int = 0) -> int:
     return max(0, int(_SHARE_OF_FREE * (usable - allocated - coming)))
 
 
-def leave_room(device: torch.device) -> None:
-    """Give back what torch's allocator caches, if anybody else may need it."""
+def may_have_an_engine() -> bool:
+    return any(x in sys.modules for x in _ENGINES)
+
+
+def leave_room(device: torch.device, for_an_engine: bool = False) -> None:
+    """Give back what torch's allocator caches, if anybody else needs it. To refill it is slow."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        if free < _LEFT_UNCACHED * total or any(x in sys.modules for x in _ENGINES):
+        if for_an_engine or free < _LEFT_UNCACHED * total:
             torch.cuda.empty_cache()

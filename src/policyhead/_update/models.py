@@ -78,7 +78,8 @@ class Models:
 
     def __init__(self, request: Request, trains: bool) -> None:
         # Once the copies of the weights have been freed.
-        undo.on_exit(functools.partial(memory.leave_room, parallel.device_of(request.wrapper)))
+        device = parallel.device_of(request.wrapper)
+        undo.on_exit(functools.partial(memory.leave_room, device, request.engine_sleeps))
         self._request, self._runners = request, [_hold(request, request.wrapper)]
         self._student, self._teacher = self._runners[0], None
         layout, table = self._student.layout, request.table

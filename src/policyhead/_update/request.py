@@ -16,7 +16,7 @@ from policyhead._hf.head import head_of, refusal
 from policyhead._hf.router import RouterLoss
 from policyhead._hf.transform import UnsupportedModel
 from policyhead._packing.plan import Packing
-from policyhead._runtime import checks, collectives
+from policyhead._runtime import checks, collectives, memory
 from policyhead._update import table as tables
 from policyhead._update.rollouts import Rollouts
 from policyhead._update.table import Table
@@ -35,6 +35,7 @@ class Request:
     packing: Packing
     compute: Compute
     group: "collectives.ProcessGroup | None"
+    engine_sleeps: bool
     fp32_head: bool
     router_loss: bool | RouterLoss
 
@@ -123,6 +124,7 @@ def checked_request(
     packing: Packing | None,
     compute: Compute | None,
     teacher: Any = None,
+    engine_sleeps: bool | None = None,
     fp32_head: bool = False,
     router_loss: bool | RouterLoss = True,
     check_more: Callable[["collectives.ProcessGroup | None"], dict[str, object]] = lambda _: {},
@@ -130,6 +132,8 @@ def checked_request(
     """The arguments are those of `forward_backward`, and these.
 
     Args:
+        engine_sleeps: a sampler on this GPU will wake into the memory that we use. None assumes so
+            if one has been imported.
         fp32_head: run the head in fp32 under autocast too.
         router_loss: False leaves it out even if the model's config asks for one. A
             `RouterLoss` takes the place of the config's.
@@ -162,5 +166,6 @@ def checked_request(
     return Request(
         wrapper, teacher, tables.gathered(rollouts._table, ranks, near), rollouts._table,
         float(settings["temperature"] or 1), entropy, packing,
-        compute_for(wrappers.unwrapped(wrapper), compute), ranks, fp32_head, router_loss,
+        compute_for(wrappers.unwrapped(wrapper), compute), ranks,
+        memory.may_have_an_engine() if engine_sleeps is None else engine_sleeps, fp32_head, router_loss,
     )  # fmt: skip

@@ -237,6 +237,7 @@ class Regrouping:
             model, rollouts, temperature=head.temperature_of(trainer, unwrapped(model)),
             entropy=entropy, group=group, packing=packing, compute=self.compute,
             router_loss=router_loss or False,
+            engine_sleeps=getattr(trainer.args, "vllm_enable_sleep_mode", False),
             fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         )  # fmt: skip
 

@@ -124,7 +124,7 @@ class _MiniBatch:
         return checked_request(
             self._engine.module, rollouts, temperature=batches.temperatures_of(self._data)[0],
             entropy=bool(setting(self._data, "calculate_entropy")), group=self._group,
-            packing=self._packing, compute=None, router_loss=False,
+            packing=self._packing, compute=None, router_loss=False, engine_sleeps=True,
         )  # fmt: skip
 
     def _score(self, parts: list[MicroBatch]) -> list[dict[str, Tensor]]:
