@@ -163,9 +163,9 @@ def checked_request(
         }
 
     settings = agreed(check, ranks, near)
+    sleeps = memory.may_have_an_engine() if engine_sleeps is None else engine_sleeps
     return Request(
         wrapper, teacher, tables.gathered(rollouts._table, ranks, near), rollouts._table,
         float(settings["temperature"] or 1), entropy, packing,
-        compute_for(wrappers.unwrapped(wrapper), compute), ranks,
-        memory.may_have_an_engine() if engine_sleeps is None else engine_sleeps, fp32_head, router_loss,
+        compute_for(wrappers.unwrapped(wrapper), compute), ranks, sleeps, fp32_head, router_loss,
     )  # fmt: skip
