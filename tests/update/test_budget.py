@@ -44,6 +44,13 @@ def dense(**options):
     return models.build("qwen3", **sizes | {"num_hidden_layers": LAYERS} | options).train()
 
 
+@pytest.fixture
+def short_measurements(monkeypatch):
+    """Triton's interpreter takes seconds for the usual lengths."""
+    for name in "_TOKENS", "_TOKENS_IF_RECURRENT":
+        monkeypatch.setattr(f"policyhead._hf.footprint.{name}", 13)
+
+
 def within(size, **options):
     return ph.Packing(memory_bytes=size, **options)
 
@@ -128,7 +135,7 @@ def test_what_lies_outside_the_layers_is_counted(build):
 
 
 @pytest.mark.slow
-def test_a_projection_that_two_layers_share_replays_as_it_ran():
+def test_a_projection_that_two_layers_share_replays_as_it_ran(short_measurements):
     pytest.importorskip("triton")
     model, data = dense(num_hidden_layers=2), groups(1, 4, 3, size=1)
     first, second = (layer.self_attn for layer in model.model.layers)
@@ -300,7 +307,7 @@ def test_what_never_fits_says_what_it_needs():
 
 
 @pytest.mark.parametrize("backend", ["torch", slow("triton")])
-def test_a_recomputed_layer_replays_its_dropout(backend):
+def test_a_recomputed_layer_replays_its_dropout(backend, short_measurements):
     pytest.importorskip("peft")
     if backend == "triton":
         pytest.importorskip("triton")
