@@ -37,8 +37,9 @@ def budget_for(request: Request, runners: list[Runner], trains: bool) -> Budget:
     own = packing.memory_bytes or memory.default_budget(
         device, trains and _gradients_to_come(wrapper)
     )
-    own = int(own * Profile.of(runners[0].model).share_of_memory)
-    mine = own, packing.memory_bytes, trains and _unallocated_gradients(wrapper)
+    share = Profile.of(runners[0].model).share_of_memory
+    to_borrow = trains and _unallocated_gradients(wrapper)
+    mine = int(own * share), packing.memory_bytes, int(to_borrow * share)
     sizes, limits, unallocated = zip(*collectives.gather(mine, request.group, device), strict=True)
     size, limit = min(sizes), min(filter(None, limits), default=None)
     is_small = size >= len(table.ids) * sum(map(_generous_bytes_per_token, runners))
