@@ -165,6 +165,9 @@ def main(arguments: list[str] | None = None) -> None:
     if updates:
         report.plot_updates(updates, setting, options.out / "update.png")
         print("Wrote update.png there too")
+    if steps := [r for case in results.values() for r in case if r.sampling is not None]:
+        report.plot_steps(steps, setting, options.out / "step.png")
+        print("Wrote step.png there too")
 
 
 if __name__ == "__main__":

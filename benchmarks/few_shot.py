@@ -17,6 +17,7 @@ import transformers
 import trl
 
 import policyhead as ph
+from benchmarks.trainer import time_sampling
 
 MODEL, STEPS, SHOTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 10, 12
 
@@ -46,19 +47,12 @@ def train(patched: bool) -> tuple[list[float], float, float]:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         trainer = trl.GRPOTrainer(model, _is_right, config, _dataset())
         trainer.remove_callback(transformers.PrinterCallback)
-        generate, sampling, ends = trainer._generate, [], []
-
-        def timed(*args: Any) -> Any:
-            start = time.perf_counter()
-            result = generate(*args)
-            sampling.append(time.perf_counter() - start)
-            return result
+        sampling, ends = time_sampling(trainer), []
 
         class Clock(transformers.TrainerCallback):
             def on_step_end(self, *_: Any, **__: Any) -> None:
                 ends.append(time.perf_counter())
 
-        trainer._generate = timed
         trainer.add_callback(Clock())
         (ph.patch(trainer, sampling=False) if patched else trainer).train()
     steps = [end - start for start, end in itertools.pairwise(ends)]

@@ -1,4 +1,4 @@
-"""Results as Markdown tables, and as plots of speed-ups and of time against memory."""
+"""Results as Markdown tables, and as plots: of whole steps, speed-ups, and time against memory."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,6 +27,8 @@ def table(title: str, results: list[Result]) -> str:
     for r in (r for r in results if r.kernels):
         kinds = ", ".join(f"{kind} {time:.0f}" for kind, time in r.kernels.items())
         lines += ["", f"Kernel ms of {r.name}: {kinds}."]
+    if sampled := [f"{r.name} {r.sampling:.0f}" for r in results if r.sampling is not None]:
+        lines += ["", f"Of which sampling, ms: {'; '.join(sampled)}."]
     if missing := [f"{r.name} ({r.failure})" for r in results if r.failure]:
         lines += ["", f"Did not run: {'; '.join(missing)}."]
     return "\n".join(lines)
@@ -36,6 +38,27 @@ def speed_ups(results: list[Result]) -> dict[str, float]:
     """Of each contender that ran, over the first."""
     ran = [r for r in results if r.failure is None and not r.name.startswith("floor")]
     return {r.name: ran[0].ratio / r.ratio for r in ran}
+
+
+def plot_steps(steps: list[Result], subtitle: str, path: Path) -> None:
+    """A bar for each whole step, cut into its sampling and the rest."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 0.45 * len(steps) + 2), layout="constrained")
+    axes, names = figure.add_subplot(), [r.name for r in steps]
+    sampling = [r.sampling / 1000 for r in steps]
+    rest = [(r.milliseconds - r.sampling) / 1000 for r in steps]
+    axes.barh(names, sampling, label="sampling", color="#1767b3")
+    ends = axes.barh(names, rest, left=sampling, label="the update and all else", color="#e08a1e")
+    sums = [f"{x:.3g} + {y:.3g} s" for x, y in zip(sampling, rest, strict=True)]
+    axes.bar_label(ends, sums, fontsize=9, padding=4)
+    axes.invert_yaxis()
+    axes.set_xlim(0, 1.2 * max(r.milliseconds for r in steps) / 1000)  # leaves room for a label
+    axes.set_xlabel("seconds")
+    axes.set_title(f"One step of GRPOTrainer\n{subtitle}", fontsize=10, wrap=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
+    figure.savefig(path, dpi=110)
 
 
 def plot_updates(workloads: Mapping[str, Mapping[str, float]], subtitle: str, path: Path) -> None:

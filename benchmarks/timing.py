@@ -49,6 +49,7 @@ class Result:
     peak_gib: float = 0.0
     errors: dict[str, float] = field(default_factory=dict)
     kernels: dict[str, float] = field(default_factory=dict)  # milliseconds, by kind
+    sampling: float | None = None  # the milliseconds of a whole step that went to it
     failure: str | None = None
 
 

@@ -90,6 +90,20 @@ def _trainer(workload: Workload, model: Any, peft_config: Any = None, **settings
     )
 
 
+def time_sampling(trainer: Any) -> list[float]:
+    """A list that gets the seconds of each sampling that the trainer makes from now on."""
+    generate, seconds = trainer._generate, []
+
+    def timed(*args: Any) -> Any:
+        found = []
+        device = trainer.accelerator.device
+        seconds.append(measure.seconds(lambda: found.append(generate(*args)), device))
+        return found[0]
+
+    trainer._generate = timed
+    return seconds
+
+
 def _in_turns(trainer: Any, label: str, device: torch.device, patches: bool = True) -> list[Result]:
     """Even steps are stock and odd ones patched. The first of each warms up, and is compared."""
     import transformers
@@ -114,12 +128,15 @@ def _in_turns(trainer: Any, label: str, device: torch.device, patches: bool = Tr
             self.start = time.perf_counter()
 
     trainer.add_callback(Turns())
+    sampled = time_sampling(trainer)
     trainer.train()
     results = []
     for first, name in (2, "TRL"), (3, "policyhead"):
         times = seconds[first::2]
         least = min(times)
         result = Result(f"{name}, {label}", 1000 * least, spread=(max(times) - least) / least)
+        if trainer.rollout_func is None:
+            result.sampling = 1000 * sampled[first::2][times.index(least)]
         result.peak_gib = max(peaks[first::2]) / 2**30
         result.errors = {"d model": measure.relative_error(gradients[first - 2], gradients[0])}
         results.append(result)
