@@ -20,6 +20,7 @@ nav:
       - objectives.md
       - normalisation.md
       - performance.md
+      - performance-head.md
       - architecture.md
   - API reference:
       - api.md

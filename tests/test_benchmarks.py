@@ -1,6 +1,7 @@
 """The benchmarks of a whole step compare like with like."""
 
 import dataclasses
+import functools
 import json
 import re
 import types
@@ -63,7 +64,8 @@ def test_the_workloads_are_those_that_the_manual_describes():
         tokens = sum(len(x.prompt) + len(x.completion) for x in workload.samples(151_936))
         assert rows[name]["Tokens given"] == f"{tokens:,}"
         assert rows[name]["Group"] == str(workload.group_size)
-        assert rows[name]["Median completion"].split(", ")[0] == f"{workload.median_completion:,}"
+        assert rows[name]["Median completion"] == f"{workload.median_completion:,}"
+        assert rows[name]["System prompt"] == f"{workload.system_prompt:,}"
 
 
 def test_every_way_to_update_gives_the_optimizer_the_same_gradient():
@@ -156,6 +158,7 @@ def test_the_trainer_takes_turns_stock_and_patched_on_the_same_rollouts():
     stock, ours = trainer.contest("tiny", workload, shape, [(4,)], models.DEVICE).measure(1)
     assert (stock.name, stock.ratio, stock.errors) == ("TRL, 4 rows", 1, {"d model": 0})
     assert 0 < ours.errors["d model"] <= 2e-2
+    assert ours.sampling is None  # the rollouts are fixed
 
 
 @pytest.mark.filterwarnings("error:policyhead")
@@ -216,6 +219,20 @@ def test_the_whole_step_samples_with_generate_and_without_it_in_turns(lora, monk
     stock, ours = trainer.whole_step(workload, shape, lora, models.DEVICE).measure(1)
     assert ours.ratio == ours.milliseconds / stock.milliseconds
     assert len(calls) == 2  # of four steps
+
+
+def test_the_whole_step_is_plotted_with_its_sampling_apart(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl.trainer.grpo_trainer")
+    pytest.importorskip("matplotlib")
+    shape = dataclasses.replace(step.SHAPES["step-1.7b"], **TINY)
+    workload = Workload(3, 4, 3, 6, groups=2, group_size=2)
+    case = functools.partial(trainer.whole_step, workload, shape, False)
+    monkeypatch.setitem(command.GPU_CASES, "whole-step", case)
+    command.main(["whole-step", "--rounds", "1", "--out", str(tmp_path)])
+    (steps,) = json.loads((tmp_path / "results.json").read_text())["cases"].values()
+    assert [0 < x["sampling"] < x["milliseconds"] for x in steps] == [True, True]
+    assert "Of which sampling, ms: TRL, full tuning" in capsys.readouterr().out
+    assert (tmp_path / "step.png").stat().st_size
 
 
 def test_the_samplers_floor_reads_a_shared_prefix_once_a_step():
