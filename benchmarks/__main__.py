@@ -27,7 +27,7 @@ from benchmarks import (
     update,
 )
 from benchmarks.inputs import Shape
-from policyhead._train.errors import UserError
+from policyhead._train.errors import TrainError
 
 _head = functools.partial(functools.partial, head.contest)
 
@@ -85,7 +85,7 @@ def _own_cases(
     cases = {}
     for path in options.rollouts:
         if (name := f"update-{path.name}") in cases or name in update.CASES:
-            raise UserError(f"two cases would be named {path.name}; rename {path}")
+            raise TrainError(f"two cases would be named {path.name}; rename {path}")
         samples = rollout_file.read(path, model.shape.vocab)
         print(f"{path.name}: {rollout_file.describe(samples)}", flush=True)
         cases[name] = functools.partial(update.contest_on, path.name, samples, model)
@@ -128,7 +128,7 @@ def main(arguments: list[str] | None = None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         own = _own_cases(options, device)
-    except UserError as error:
+    except TrainError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     cases |= own
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

@@ -16,7 +16,7 @@ from typing import Any
 
 import policyhead as ph
 from benchmarks.workloads import Sample
-from policyhead._train.errors import UserError, listed, note, reason
+from policyhead._train.errors import TrainError, listed, note, reason
 
 
 def _field(row: dict[str, Any], name: str) -> Any:
@@ -64,11 +64,11 @@ def _row(line: str) -> dict[str, Any]:
 
 
 def read(path: Path, vocab: int) -> list[Sample]:
-    """The file's rollouts, whose ids must lie below `vocab`. A fault raises `UserError`."""
+    """The file's rollouts, whose ids must lie below `vocab`. A fault raises `TrainError`."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot read {path} as UTF-8 text: {reason(error)}") from None
+        raise TrainError(f"cannot read {path} as UTF-8 text: {reason(error)}") from None
     samples, groups, keys, signal = [], [], set[str](), ""
     for number, line in enumerate(lines, start=1):
         if not line.strip():
@@ -82,17 +82,17 @@ def read(path: Path, vocab: int) -> list[Sample]:
             samples.append(Sample(*ids, _number(row, signal)))
             groups.append(_group(row) if signal == "reward" else None)
         except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
+            raise TrainError(f"{path}, line {number}: {error}") from None
         keys.update(row)
     if not samples:
-        raise UserError(f"{path} holds no rollouts")
+        raise TrainError(f"{path} holds no rollouts")
     if signal == "reward":
         keys.remove("group")
         advantages = ph.advantages.group_relative([x.advantage for x in samples], groups).tolist()
         samples = [x._replace(advantage=a) for x, a in zip(samples, advantages, strict=True)]
     if not any(x.advantage for x in samples):
         cause = "no group has two different rewards" if signal == "reward" else "all are ties"
-        raise UserError(f"{path} gives no gradient to time: every advantage is 0, as {cause}")
+        raise TrainError(f"{path} gives no gradient to time: every advantage is 0, as {cause}")
     if unread := sorted(keys - {"prompt_ids", "completion_ids", signal}):
         note(f"these keys of {path} are not read: {listed(unread)}")
     return samples

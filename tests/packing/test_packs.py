@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from policyhead._packing import packs, plan
-from policyhead._packing.rows import take_rows
+from policyhead._packing.take_rows import take_rows
 
 
 def entries_of(sequences):

@@ -145,6 +145,27 @@ def test_a_projection_that_two_layers_share_replays_as_it_ran(short_measurements
     assert out.work.recomputed_layers == 1
 
 
+@pytest.mark.parametrize("can_recompute", [True, False])
+def test_a_weight_is_rounded_once_for_a_step(can_recompute, short_measurements):
+    pytest.importorskip("triton")
+    model, roundings = models.build("qwen3", num_hidden_layers=1).train(), []
+    model.supports_gradient_checkpointing = can_recompute
+    weight = model.model.layers[0].mlp.down_proj.weight
+    step = stepping(model, compute=ph.Compute(backend="triton"))
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            roundings.extend(func for x in args if x is weight and "copy" in func.__name__)
+            return func(*args, **kwargs or {})
+
+    rollouts, packing = ph.Rollouts(**groups(2, 3, 2, size=1)), within(1 << 30, max_tokens=4)
+    with torch.autocast(models.DEVICE.type, torch.bfloat16):
+        step(rollouts, packing)
+        with Counting():
+            assert step(rollouts, packing).work.passes == 2
+    assert len(roundings) == 1
+
+
 def test_an_only_pass_borrows_from_the_gradients_to_come():
     model = dense(hidden_size=256, intermediate_size=1024, device="cpu")
     data = groups(1, 60, 60, size=3)

@@ -24,6 +24,11 @@ def within(rows: Selection, part: slice) -> Selection:
     return rows[part]
 
 
+def dense_rows(tensor: Tensor) -> Tensor:
+    """With a stride of 1 along its last axis, as kernels read it. It is copied only if need be."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
 def padded_width(width: int) -> int:
     """Row lengths that suit TMA and cuBLAS: whole cache lines if long, else 16 bytes."""
     unit = 64 if width >= 1024 else 8

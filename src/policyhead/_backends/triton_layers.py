@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from policyhead._backends.matmul import dense_rows
 from policyhead._kernels import layers, tuning
-from policyhead._kernels.tuning import cdiv, launch
+from policyhead._kernels.tuning import cdiv, launch, power_of_2
 from policyhead._runtime.torch_modes import first_order, on_gpu_of
 
 _GATE_BLOCK = 1024
@@ -27,14 +28,6 @@ class Gain(NamedTuple):
     eps: float
 
 
-def _power_of_2(x: int) -> int:
-    return 1 << (x - 1).bit_length()
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
 def _programs(tokens: int, warps: int, device: torch.device) -> int:
     return min(tokens, tuning.describe(device).processors * warps)
 
@@ -49,9 +42,9 @@ def _launch_norm(
     """The number of programs, and a function of the kernel's other operands."""
     width = states.shape[-1]
     is_by_head = states.dim() == 4 and states.shape[-2] * width <= _MOST_IN_A_PROGRAM
-    flat = _rows(states.reshape(-1, states.shape[-2] if is_by_head else 1, width))
+    flat = dense_rows(states.reshape(-1, states.shape[-2] if is_by_head else 1, width))
     tokens, vectors, _ = flat.shape
-    blocks = _power_of_2(vectors), _power_of_2(width)
+    blocks = power_of_2(vectors), power_of_2(width)
     warps = max(1, min(16, blocks[0] * blocks[1] // _NORM_FEATURES_PER_WARP))
     programs = _programs(tokens, cdiv(_NORM_WARPS, warps), states.device) if loops else tokens
 
@@ -157,7 +150,7 @@ def _launch_rotary(
     """`query` and `key` are lists of the kernel's tensors."""
     (cos, sin, gain), (_, query_heads, tokens, width) = settings, query[0].shape
     operands = (tuple(y for x in own for y in (x, x.stride()[:3])) for own in (query, key))
-    block = _power_of_2(width)
+    block = power_of_2(width)
     with on_gpu_of(cos):
         launch(kernel, (programs,))(
             *operands, *weights, gain.eps, cos, sin, cos.shape[0] * tokens, tokens, *rest,
@@ -167,7 +160,7 @@ def _launch_rotary(
 
 
 def _warps(width: int) -> int:
-    return max(1, _ROTARY_HEADS * _power_of_2(width) // _ROTARY_FEATURES_PER_WARP)
+    return max(1, _ROTARY_HEADS * power_of_2(width) // _ROTARY_FEATURES_PER_WARP)
 
 
 def _rotate(query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -197,7 +190,7 @@ class _Rotary(torch.autograd.Function):
         saved, (rows, _, tokens, width) = ctx.saved_tensors, grads[0].shape
         query, key = (
             [x, x.new_empty(rows, tokens, x.shape[1], width, dtype=ctx.dtype).transpose(1, 2)]
-            for x in map(_rows, grads)
+            for x in map(dense_rows, grads)
         )
         programs, parts, weights = rows * tokens, None, saved[2:] or (None, None)
         if any(ctx.needs_input_grad[2:4]):
@@ -227,4 +220,4 @@ def rotate(
     *weights, gain = norms or (None, None, Gain(0, 0.0))
     settings = angles[0].contiguous(), angles[1].contiguous(), gain
     run = _Rotary.apply if _needs_graph(query, key, *weights) else _rotate
-    return run(_rows(query), _rows(key), *weights, settings, dtype)
+    return run(dense_rows(query), dense_rows(key), *weights, settings, dtype)

@@ -3,17 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
+from policyhead._backends.matmul import dense_rows
 from policyhead._kernels import decode, draw, experts, tuning
-from policyhead._kernels.tuning import cdiv, launch
-
-_power_of_2 = triton.next_power_of_2
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+from policyhead._kernels.tuning import cdiv, launch, power_of_2
 
 
 def rows_in_a_task(group: int) -> int:
@@ -22,7 +16,7 @@ def rows_in_a_task(group: int) -> int:
 
 
 def _queries_in_a_task(group: int) -> int:
-    return max(16, min(_power_of_2(8 * group), 32), _power_of_2(group))
+    return max(16, min(power_of_2(8 * group), 32), power_of_2(group))
 
 
 def attention_programs(device: torch.device) -> int:
@@ -51,10 +45,10 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """`new` is each row's query, key and value, as `[rows, heads, width]`."""
-    (query, key, value), (keys, values) = map(_rows, new), cache
+    (query, key, value), (keys, values) = map(dense_rows, new), cache
     (rows, heads, _), (_, key_heads, page, _) = query.shape, keys.shape
     widths = keys.shape[3], values.shape[3]
-    blocks = tuple(max(16, _power_of_2(x)) for x in widths)
+    blocks = tuple(max(16, power_of_2(x)) for x in widths)
     sizes: dict[str, Any] = {"KEY_HEADS": key_heads, "GROUP": heads // key_heads, "PAGE": page}
     sizes |= {"KEY_WIDTH": widths[0], "VALUE_WIDTH": widths[1], "most_parts": work.most_parts}
     sizes |= {"KEY_BLOCK": blocks[0], "VALUE_BLOCK": blocks[1]}
@@ -84,7 +78,7 @@ def delta_step(operands: list[Tensor], states: Tensor, slots: Tensor, normalises
     """`operands` are the query, key, value, log decay and beta, each as `[rows, heads, width]`."""
     query, _, value, *_ = operands
     (rows, heads, width), depth = value.shape, query.shape[2]
-    out, blocks = value.new_empty(value.shape), (_power_of_2(depth), min(32, _power_of_2(width)))
+    out, blocks = value.new_empty(value.shape), (power_of_2(depth), min(32, power_of_2(width)))
     strides = tuple(
         step * (size > 1)
         for x in operands
@@ -116,7 +110,7 @@ def draw_tokens(
         tokens,
         logp,
         CHUNK=chunk,
-        CHUNKS=max(2, _power_of_2(count)),
+        CHUNKS=max(2, power_of_2(count)),
     )
     return tokens, logp
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from policyhead import __version__
 from policyhead._cli import demo, doctor, train
-from policyhead._train.errors import UserError, one_line
+from policyhead._train.errors import TrainError, one_line
 
 _SECONDS_TO_EXIT = 10
 
@@ -64,7 +64,7 @@ def _run(options: argparse.Namespace) -> int:
     except BrokenPipeError:  # as in `policyhead doctor | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 141
-    except UserError as error:
+    except TrainError as error:
         print(f"policyhead: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -19,7 +19,7 @@ import policyhead as ph
 from policyhead._backends import interface as backend
 from policyhead._cli import compare
 from policyhead._runtime import measure
-from policyhead._train.errors import UserError, one_line, reason, require
+from policyhead._train.errors import TrainError, one_line, reason, require
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE, MAX_TOKENS = 4, 16
@@ -65,9 +65,9 @@ def load(name: str, part: str, *, stand_in: bool = False, **options: Any) -> Any
         return getattr(transformers, part).from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         if Path(name).exists() or not isinstance(error, OSError):
-            raise UserError(f"{name} is not a causal language model: {reason(error)}") from None
+            raise TrainError(f"{name} is not a causal language model: {reason(error)}") from None
         if not stand_in:
-            raise UserError(f"could not load {name}: {reason(error)}") from None
+            raise TrainError(f"could not load {name}: {reason(error)}") from None
         print(f"Could not download {name}: {reason(error)}")
         return None
 
@@ -127,7 +127,7 @@ def _sample(model: Any, prompts: list[list[int]]) -> tuple[Seconds, ph.Rollouts]
         draw([prompts[0][:1]], max_new_tokens=1)  # a model's first call tries it, and is not timed
         ours, drawn = _timed(model, lambda: draw(prompts, n=GROUP_SIZE, max_new_tokens=MAX_TOKENS))
     except ValueError as error:
-        raise UserError(f"an update cannot run on this model: {error}") from None
+        raise TrainError(f"an update cannot run on this model: {error}") from None
     stock, _ = _timed(model, lambda: _generate(model, prompts))
     return Seconds(stock, ours), drawn
 
@@ -150,7 +150,7 @@ def _rewarded(drawn: ph.Rollouts, tokenizer: Any) -> ph.Rollouts:
         rewards = [-sum(x) / len(x) for x in completions]
         advantages = ph.advantages.group_relative(rewards, GROUP_SIZE)
     if not advantages.any():
-        raise UserError("the model gives one answer to each question, so there is no gradient")
+        raise TrainError("the model gives one answer to each question, so there is no gradient")
     return dataclasses.replace(drawn, advantages=advantages)
 
 
@@ -194,7 +194,7 @@ def _compare_updates(model: Any, rollouts: ph.Rollouts, padded: _Padded) -> Seco
     try:
         ph.score(model, rollouts[0])  # whatever sampling left untried is tried now, and not timed
     except ValueError as error:
-        raise UserError(f"an update cannot run on this model: {error}") from None
+        raise TrainError(f"an update cannot run on this model: {error}") from None
     slow, _ = _timed(model, padded.update)
     theirs = _gradients(model)
     print(_row("padded", *[f"{padded.ids.numel():,}"] * 2), flush=True)

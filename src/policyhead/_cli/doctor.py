@@ -17,7 +17,7 @@ from policyhead._hf import recomputation
 from policyhead._hf.fusion import Fusion
 from policyhead._hf.layout import Layout
 from policyhead._hf.profile import Profile
-from policyhead._train.errors import UserError, one_line, reason
+from policyhead._train.errors import TrainError, one_line, reason
 
 _NEIGHBOURS = ("transformers", "accelerate", "trl", "verl")
 _LAYOUTS = {
@@ -73,7 +73,7 @@ def _device(name: str | None) -> torch.device:
         one = torch.ones((), device=name)
         one.item()
     except (AssertionError, ImportError, RuntimeError) as error:  # by what torch's build lacks
-        raise UserError(f"cannot use the device {name}: {reason(error)}") from None
+        raise TrainError(f"cannot use the device {name}: {reason(error)}") from None
     return one.device
 
 
@@ -170,7 +170,7 @@ def _show_model(name: str, device: torch.device, dtype: torch.dtype, compute: ph
     try:
         layout, training = (Profile.of(model).layout(model.train(x), None) for x in (False, True))
     except ValueError as error:
-        raise UserError(f"an update cannot run on {name}: {error}") from None
+        raise TrainError(f"an update cannot run on {name}: {error}") from None
     _show("layout", f"{layout.kind}: {_LAYOUTS[layout.kind]}")
     if layout.reason:
         _show("", f"It takes no tree, as {one_line(layout.reason)}.")
@@ -182,7 +182,7 @@ def _show_model(name: str, device: torch.device, dtype: torch.dtype, compute: ph
     try:
         _show("sampler", _sampler(model, compute))
     except ValueError as error:
-        raise UserError(f"cannot sample from {name}: {error}") from None
+        raise TrainError(f"cannot sample from {name}: {error}") from None
 
 
 def _has_transformers() -> bool:
@@ -219,7 +219,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         chosen = backend.choose(options.backend, device, dtype)
     except ValueError as error:
-        raise UserError(str(error)) from None
+        raise TrainError(str(error)) from None
     _show("backend", f"{chosen}, {_why(chosen, options.backend, device, dtype)}")
     if options.model is not None:
         _show_model(options.model, device, dtype, ph.Compute(backend=chosen))
@@ -237,5 +237,5 @@ def run(options: argparse.Namespace) -> None:
         fault = "does not run"
     if fault:
         way_out = '; Compute(backend="torch") does without it' if chosen == "triton" else ""
-        raise UserError(f"the {chosen} backend {fault} here{way_out}")
+        raise TrainError(f"the {chosen} backend {fault} here{way_out}")
     print(f"The {chosen} backend works.")

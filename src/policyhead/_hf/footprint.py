@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from policyhead._head.records import Compute, LogProbs
+from policyhead._head.records import Compute
 from policyhead._hf import recomputation, recurrent, trial, wrappers
 from policyhead._hf.forwards import Forwards
 from policyhead._hf.fusion import Fusion, Reach
@@ -27,7 +27,7 @@ from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._packing import packs
 from policyhead._packing.attention import PLAIN_TILE, bytes_per_score
 from policyhead._packing.packs import Pack
-from policyhead._runtime import collectives, undo
+from policyhead._runtime import collectives
 
 # Primes, so that no other size is a multiple. A scan pads to chunks, and needs the longer pass.
 _TOKENS, _TOKENS_IF_RECURRENT = 61, 191
@@ -53,7 +53,7 @@ class Size(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Bytes for each unit of a `Size`."""
+    """Bytes for each unit of a `Size`, whose fields come in the same order."""
 
     fixed: int = 0
     token: int = 0
@@ -63,6 +63,9 @@ class Cost(NamedTuple):
 
     def at(self, size: Size) -> int:
         return sum(map(operator.mul, self, size))
+
+
+_FIXED, _TOKEN, _PAIR, _SCANNED = map(Cost._fields.index, ("fixed", "token", "pair", "scanned"))
 
 
 def total(costs: Iterable[Cost]) -> Cost:
@@ -105,11 +108,7 @@ class _Allocations(TorchDispatchMode):
 
     def __init__(self, inputs: Any, tokens: int) -> None:
         super().__init__()
-        self.alive, self.peak, self._tokens = (
-            [0] * len(Size._fields),
-            [0] * len(Size._fields),
-            tokens,
-        )
+        self.alive, self.peak, self._tokens = list(Cost()), list(Cost()), tokens
         self.attention = self.per_score = 0  # its results, and the tiles that its operator hides
         self._grows = weakref.WeakSet[Any](map(Tensor.untyped_storage, _tensors(inputs)))
 
@@ -128,8 +127,9 @@ class _Allocations(TorchDispatchMode):
                 continue
             given.add(storage)
             axes = sum(size > 0 and size % self._tokens == 0 for size in tensor.shape)
-            field = 3 if recurrent.is_scanning() else 2 if axes > 1 else int(bool(axes or grows))
-            if field:
+            field = _PAIR if axes > 1 else _TOKEN if axes or grows else _FIXED
+            field = _SCANNED if recurrent.is_scanning() else field
+            if field != _FIXED:
                 self._grows.add(storage)
             self.alive[field] += (size := storage.nbytes())
             self.peak[field] = max(self.peak[field], self.alive[field])
@@ -158,7 +158,7 @@ def _pack(model: Any, layout: Layout, on_tree: bool) -> tuple[Pack, Size]:
         tokens = 13
     ids, rows, width = ordinary_ids(model, tokens), 1, tokens
     if not on_tree:
-        pack = packs.as_rows([packs.entries_of(ids, [0], [tokens], [0])])
+        pack = packs.one_row(ids)
     else:  # a prompt of a third of them, and two completions
         rows, width = 2, 2 * -(-tokens // 3)
         second = torch.cat([ids[: width // 2], ids[width:]])
@@ -201,16 +201,14 @@ def measure(
         # Its result stands for its input, which the layer before has made.
         experts = Cost(_rounded_experts(layer, layout))
         working, kept = (most([cost(x), experts]) for x in (made.peak, made.alive))
-        of_tokens = (cost([0, x, 0, 0, 0]) for x in (first.nbytes, made.attention))
+        of_tokens = (cost(Cost(token=x)) for x in (first.nbytes, made.attention))
         found.append(_Layer(working._replace(score=made.per_score), kept, *of_tokens))
         return tree_map_only(Tensor, Tensor.detach, result)
 
     bare = dataclasses.replace(layout, transform=None, is_tried=False)
     forwards = Forwards(None if reach is None else Fusion(compute.backend, reach), Recompute(), tap)
     runner = Runner(wrapper, model, bare, compute, forwards=forwards)
-    with trial.one_at_a_time, undo.block():
-        trial.begin(runner.device)
-        runner.hold().run(pack, lambda states, _: LogProbs(states))
+    trial.trying(runner.device, lambda: runner.hold().run(pack))
     count = len(found)
     if not forwards.chooses:
         is_flagged = any(map(recomputation.is_flagged, wrappers.modules(model)))

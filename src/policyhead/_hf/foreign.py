@@ -5,6 +5,7 @@ judged by the operations that it runs and not by their values, and it is watched
 Code that only looks at a pass, or treats all tokens alike, costs the model nothing of its layout.
 """
 
+import collections
 import functools
 import inspect
 import operator
@@ -22,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from policyhead._hf.overrides import own_class
 from policyhead._hf.wrappers import decorators
+from policyhead._runtime import undo
 
 # These define architectures, adapters, kernels and wrappers. `transformers_modules` is the code of
 # models on the Hub. What they do does not change while they train, so the trial can judge it.
@@ -93,6 +95,37 @@ def hook_on_gradients(modules: list[Any]) -> str | None:
 def has_foreign_forward(module: Any) -> bool:
     own = vars(module)
     return any(map(is_foreign, (own_class(module).forward, *map(own.get, _FORWARDS))))
+
+
+def _is_same(result: Any, given: Any) -> bool:
+    if isinstance(result, tuple) and isinstance(given, tuple):
+        return len(result) == len(given) and all(map(_is_same, result, given))
+    if isinstance(result, dict) and isinstance(given, dict):
+        return result.keys() == given.keys() and all(_is_same(result[x], given[x]) for x in given)
+    return result is given
+
+
+def note_replacing_hooks(modules: list[Any], names: list[str]) -> None:
+    """Until the block ends, list the foreign hooks that return something else than they were given.
+
+    One that skips a layer, or returns a stored tensor, runs no operation that could be watched.
+    """
+
+    def watched(hook: Any, is_before: bool, module: Any, *given: Any) -> Any:
+        result = hook(module, *given)
+        usual = (given, given[0], *given[0][:1]) if is_before else given[-1:]
+        if result is not None and not any(_is_same(result, x) for x in usual):
+            names.append(name_of(hook))
+        return result
+
+    for module in modules:
+        for table, is_before in ("_forward_pre_hooks", True), ("_forward_hooks", False):
+            if any(map(is_foreign, (hooks := vars(module)[table]).values())):
+                own = collections.OrderedDict(
+                    (key, functools.partial(watched, x, is_before) if is_foreign(x) else x)
+                    for key, x in hooks.items()
+                )
+                undo.replace(module, **{table: own})
 
 
 class Site(NamedTuple):

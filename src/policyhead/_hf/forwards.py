@@ -35,6 +35,15 @@ def _past_checkpointing(wrapper: Any, own: Any, /, *args: Any, **kwargs: Any) ->
     return wrapper._checkpoint_wrapped_module(*args, **kwargs)
 
 
+def _modules_outside(model: Any, apart: set[Any]) -> list[Any]:
+    """The model and its modules, parents first, without those in `apart` and all inside them."""
+    found, seen = [model], {None, *apart}
+    for module in found:
+        found += (x for x in module._modules.values() if x not in seen)
+        seen.update(module._modules.values())
+    return found
+
+
 class Forwards:
     """For one runner, to whose overrides it is added.
 
@@ -54,6 +63,8 @@ class Forwards:
         self.fusion, self.recompute, self._tap = fusion, recompute, tap
         self._inner: dict[Any, Function] = {}  # for each layer that has been called
         self._fused: set[Any] = set()
+        self.chooses = False  # `add_to` finds these two
+        self._holder: Any = None
 
     def add_to(self, holder: overrides.Overrides, model: Any, modules: list[Any]) -> None:
         """`modules` are the model's and its wrappers'."""
@@ -62,13 +73,10 @@ class Forwards:
         self.chooses = recomputation.is_ours_to_choose(model, modules, layers)
         if not self.chooses and recomputation.is_compiled(modules):
             self.fusion = None
-        # A layer's parts are looked at when it is first called, so that the GPU need not wait.
-        apart = {model.get_output_embeddings(), *(layers if self.chooses else ())}
-        others = [model]
-        for module in others if self.fusion else ():
-            others += (x for x in module._modules.values() if x is not None and x not in apart)
-            apart.update(module._modules.values())
-        self._fuse(others, [], set(layers) if self._tap else set())
+        if self.fusion is not None:
+            # A layer's parts are looked at when it is first called, so that the GPU need not wait.
+            apart = {model.get_output_embeddings(), *(layers if self.chooses else ())}
+            self._fuse(_modules_outside(model, apart), [], set(layers) if self._tap else set())
         if self.chooses and self.recompute is not None:
             for wrapper in wrappers.find(model, *_WRAPPER):
                 self._set(wrapper, "forward", functools.partial(_past_checkpointing, wrapper))

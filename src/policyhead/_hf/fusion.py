@@ -43,9 +43,6 @@ class Fusion:
         reach: for the classes of parent that cannot take all of it.
         trying: lower `reach` wherever a parent's forward fails, and run that again.
         decodes: there is one token in each row, so each launch counts.
-
-    Attributes:
-        keeps_copies: round each weight to 16 bits only once, and not for every matmul.
     """
 
     def __init__(
@@ -53,7 +50,7 @@ class Fusion:
     ) -> None:
         self.reach, self.trying, self.decodes = dict(reach), trying, decodes
         self.has_kernels = self._rotates = backend != "torch"
-        self.keeps_copies, self._projections = False, list[Projections]()
+        self._keeps_copies, self._projections = False, list[Projections]()
         self._with_rotary = functools.cache(fused.with_rotary)
 
     def methods(self, modules: list[Any], layers: list[Any]) -> list[tuple[Any, str, Function]]:
@@ -80,6 +77,12 @@ class Fusion:
         each = ("forward", choice.forwards), ("_apply_gate", choice.gates)
         return [(module, name, x) for name, methods in each for module, x in methods.items()]
 
+    def keep_copies(self, keeps: bool) -> None:
+        """Round each weight to 16 bits only once, and not for every matmul."""
+        self._keeps_copies = keeps
+        for group in self._projections:
+            group.keeps_copy = keeps
+
     def release(self) -> None:
         """Free the copies now, even if an exception's traceback holds on to the forwards."""
         for group in self._projections:
@@ -89,7 +92,7 @@ class Fusion:
         return self.reach.get(own_class(parent), Reach.DEFERRED)
 
     def group(self, layers: list[Any]) -> Projections:
-        self._projections.append(group := Projections(layers, self.keeps_copies, self.decodes))
+        self._projections.append(group := Projections(layers, self._keeps_copies, self.decodes))
         return group
 
     def rotating(self, kind: Any) -> Function | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policyhead._head.records import Compute, LogProbs
+from policyhead._head.records import Compute
 from policyhead._hf import trial
 from policyhead._hf.forwards import Forwards
 from policyhead._hf.fusion import Fusion, Reach
@@ -33,10 +33,9 @@ def examine(
             wrapper, model, layout, compute, device=device, evaluating=evaluating, forwards=forwards
         )
         with undo.block():
-            return runner.hold().run(pack, lambda states, _: LogProbs(states))[0].logp.flatten(0, 1)
+            return runner.hold().run(pack)[0].flatten(0, 1)
 
-    with trial.one_at_a_time, undo.block():
-        trial.begin(device)
+    def compare() -> dict[type, Reach] | str:
         own, fusion = run(None), Fusion(compute.backend, {}, trying=True)
         try:
             # A forward may take other branches in training, where dropout rules out a comparison.
@@ -46,7 +45,9 @@ def examine(
             raise
         except Exception as error:
             return f"our kernels fail in its layers ({error!r})"
-    # A model that is NaN by itself tells nothing, and gets its error from the step.
-    if own.isfinite().all() and not trial.agree(fused, own, layout.is_rounded):
-        return "its layers give other results with our kernels"
-    return fusion.reach
+        # A model that is NaN by itself tells nothing, and gets its error from the step.
+        if own.isfinite().all() and not trial.agree(fused, own, layout.is_rounded):
+            return "its layers give other results with our kernels"
+        return fusion.reach
+
+    return trial.trying(device, compare)

@@ -101,10 +101,10 @@ class Layout:
         reason: why that is not the tree.
         share: False if rollouts may not have a token in common.
         has_dropout: rollouts that share a token also share the masks of its dropout.
-        left_padding: why padding on the left of a row changes its results, or empty.
+        why_not_left_padding: why padding on the left of a row changes its results, or empty.
         positions: its own, and then its teacher's.
         transform: None takes the model's first output as it is: logits, or a backbone's states.
-        forms_logits: why the head is not served, or empty.
+        why_logits: why the head is not served, so that the model forms its logits; or empty.
         recurrent: it has layers that `recurrent.py` must make follow a tree.
         tree_layers: how many times a pass on a tree reads that tree.
         own_attention_is_fast: on rows that need no mask.
@@ -122,10 +122,10 @@ class Layout:
     reason: str = ""
     share: bool = True
     has_dropout: bool = False
-    left_padding: str = ""
+    why_not_left_padding: str = ""
     positions: tuple[Positions, ...] = (Positions(),)
     transform: LogitTransform | None = None
-    forms_logits: str = ""
+    why_logits: str = ""
     recurrent: bool = False
     tree_layers: int = 0
     own_attention_is_fast: bool = True
@@ -150,7 +150,7 @@ class Layout:
                 "its rows are long enough to change the model's rotary frequencies or its keys. "
                 "Shorter prompts or completions would avoid that"
             )
-        return self.left_padding if on_the_left and self.left_padding else None
+        return (self.why_not_left_padding or None) if on_the_left else None
 
     def with_teacher(self, teacher: "Layout") -> "Layout":
         """The student's layout, held back to what its teacher can run too."""

@@ -93,7 +93,7 @@ def as_deepspeed_output(result: Any) -> Any:
     )
 
 
-def _register(record: type[Any], twin: type[Any]) -> None:
+def _register(record: type[Any], as_tuple: type[Any]) -> None:
     """FSDP2 and DDP flatten a model's output as a pytree."""
     names = [field.name for field in dataclasses.fields(record)]
 
@@ -104,7 +104,9 @@ def _register(record: type[Any], twin: type[Any]) -> None:
         return record(**dict(zip(names, values, strict=True)))
 
     pytree.register_pytree_node(record, flatten, rebuild)
-    pytree.register_pytree_node(twin, flatten, lambda *parts: as_deepspeed_output(rebuild(*parts)))
+    pytree.register_pytree_node(
+        as_tuple, flatten, lambda *parts: as_deepspeed_output(rebuild(*parts))
+    )
 
 
 _register(LogProbs, _LogProbs)

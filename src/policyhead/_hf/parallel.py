@@ -29,8 +29,8 @@ def fsdp2_units(wrapper: Any) -> list[Any]:
     return find(wrapper, "torch.distributed.fsdp", "FSDPModule")
 
 
-def is_sharded(wrapper: Any) -> bool:
-    """Whether the ranks must make their passes together."""
+def shards_gradients(wrapper: Any) -> bool:
+    """As FSDP and ZeRO from stage 2 do. The ranks must then make their passes together."""
     engine = engine_of(wrapper)
     by_zero = engine is not None and engine.zero_optimization_stage() >= 2
     return bool(by_zero or fsdp1_units(wrapper) or fsdp2_units(wrapper))
@@ -64,7 +64,7 @@ def check_group(wrapper: Any, group: "collectives.ProcessGroup | None") -> None:
     if collectives.world_size() == 1:
         return
     if group is None:
-        if is_sharded(wrapper):
+        if shards_gradients(wrapper):
             raise ValueError(
                 "the ranks of a sharded model must make the same passes, so group cannot be "
                 "'local'; pass the ranks that it is sharded over"
@@ -98,9 +98,18 @@ def unreduced_parameters(wrapper: Any) -> list[Any]:
     return [x for x in trained if id(x) not in served and not (by_fsdp and checks.is_dtensor(x))]
 
 
+def whole_shape(weight: Any) -> torch.Size:
+    """ZeRO-3 empties the weight itself."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def whole_size(weight: Any) -> int:
+    return whole_shape(weight).numel()
+
+
 def whole_gradient_bytes(wrapper: Any) -> int:
     """Of a sharded model's gradients in fp32, before they are reduced."""
-    count = sum(getattr(x, "ds_numel", x.numel()) for x in trained_parameters(wrapper))
+    count = sum(map(whole_size, trained_parameters(wrapper)))
     # FSDP1's parameters know only their shards.
     return 4 * count * (collectives.world_size() if fsdp1_units(wrapper) else 1)
 
@@ -111,6 +120,15 @@ def may_hold_whole(wrapper: Any, size: int) -> bool:
     if device.type != "cuda":
         return True
     return size <= _MOST_FOR_WHOLE_GRADIENTS * torch.cuda.get_device_properties(device).total_memory
+
+
+def whole_gradients_fit(wrapper: Any, group: "collectives.ProcessGroup | None") -> bool:
+    """`may_hold_whole` for this model's, on every rank. All of them must ask."""
+    device = device_of(wrapper)
+    if device.type != "cuda" or not shards_gradients(wrapper):
+        return True
+    fit = may_hold_whole(wrapper, whole_gradient_bytes(wrapper))
+    return all(collectives.gather(fit, group, device))
 
 
 def is_shard(weight: Any) -> bool:

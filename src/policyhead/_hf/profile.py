@@ -35,7 +35,7 @@ _PROFILES: "weakref.WeakKeyDictionary[nn.Module, Profile]" = weakref.WeakKeyDict
 
 @dataclass
 class Measured:
-    """A model's transform of its logits. A weightless twin gave it, so a real call confirms it."""
+    """A model's transform of its logits. A weightless copy gave it, so a real call confirms it."""
 
     transform: LogitTransform
     is_confirmed: bool = False
@@ -128,15 +128,18 @@ class Profile:
         def find(distrusted: str) -> Layout:
             undo.on_exit(lambda: parallel.reshard(wrapper))
             undo.on_failure(lambda: parallel.end_forward(wrapper))
-            subject = trial.Subject(wrapper, model, device, evaluating, distrusted, group)
+            subject = trial.Subject(
+                wrapper, model, device, evaluating, distrusted=distrusted, group=group,
+                adapters=adapters.configs_of(wrappers.modules(wrapper)),
+            )  # fmt: skip
             # The ranks' passes must be alike, so none may try the head unless all can.
-            reason = max(collectives.gather(needs_logits or distrusted, group, device))
+            reason = collectives.any_reason(needs_logits or distrusted, group, device)
             if not reason:
                 try:
                     return trial.examine(subject, self.head()[1].transform)
                 except UnsupportedModel as error:
                     reason = str(error)
-            return dataclasses.replace(trial.examine(subject, None), forms_logits=reason)
+            return dataclasses.replace(trial.examine(subject, None), why_logits=reason)
 
         own: Any = _head_state(model), RouterLoss.asked_for(model), needs_logits, evaluating
         own += device, autocast_in_force(device)
@@ -147,10 +150,10 @@ class Profile:
         model = self._model()
 
         def find(distrusted: str) -> Layout:
-            configs = adapters.configs_of(wrappers.modules(model))
             subject = trial.Subject(
-                forward, model.base_model, device, False, distrusted, None, configs
-            )
+                forward, model.base_model, device, distrusted=distrusted, is_backbone=True,
+                adapters=adapters.configs_of(wrappers.modules(model)),
+            )  # fmt: skip
             return trial.examine(subject, None)
 
         return self._layout(wrappers.modules(model), ("backbone", device), find, None, device)
@@ -235,9 +238,9 @@ class Profile:
     def warn_if_slow(self, layout: Layout) -> None:
         how = "in padded rows" if layout.kind == "rows" else "one rollout at a time"
         notes = [f"runs {how}, not as a prefix tree: {layout.reason}"] * (layout.kind != "tree")
-        if layout.forms_logits:
+        if layout.why_logits:
             cost = "forms all its logits, which takes more time and memory"
-            notes.append(f"{cost}: {layout.forms_logits}")
+            notes.append(f"{cost}: {layout.why_logits}")
         if notes:
             self.warn_once(". It also ".join(notes))
 
@@ -245,4 +248,4 @@ class Profile:
 def _with_newest(
     known: dict[object, Any], key: object, value: Any, most: int = _STATES_KEPT
 ) -> dict[object, Any]:
-    return dict([*known.items(), (key, value)][-most:]) | {key: value}
+    return dict([*known.items(), (key, value)][-most:])

@@ -101,12 +101,12 @@ class Projections:
 
     Args:
         layers: for which `is_linear` holds.
-        copies: keep the 16-bit copy of wider weights. Otherwise it is made for each use.
+        keeps_copy: keep the 16-bit copy of wider weights. Otherwise it is made for each use.
         decodes: there are few tokens, so the matmuls only read their weights, and can overlap.
     """
 
-    def __init__(self, layers: Sequence[Any], copies: bool, decodes: bool) -> None:
-        self.layers, self._decodes, self._copies = layers, decodes, copies
+    def __init__(self, layers: Sequence[Any], keeps_copy: bool, decodes: bool) -> None:
+        self.layers, self._decodes, self.keeps_copy = layers, decodes, keeps_copy
         self._kept: list[Tensor] = []
         self._dtype: torch.dtype | None = None  # of the matmuls, once the layers have been read
         self._input: Tensor | None = None
@@ -180,7 +180,8 @@ class Projections:
         joint = weights[0].new_empty(self.width, weights[0].shape[1], dtype=self._dtype)
         for part, weight in zip(joint.split_with_sizes(self.widths), weights, strict=True):
             part.copy_(weight)
-        self._kept = [joint] * self._copies
+        if self.keeps_copy:
+            self._kept = [joint]
         return [joint]
 
     def _suits(self, states: Any) -> bool:

@@ -84,7 +84,7 @@ def _unfused(*_: Any, **__: Any) -> None:
 
 
 # The functions that we wrap, and what each is.
-KINDS = {
+_WRAPPED = {
     "causal_conv1d_fn": "convolution",
     "torch_chunk_gated_delta_rule": "delta rule",
     "chunk_kimi_delta_attention": "delta rule",
@@ -102,13 +102,13 @@ _ON_TREES: dict[str, Function] = {
 @eager
 def _on_tree(name: str, own: Function, tree: Any, *args: Any, **options: Any) -> Any:
     if not isinstance(tree, Tree):  # a pass of the sampler's, which keeps the states itself
-        if KINDS[name] == "fused state space":
+        if _WRAPPED[name] == "fused state space":  # which then calls two of the others
             return _unfused()
-        return tree.recur(KINDS[name], own, *args, **options)
+        return tree.recur(_WRAPPED[name], own, *args, **options)
     count_read()
-    _thread.is_scanning = KINDS[name] != "convolution"
+    _thread.is_scanning = _WRAPPED[name] != "convolution"
     try:
-        return _ON_TREES[KINDS[name]](own, tree, *args, **options)
+        return _ON_TREES[_WRAPPED[name]](own, tree, *args, **options)
     finally:
         _thread.is_scanning = False
 
@@ -138,7 +138,7 @@ class FollowingTrees:
     """One runner's hold on the functions that these layers call."""
 
     def __init__(self, modules: list[Any]) -> None:
-        self._files = [x for x in modeling_files(modules) if vars(x).keys() & KINDS]
+        self._files = [x for x in modeling_files(modules) if vars(x).keys() & _WRAPPED]
 
     def install(self) -> None:
         with _lock:
@@ -155,6 +155,6 @@ class FollowingTrees:
 
 def _rewrap(file: ModuleType) -> None:
     names = vars(file)
-    for name in names.keys() & KINDS:
+    for name in names.keys() & _WRAPPED:
         own = getattr(names[name], _OWN, names[name])
         names[name] = _wrapped(name, own) if _holders[file] else own

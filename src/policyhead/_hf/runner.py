@@ -159,7 +159,7 @@ class Runner:
     def run(
         self,
         pack: Pack,
-        fn: Fn,
+        fn: Fn = lambda states, _: states,
         *,
         routers: bool = False,
         tree_attention: Attention = TREE_ATTENTION,
@@ -167,7 +167,8 @@ class Runner:
     ) -> tuple[Any, Any]:
         """Make one forward pass, and return `fn`'s result and the model's output.
 
-        The pass's backward belongs in the same `undo.block`.
+        The default `fn` gives the states themselves. The pass's backward belongs in the same
+        `undo.block`.
         """
         inputs = self.tokens_of(pack) | keywords | {"use_cache": False, "return_dict": True}
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):

@@ -24,7 +24,7 @@ from policyhead._hf.wrappers import is_set, modules
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack, Trie
 from policyhead._packing.plan import PADDING_REPAID
-from policyhead._packing.rows import take_rows
+from policyhead._packing.take_rows import take_rows
 from policyhead._runtime import undo
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import around_a_model, compiled_as_before
@@ -159,7 +159,7 @@ class Sharing:
                 return self._call(model, own, inputs, checked_compute(compute), read)
             except ForeignCodeChanged as error:
                 Profile.of(model).distrust(error.what)
-                if parallel.is_sharded(model):  # its other ranks may have gone on
+                if parallel.shards_gradients(model):  # its other ranks may have gone on
                     raise
             return self._call(model, own, inputs, checked_compute(compute), read)
 

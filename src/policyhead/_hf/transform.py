@@ -67,14 +67,14 @@ class _Output:
 
 
 class _Probe:
-    """A weightless twin of a model."""
+    """Makes a weightless copy of a model, and answers its calls."""
 
     def __init__(self, head: nn.Module, width: int, logits: Tensor) -> None:
         self.head, self.logits, self.head_calls = head, logits, 0
         self.hidden = torch.ones(1, logits.shape[1], width, device="cpu")
         self.other_calls, self.follows_backbone = 0, False
 
-    def twin(self, module: nn.Module | None) -> Any:
+    def weightless(self, module: nn.Module | None) -> Any:
         if module is None:
             return None
         inside = list(module.modules())
@@ -82,13 +82,15 @@ class _Probe:
         # FSDP1 moves the head's parameters to a module above it.
         if module is self.head or (not holds_head and any(part._parameters for part in inside)):
             return _Stub(self, module)
-        twin = object.__new__(own_class(module))
-        nn.Module.__init__(twin)  # no hooks
+        copy = object.__new__(own_class(module))
+        nn.Module.__init__(copy)  # no hooks
         bound = ("forward", "_compiled_call_impl")  # to the real module
         own = {name: x for name, x in vars(module).items() if name not in bound}
-        vars(twin).update(own | vars(twin), _buffers=dict(module._buffers), training=False)
-        twin._modules.update({name: self.twin(part) for name, part in module._modules.items()})
-        return twin
+        vars(copy).update(own | vars(copy), _buffers=dict(module._buffers), training=False)
+        copy._modules.update(
+            {name: self.weightless(part) for name, part in module._modules.items()}
+        )
+        return copy
 
     def answer(self, module: nn.Module, first: object) -> Any:
         if self.head_calls:
@@ -115,7 +117,7 @@ class _Stub:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
-        return self._probe.twin(value) if isinstance(value, nn.Module) else value
+        return self._probe.weightless(value) if isinstance(value, nn.Module) else value
 
 
 def measure(
@@ -132,8 +134,8 @@ def measure(
     ids = torch.zeros(logits.shape[:2], dtype=torch.long, device="cpu")
     try:
         with torch.no_grad():
-            twin, forward = probe.twin(model), replaced or own_class(model).forward
-            final = forward(twin, input_ids=ids, use_cache=False, return_dict=True).logits
+            copy, forward = probe.weightless(model), replaced or own_class(model).forward
+            final = forward(copy, input_ids=ids, use_cache=False, return_dict=True).logits
     except UnsupportedModel:
         raise
     except Exception as error:

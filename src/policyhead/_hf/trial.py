@@ -23,13 +23,13 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._head.records import Compute, Head
 from policyhead._hf import adapters, attention, foreign, overrides, recurrent, wrappers
 from policyhead._hf.attention import Attention, TreeMask, own_attention
 from policyhead._hf.layout import Layout, Positions
@@ -44,6 +44,7 @@ from policyhead._runtime import collectives, undo
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import autocast_in_force, forked_random_state
 
+T = TypeVar("T")
 # The tree has 31 tokens. No other size in a model is likely to be that prime.
 _OTHER_ROOT, _PROMPT, _BRANCHES = 2, 7, (2, 11, 9)
 _LENGTH = _OTHER_ROOT + _PROMPT + sum(_BRANCHES)
@@ -65,7 +66,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", 
 _PLAIN = Compute(backend="torch")  # so that the trial compiles no kernel
 _TAPPED = overrides.method("__call__")
 # The compiler's stance and transformers' table of attention functions are the whole process's.
-one_at_a_time = threading.RLock()
+_one_at_a_time = threading.RLock()
 
 
 class Subject(NamedTuple):
@@ -74,10 +75,11 @@ class Subject(NamedTuple):
     wrapper: Any
     model: Any
     device: torch.device
-    evaluating: bool
-    distrusted: str  # why its foreign code may not be trusted with any other layout than alone
-    group: "collectives.ProcessGroup | None"  # the ranks that are trying it too
-    adapters: Sequence[Any] | None = None  # those of a backbone, which its model holds
+    evaluating: bool = False
+    distrusted: str = ""  # why its foreign code may not be trusted with any other layout than alone
+    group: "collectives.ProcessGroup | None" = None  # the ranks that are trying it too
+    adapters: Sequence[Any] = ()  # PEFT's configs, which for a backbone its model holds
+    is_backbone: bool = False  # then `wrapper` is its forward, and it has no logits
 
 
 class _Arithmetic(TorchFunctionMode):
@@ -117,6 +119,7 @@ class _Seen(NamedTuple):
     lookups: list[Tensor]  # the ids that each embedding is asked for
     outputs: Any
     arithmetic: _Arithmetic
+    autocast: torch.dtype | None  # at the head, where a wrapper's is in force too
 
 
 class _TrialMask(TreeMask):
@@ -196,7 +199,6 @@ class _Decoy:
 class _Trial:
     def __init__(self, subject: Subject, layout: Layout) -> None:
         self.subject, self.layout, self.evaluating = subject, layout, subject.evaluating
-        self.autocast: torch.dtype | None = None
         self.drops = True  # False leaves dropout out
         self.has_window, self.uses_row_index, self.tree_layers = False, False, 0
         ids = ordinary_ids(subject.model, _PROMPT + sum(_BRANCHES))
@@ -211,13 +213,16 @@ class _Trial:
         self._other_root = packs.entries_of(ids, [_PROMPT], [_OTHER_ROOT], [0])[0]
         self.alone = packs.as_rows([[self._own]])
 
-    def run(self, pack: Pack, decoy: _Decoy | None = None, **options: Any) -> _Seen:
+    def run(
+        self, pack: Pack, decoy: _Decoy | None = None, layout: Layout | None = None, **options: Any
+    ) -> _Seen:
         wrapper, model, device, *_ = self.subject
         lookups, places, first = [], pack.ids.numel(), model.get_input_embeddings()
+        autocasts = []
 
-        def keep(states: Tensor, head: Head | None) -> LogProbs:
-            self.autocast = autocast_in_force(states.device)
-            return LogProbs(states.flatten(0, 1))
+        def keep(states: Tensor, head: Head | None) -> Tensor:
+            autocasts.append(autocast_in_force(states.device))
+            return states.flatten(0, 1)
 
         def tap(module: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             output, ids = own(*args, **kwargs), next(iter(args), None)
@@ -229,24 +234,35 @@ class _Trial:
         if decoy is not None:
             options["tree_attention"] = Attention("policyhead_trial", decoy.attend, decoy.mask)
         runner = Runner(
-            wrapper, model, self.layout, _PLAIN, device=device, evaluating=self.evaluating
+            wrapper, model, layout or self.layout, _PLAIN, device=device, evaluating=self.evaluating
         )
         for module in wrappers.modules(model):
             if isinstance(module, nn.Embedding) or module is first:
                 runner.overrides.set(module, _TAPPED, functools.partial(tap, module))
         dropout = contextlib.nullcontext() if self.drops else _WithoutDropout()
         with undo.block(), dropout, _Arithmetic(places) as arithmetic:
-            result, outputs = runner.hold().run(pack, keep, **options)
-        return _Seen(result.logp, lookups, outputs, arithmetic)
+            states, outputs = runner.hold().run(pack, keep, **options)
+        return _Seen(states, lookups, outputs, arithmetic, autocasts[0])
+
+    def run_without_noise(self) -> tuple[_Seen, bool]:
+        """The sequence alone, for a model that draws random numbers; and whether only dropout does.
+
+        All later passes leave the same out.
+        """
+        self.drops, before = False, _random_states(self.subject.device)
+        alone = self.run(self.alone)
+        if not _has_drawn(before, self.subject.device):
+            return alone, True
+        self.evaluating = True
+        return self.run(self.alone), False
 
     def run_to_its_logits(self, with_positions: bool) -> None:
         """A row in which a `foreign.Watcher` can tell the tokens' axis, in the logits too."""
         ids = ordinary_ids(self.subject.model, _LENGTH)
         positions = upload(torch.arange(_LENGTH, device="cpu")[None], self.subject.device)
-        served, self.layout = self.layout, dataclasses.replace(self.layout, transform=None)
-        pack = packs.as_rows([packs.entries_of(ids, [0], [_LENGTH], [0])])
-        self.run(pack, None, **{"position_ids": positions} if with_positions else {})
-        self.layout = served
+        layout = dataclasses.replace(self.layout, transform=None)
+        options = {"position_ids": positions} if with_positions else {}
+        self.run(packs.one_row(ids), None, layout, **options)
 
     def reads_left_padding(self, alone: _Seen, by_attention_only: bool) -> bool:
         """As in TRL's batches: a mask, and no positions. Some models ignore the mask of one row."""
@@ -312,7 +328,7 @@ def agree(states: Tensor, expected: Tensor, is_rounded: bool) -> bool:
     return bool(errors.max() < 1e-3)
 
 
-def _structure(model: Any, configs: list[Any]) -> tuple[str | None, bool]:
+def _structure(model: Any, configs: Sequence[Any]) -> tuple[str | None, bool]:
     """What speaks against the tree before anything is run, and whether it has recurrent layers."""
     config = model.config.get_text_config()
     parameters = inspect.signature(own_class(model).forward).parameters.values()
@@ -375,15 +391,17 @@ def _confirmed_router(trial: _Trial, router: RouterLoss | None, outputs: Any) ->
     )
 
 
-def begin(device: torch.device) -> None:
-    """Until the block ends, passes build no graph, compile nothing and use up no random numbers."""
+def trying(device: torch.device, passes: Callable[[], T]) -> T:
+    """Run a trial's passes. They build no graph, compile nothing and use up no random numbers."""
     from torch._dynamo import eval_frame
 
-    undo.on_exit(functools.partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
-    torch._C._set_grad_enabled(False)
-    undo.on_exit(functools.partial(eval_frame._set_stance, eval_frame._stance))
-    torch.compiler.set_stance("force_eager")
-    undo.enter(forked_random_state(device))
+    with _one_at_a_time, undo.block():
+        undo.on_exit(functools.partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
+        torch._C._set_grad_enabled(False)
+        undo.on_exit(functools.partial(eval_frame._set_stance, eval_frame._stance))
+        torch.compiler.set_stance("force_eager")
+        undo.enter(forked_random_state(device))
+        return passes()
 
 
 def examine(subject: Subject, transform: LogitTransform | None) -> Layout:
@@ -394,29 +412,22 @@ def examine(subject: Subject, transform: LogitTransform | None) -> Layout:
     """
     if getattr(subject.model.config, "attention_type", None) == "block_sparse":  # BigBird
         raise ValueError("block-sparse attention is not causal; set attention_type='original_full'")
-    with one_at_a_time, undo.block():
-        begin(subject.device)
-        return _examine(subject, transform)
+    return trying(subject.device, lambda: _examine(subject, transform))
 
 
 def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
-    wrapper, model, device, _, distrusted, group, configs = subject
-    is_backbone = configs is not None
+    wrapper, model, device, _, distrusted, group, configs, is_backbone = subject
     modules = wrappers.modules(model if is_backbone else wrapper)
-    configs = adapters.configs_of(modules) if configs is None else configs
-    not_tree, is_recurrent = _structure(model, list(configs))
+    not_tree, is_recurrent = _structure(model, configs)
     takes_positions, positions = not_tree is None, Positions.of(model)
     trial = _Trial(subject, Layout(transform=transform, recurrent=is_recurrent, is_tried=False))
     with foreign.Watcher(_LENGTH) as watcher:
         router, before = RouterLoss.asked_for(model), _random_states(device)
         alone = trial.run(trial.alone, routers=router is not None)
-        router, autocast = _confirmed_router(trial, router, alone.outputs), trial.autocast
+        router, autocast = _confirmed_router(trial, router, alone.outputs), alone.autocast
         if is_random := _has_drawn(before, device):
-            trial.drops, before = False, _random_states(device)
-            alone = trial.run(trial.alone)
-            if _has_drawn(before, device):
-                trial.evaluating = True
-                alone, not_tree = trial.run(trial.alone), not_tree or _RANDOM
+            alone, is_only_dropout = trial.run_without_noise()
+            not_tree = not_tree or (None if is_only_dropout else _RANDOM)
         not_rows = _against_rows(model, configs) or trial.fault_in_rows(alone)
         not_tree = not_tree or not_rows or trial.fault_in_tree(alone)
         # A sharded model's ranks must make the same passes, though their hooks may differ.
@@ -442,7 +453,7 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
         reason=not_rows or not_tree or "",
         share=not (not_rows or (is_random and not_tree)),
         has_dropout=is_random and not (not_rows or not_tree),
-        left_padding=left_padding or "",
+        why_not_left_padding=left_padding or "",
         positions=(positions,),
         transform=transform,
         recurrent=is_recurrent,

@@ -5,14 +5,13 @@ moment. It is in eval mode and has no wrappers, and we may change it as we like.
 is not changed. Only gathered weights, and the 16-bit copies that autocast would make, take memory.
 """
 
-import collections
 import copy
 import dataclasses
 import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,25 +19,44 @@ from torch import Tensor, nn
 from policyhead._head.records import Head
 from policyhead._hf import attention, experts, foreign, parallel, recomputation, wrappers
 from policyhead._hf.fusion import Fusion, Reach
-from policyhead._hf.head import head_of, linear_layers
+from policyhead._hf.head import forward_slot, head_of, linear_layers
 from policyhead._hf.intercept import head_from
 from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import own_class
-from policyhead._runtime import checks, undo
+from policyhead._runtime import checks
 
 # What a wrapper has put on a module. A twin's forward must be its own.
 _WRAPPING = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
 _INSIDE = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
+class Rules(NamedTuple):
+    """Of one layer's attention."""
+
+    window: int | None
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+
+class CachedPass(Protocol):
+    """Knows of earlier tokens. It answers the layers that need those, in their order."""
+
+    def attend(self, new: tuple[Tensor, Tensor, Tensor], rules: Rules) -> Tensor:
+        """From the new tokens' queries, keys and values, each `[tokens, heads, width]`."""
+
+    def recur(self, kind: str, own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
+        """In place of `own`, a convolution, a delta rule or a state space; see `recurrent.py`."""
+
+
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
-    """The pass, which travels where a tree would, knows of the cache."""
+    """The `CachedPass` travels where a tree would."""
     scale = options.get("scaling") or query.shape[3] ** -0.5
     new = tuple(x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    how = attention_mask.window, scale, options.get("softcap"), options.get("s_aux")
-    return options["policyhead_tree"].attend(new, *how)[None], None
+    rules = Rules(attention_mask.window, scale, options.get("softcap"), options.get("s_aux"))
+    return options["policyhead_tree"].attend(new, rules)[None], None
 
 
 _ATTENTION = attention.Attention("policyhead_cache", _attend, attention.tree_mask)
@@ -54,44 +72,12 @@ def _stop(head: Callable[[], Head], hidden: Tensor) -> Tensor:
 
 def _own_forward(module: Any) -> Any:
     """The one that stands on the instance, if any, from under Accelerate's."""
-    own = vars(module)
-    return own.get("_old_forward" if "_hf_hook" in own else "forward")
+    return vars(module).get(forward_slot(module))
 
 
 def _is_method(forward: Any) -> bool:
     """Whether it stands in for the class's, as Liger's do, and declares that it wraps no other."""
     return inspect.ismethod(forward) and not hasattr(forward, "__wrapped__")
-
-
-def _is_same(result: Any, given: Any) -> bool:
-    if isinstance(result, tuple) and isinstance(given, tuple):
-        return len(result) == len(given) and all(map(_is_same, result, given))
-    if isinstance(result, dict) and isinstance(given, dict):
-        return result.keys() == given.keys() and all(_is_same(result[x], given[x]) for x in given)
-    return result is given
-
-
-def note_replacing_hooks(model: Any, names: list[str]) -> None:
-    """Until the block ends, list the foreign hooks that return something else than they were given.
-
-    One that skips a layer, or returns a stored tensor, runs no operation that could be watched.
-    """
-
-    def watched(hook: Any, is_before: bool, module: Any, *given: Any) -> Any:
-        result = hook(module, *given)
-        usual = (given, given[0], *given[0][:1]) if is_before else given[-1:]
-        if result is not None and not any(_is_same(result, x) for x in usual):
-            names.append(foreign.name_of(hook))
-        return result
-
-    for module in wrappers.modules(model):
-        for table, is_before in ("_forward_pre_hooks", True), ("_forward_hooks", False):
-            if any(map(foreign.is_foreign, (hooks := vars(module)[table]).values())):
-                own = collections.OrderedDict(
-                    (key, functools.partial(watched, x, is_before) if foreign.is_foreign(x) else x)
-                    for key, x in hooks.items()
-                )
-                undo.replace(module, **{table: own})
 
 
 def why_no_twin(wrapper: Any) -> str | None:
@@ -157,7 +143,7 @@ class Twin:
     ) -> None:
         layers = recomputation.decoder_layers(self._model)
         self._fusion = Fusion(backend, reach, decodes=True)
-        self._fusion.keeps_copies = copies
+        self._fusion.keep_copies(copies)
         for module, name, method in self._fusion.methods(modules, layers):
             setattr(module, name, functools.partial(method, getattr(module, name)))
         if backend == "triton":
@@ -205,8 +191,8 @@ class Twin:
             return dataclasses.replace(head, weight=head.weight.to(self._layout.autocast))
         return head
 
-    def __call__(self, ids: Tensor, positions: Tensor, the_pass: object) -> tuple[Tensor, Head]:
-        """`[tokens, H]` hidden states, and the head. `the_pass` knows of earlier tokens."""
+    def __call__(self, ids: Tensor, positions: Tensor, the_pass: CachedPass) -> tuple[Tensor, Head]:
+        """`[tokens, H]` hidden states, and the head."""
         dtype = self._layout.autocast
         try:
             with torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):

@@ -56,6 +56,17 @@ def unwrapped(value: object) -> Any:
     return model if is_a(model, "transformers.modeling_utils", "PreTrainedModel") else None
 
 
+def generating(wrapper: Any) -> Any:
+    """The object whose `generate` is called. PEFT's brings in its prompts and its rows' offsets."""
+    kinds = (
+        ("peft.peft_model", "PeftModel"),
+        ("peft.mixed_model", "PeftMixedModel"),
+        ("transformers.modeling_utils", "PreTrainedModel"),
+    )
+    found = (x for x in nested(wrapper) if any(is_a(x, *kind) for kind in kinds))
+    return next(found, None)
+
+
 class _Walks(threading.local):
     known: dict[tuple[Any, ...], Any] | None = None
 

@@ -23,6 +23,11 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)  # triton.cdiv takes microseconds, and the GPU is waiting
 
 
+def power_of_2(x: int) -> int:
+    """The least that is not below `x`."""
+    return 1 << (x - 1).bit_length()
+
+
 class Gpu(NamedTuple):
     vendor: str  # "cuda" or "hip"
     generation: int  # major compute capability

@@ -156,3 +156,8 @@ def as_rows(rows: Sequence[Sequence[Entry]]) -> Pack:
     starts = integers(i * width + x.first_scored for i, row in enumerate(rows) for x in row)
     counts = integers(x.length - x.first_scored for x in entries)
     return Pack(ids, None, entries, ranges(starts, counts))
+
+
+def one_row(ids: Tensor) -> Pack:
+    """One sequence, all of whose hidden states are wanted."""
+    return as_rows([entries_of(ids, [0], [len(ids)], [0])])

@@ -60,13 +60,23 @@ class Packing:
         checks.choice("ties", self.ties, ("train", "score", "skip"))
 
 
-class Pass(NamedTuple):
+class Extent(NamedTuple):
+    """All that the memory of a pass depends on."""
+
     tokens: int  # padding included
     rows: int  # or a tree's paths from a root to a leaf
     width: int  # the longest of them
     scored: int  # the hidden states that are wanted, a shared one as often as it is wanted
+
+
+class Pass(NamedTuple):
+    extent: Extent
     work: float
     pack: Callable[[], Pack]  # only the rank that runs it lays it out
+
+    @property
+    def tokens(self) -> int:
+        return self.extent.tokens
 
 
 def _work(length: int) -> float:
@@ -144,8 +154,8 @@ def cut_trees(trie: Trie, limit: int, ranks: int) -> list[Pass]:
             packs.as_tree, Trie(entries[start:stop], [0, *shared[start + 1 : stop]])
         )
         paths = 1 + sum(map(operator.lt, shared[start + 1 : stop], lengths[start : stop - 1]))
-        shape = paths, max(lengths[start:stop]), scored_in(entries[start:stop])
-        passes.append(Pass(size, *shape, work[stop] - before, pack))
+        extent = Extent(size, paths, max(lengths[start:stop]), scored_in(entries[start:stop]))
+        passes.append(Pass(extent, work[stop] - before, pack))
         start = stop
     return passes
 
@@ -196,7 +206,7 @@ def cut_rows(trie: Trie, limit: int, ranks: int) -> list[Pass]:
             heapq.heappush(heap, item)
     return [
         Pass(
-            len(x) * width(x), len(x), width(x), scored_in(itertools.chain(*x)),
+            Extent(len(x) * width(x), len(x), width(x), scored_in(itertools.chain(*x))),
             len(x) * _work(width(x)), functools.partial(packs.as_rows, x),
         )
         for x in batches

@@ -1,7 +1,9 @@
 """Process groups: what a `group` argument means, and small exchanges between ranks."""
 
+import contextlib
 import io
 import json
+from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -69,6 +71,24 @@ def gather(value: Any, group: "ProcessGroup | None", near: Device = None) -> lis
     if group is None or group.size() == 1:
         return [value]
     return [json.loads(part) for part in _gather_bytes(json.dumps(value).encode(), group, near)]
+
+
+def any_reason(reason: str | None, group: "ProcessGroup | None", near: Device) -> str:
+    """The first rank's that has one, or else an empty string. So all ranks take the same branch."""
+    return next(filter(None, gather(reason, group, near)), "")
+
+
+@contextlib.contextmanager
+def failing_together(group: "ProcessGroup | None", near: Device) -> Iterator[None]:
+    """If the block raises on one rank, raise on all. Otherwise the others would wait for it."""
+    try:
+        yield
+    except Exception as error:
+        gather(f"{type(error).__name__}: {error}", group, near)
+        raise
+    for rank, fault in enumerate(gather(None, group, near)):
+        if fault is not None:
+            raise ValueError(f"the call failed on rank {rank}, with {fault}")
 
 
 def gather_tensors(nest: Any, group: "ProcessGroup", near: Device) -> list[Any]:

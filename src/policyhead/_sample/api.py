@@ -1,30 +1,24 @@
-"""`sample`."""
+"""`sample`: from its arguments to a job, and from the job to `Rollouts`."""
 
 import collections
-import dataclasses
 import numbers
 from collections.abc import Collection, Sequence, Set
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from policyhead._backends import interface as backends
-from policyhead._head.records import Compute, LogProbs
+from policyhead._head.records import Compute
 from policyhead._hf import parallel, wrappers
-from policyhead._hf.layout import Layout, Positions
-from policyhead._hf.profile import Profile
-from policyhead._hf.runner import ForeignCodeChanged, Runner, claim
-from policyhead._hf.twin import note_replacing_hooks
+from policyhead._hf.layout import Positions
 from policyhead._packing.plan import Packing
 from policyhead._runtime import checks, collectives, undo
-from policyhead._runtime.torch_modes import eager, working_on
-from policyhead._sample import fast, generate
+from policyhead._runtime.torch_modes import eager
 from policyhead._sample.draw import Distribution
 from policyhead._sample.job import Completion, Job, Progress, prompt_digest, stream_of
+from policyhead._sample.run import ranks_of, run_job
 from policyhead._update.ragged import RaggedIds
-from policyhead._update.request import agreed, causal_model, compute_for
+from policyhead._update.request import causal_model, compute_for
 from policyhead._update.rollouts import Rollouts
 
 
@@ -114,68 +108,6 @@ def completions_for(
     return completions
 
 
-def ranks_of(wrapper: Any) -> "collectives.ProcessGroup | None":
-    """Those that must sample at once, since each holds only a part of the weights."""
-    is_together = parallel.shards_weights(wrapper) and collectives.world_size() > 1
-    return dist.group.WORLD if is_together else None
-
-
-def _layout_now(wrapper: Any, group: "collectives.ProcessGroup | None") -> tuple[Layout, list[str]]:
-    """The twin runs no hooks, so one pass of the model shows that they still only look.
-
-    Returns:
-        The layout, and the names of the hooks that put something else in place of what they get.
-    """
-    profile = Profile.of(model := wrappers.unwrapped(wrapper))
-    is_training = any(module.training for module in wrappers.modules(wrapper))
-    layout = profile.layout(wrapper, group, evaluating=is_training)
-    runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True)
-    may_change = runner.has_foreign_code and layout.kind != "alone"
-    if not any(collectives.gather(may_change, group, layout.device)):
-        return layout, []
-    change, hooks = "", list[str]()
-    try:
-        with undo.block():
-            undo.on_exit(lambda: parallel.reshard(wrapper))
-            note_replacing_hooks(model, hooks)
-            runner.hold().run(runner.empty_pack(), lambda states, _: LogProbs(states))
-    except ForeignCodeChanged as error:
-        change = error.what
-    if change := max(collectives.gather(change, group, layout.device)):
-        profile.distrust(change)
-        layout = profile.layout(wrapper, group, evaluating=is_training)
-    return layout, hooks
-
-
-@undo.restoring
-def run_job(wrapper: Any, job: Job, may_generate: bool = True) -> str | None:
-    """Fill in the job's completions. Every way of sampling enters here.
-
-    Returns:
-        Without `may_generate`, why the model has no fast path; then nothing has been drawn.
-    """
-    model, group = wrappers.unwrapped(wrapper), ranks_of(wrapper)
-    claim(model)
-    undo.on_failure(lambda: parallel.end_forward(wrapper))
-    profile = Profile.of(model)
-    with torch.inference_mode(False), torch.no_grad():
-        layout, hooks = _layout_now(wrapper, group)
-        backend = backends.choose(job.compute.backend, layout.device, layout.dtype)
-        path = fast.path_for(job, wrapper, layout, hooks, backend, group)
-        if isinstance(path, fast.Path):
-            # A patched trainer must go on working in a program that turns warnings into errors.
-            if path.why_no_graph and may_generate:
-                profile.warn_once(f"samples without CUDA graphs: {path.why_no_graph}")
-            with working_on(layout.device):
-                fast.complete(job, model, layout, path, backend, group)
-            return None
-        if not may_generate:
-            return path
-        profile.warn_once(f"samples through generate, and shares no prompt: {path}")
-        generate.Generator(wrapper, layout, group).complete(job)
-        return None
-
-
 def rollouts_of(job: Job) -> Rollouts:
     completions, distribution = job.completions, job.distribution
     return Rollouts(
@@ -254,9 +186,9 @@ def sample(
         ValueError: before any work, for a bad prompt or setting, which it names; and for logits
             that are NaN.
     """
-    jobs = []
-
-    def check() -> dict[str, str | None]:
+    is_model = wrappers.unwrapped(model) is not None
+    group, device = (ranks_of(model), parallel.device_of(model)) if is_model else (None, None)
+    with collectives.failing_together(group, device):
         inner = causal_model(model)
         chosen = Packing() if packing is None else packing
         checks.instance("packing", chosen, Packing)
@@ -269,13 +201,7 @@ def sample(
         stops = end_ids(inner) if given is None else _ids("stop_ids", given, vocabulary)
         distribution = distribution_of(temperature, top_k, top_p, min_p)
         completions = completions_for(inner, prompt_ids, max_new_tokens, n, seed)
-        jobs.append(Job(completions, distribution, frozenset(stops), chosen, how))
-        return {}
-
-    is_model = wrappers.unwrapped(model) is not None
-    agreed(check, *(ranks_of(model), parallel.device_of(model)) if is_model else (None, None))
-    (job,) = jobs
-    if progress:
-        job = dataclasses.replace(job, progress=_progress_bar() if progress is True else progress)
+    show = _progress_bar() if progress is True else progress or None
+    job = Job(completions, distribution, frozenset(stops), chosen, how, show)
     run_job(model, job)
     return rollouts_of(job)

@@ -6,30 +6,23 @@ import itertools
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from policyhead._backends.matmul import spans
+from policyhead._hf.twin import Rules
 from policyhead._packing.packs import integers
 from policyhead._runtime import checks
 from policyhead._runtime.operands import upload
 from policyhead._runtime.torch_modes import without_autocast
 from policyhead._sample import cache as caches
-from policyhead._sample.cache import PAGE, Cache, pages_for
+from policyhead._sample.cache import PAGE, AttentionShape, Cache, pages_for
 from policyhead._sample.forest import Segment
 
 _MOST_SPLITS = 24  # of one row's keys, beyond one part for each of its segments
 PLAIN_TOKENS = 1 << 14  # the keys that the plain reader gathers at once, unless one row has more
-
-
-class Rules(NamedTuple):
-    window: int | None
-    scale: float
-    softcap: float | None
-    sinks: Tensor | None
 
 
 def most_parts(depth: int) -> int:
@@ -97,10 +90,12 @@ class TaskReader:
         from policyhead._backends import triton_sampling
 
         self._kernels, self._most_parts = triton_sampling, most_parts(depth)
-        layers = cache.shapes.attention or [(1, 1, 1, 1, torch.float32)]
-        self._rows_in_a_task = min(triton_sampling.rows_in_a_task(x[0] // x[1]) for x in layers)
+        layers = cache.shapes.attention or [AttentionShape(1, 1, 1, 1, torch.float32)]
+        self._rows_in_a_task = min(
+            triton_sampling.rows_in_a_task(x.heads // x.key_heads) for x in layers
+        )
         self._tasks_wanted = max(
-            1, triton_sampling.attention_programs(cache.device) // layers[0][1]
+            1, triton_sampling.attention_programs(cache.device) // layers[0].key_heads
         )
         sizes = 1 + 6 * rows * self._most_parts, cache.size, rows
         self._lists = [torch.zeros(x, dtype=torch.int32, device=cache.device) for x in sizes]

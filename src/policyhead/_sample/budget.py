@@ -13,7 +13,7 @@ from policyhead._packing.attention import PLAIN_TILE
 from policyhead._runtime import checks
 from policyhead._runtime.memory import default_budget
 from policyhead._sample import attention
-from policyhead._sample.cache import RESERVED_STATES, Shapes, pages_for
+from policyhead._sample.cache import RESERVED_STATES, AttentionShape, Shapes, pages_for
 from policyhead._sample.decode import steps_in_a_round
 from policyhead._sample.forest import Segment
 from policyhead._sample.job import Job
@@ -33,7 +33,7 @@ def _adapter_scratch(module: Any) -> int:
     if base is None or adapters.is_plain_lora(module):
         return 0
     weights = (x for x in dict.values(base._parameters) if x is not None)
-    largest = max((getattr(x, "ds_numel", x.numel()) for x in weights), default=0)
+    largest = max(map(parallel.whole_size, weights), default=0)
     if hasattr(module, "trainable_tokens_delta"):
         return 3 * largest * base.weight.element_size()
     return 0 if isinstance(base, nn.Embedding) else 6 * 4 * largest
@@ -53,7 +53,7 @@ class Weights(NamedTuple):
         gathered, rounded, widest = 0, [0], 0
         for module in wrappers.modules(model):
             for weight in filter(lambda x: x is not None, dict.values(module._parameters)):
-                shape = getattr(weight, "ds_shape", weight.shape)
+                shape = parallel.whole_shape(weight)
                 is_matrix = isinstance(module, nn.Linear) or len(shape) == 3
                 dtype = (is_matrix and layout.autocast) or layout.dtype
                 if parallel.is_shard(weight):
@@ -97,22 +97,22 @@ def sizes_for(
 ) -> Sizes:
     """Raises ValueError if the longest completion would not fit even alone."""
     memory, limit = memory_for(job, layout.device), job.packing.max_tokens
-    pages = {x: pages_for(x.length_after(1 << 62)) for leaf in leaves for x in (*leaf.path, leaf)}
+    pages = {x: pages_for(x.final_length) for leaf in leaves for x in (*leaf.path, leaf)}
     depth = 1 + max(len(leaf.path) for leaf in leaves)
     least = max(sum(pages[x] for x in (*leaf.path, leaf)) for leaf in leaves)
-    longest = max(leaf.start + leaf.length_after(1 << 62) for leaf in leaves)
+    longest = max(leaf.start + leaf.final_length for leaf in leaves)
     of_prompts = sum(count for segment, count in pages.items() if segment.completion is None)
     largest_first = sorted((pages[leaf] for leaf in leaves), reverse=True)
 
     wide = checks.accum_dtype(layout.dtype).itemsize
-    layers = shapes.attention or [(0, 0, 0, 0, layout.dtype)]
-    per_key = wide * max((heads + 2 * keys) * (a + b) for heads, keys, a, b, _ in layers)
+    layers = shapes.attention or [AttentionShape(0, 0, 0, 0, layout.dtype)]
+    per_key = wide * max((x.heads + 2 * x.key_heads) * x.widths for x in layers)
     # Without its kernels, which take only 16 bits, the tree's attention forms tiles of scores.
-    has_kernels = backend == "triton" and all(x[4].itemsize == 2 for x in layers)
-    per_score = 0 if has_kernels else 3 * wide * max(x[0] for x in layers) + 8
+    has_kernels = backend == "triton" and all(x.dtype.itemsize == 2 for x in layers)
+    per_score = 0 if has_kernels else 3 * wide * max(x.heads for x in layers) + 8
     per_logit = job.distribution.bytes_per_logit() * wide // 4
     per_logit += steps_in_a_round(backend) * job.distribution.has_support
-    parts = attention.most_parts(depth) * wide * max(x[0] * x[3] for x in layers)
+    parts = attention.most_parts(depth) * wide * max(x.heads * x.value_width for x in layers)
     per_row = per_logit * layout.outputs + weights.per_token + parts + 4 * shapes.state_bytes
 
     def beside_the_pages(copies: bool, rows: int, prefill: int) -> int:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from policyhead._hf.twin import Rules
 from policyhead._packing.packs import integers
 from policyhead._runtime import checks
 from policyhead._runtime.torch_modes import autocast_dtype
@@ -22,22 +23,35 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+class AttentionShape(NamedTuple):
+    heads: int  # of the queries
+    key_heads: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+
+    @property
+    def widths(self) -> int:
+        return self.key_width + self.value_width
+
+
 @dataclass
 class Shapes:
-    """What a model's layers store, in the order in which they run. Use it as a pass to fill it.
+    """What a model's layers store, in the order of their calls. As a `CachedPass` it fills itself.
 
     Attributes:
-        attention: each layer's query heads, key heads, key width and value width, and dtype.
+        attention: one for each layer of attention.
         states: the shape and dtype of each recurrent state, such as a convolution's last inputs.
     """
 
-    attention: list[tuple[int, int, int, int, torch.dtype]] = field(default_factory=list)
+    attention: list[AttentionShape] = field(default_factory=list)
     states: list[tuple[tuple[int, ...], torch.dtype]] = field(default_factory=list)
 
-    def attend(self, new: tuple[Tensor, Tensor, Tensor], *how: Any) -> Tensor:
+    def attend(self, new: tuple[Tensor, Tensor, Tensor], rules: Rules) -> Tensor:
         query, key, value = new
         dtype = autocast_dtype(value.dtype, value.device)
-        self.attention.append((query.shape[1], *key.shape[1:], value.shape[2], dtype))  # type: ignore[arg-type]
+        (_, heads, _), (_, key_heads, key_width) = query.shape, key.shape
+        self.attention.append(AttentionShape(heads, key_heads, key_width, value.shape[2], dtype))
         return value.new_ones(*query.shape[:2], value.shape[2], dtype=dtype)
 
     def recur(self, kind: str, own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
@@ -56,9 +70,7 @@ class Shapes:
 
     @property
     def page_bytes(self) -> int:
-        return PAGE * sum(
-            heads * (a + b) * dtype.itemsize for _, heads, a, b, dtype in self.attention
-        )
+        return PAGE * sum(x.key_heads * x.widths * x.dtype.itemsize for x in self.attention)
 
     @property
     def state_bytes(self) -> int:
@@ -77,9 +89,10 @@ class Cache:
         self.shapes, self.device, self.size = shapes, device, pages
         self.attention = [
             tuple(
-                torch.empty(1 + pages, heads, PAGE, x, dtype=dtype, device=device) for x in (a, b)
+                torch.empty(1 + pages, x.key_heads, PAGE, width, dtype=x.dtype, device=device)
+                for width in (x.key_width, x.value_width)
             )
-            for _, heads, a, b, dtype in shapes.attention
+            for x in shapes.attention
         ]
         self.states = [
             torch.zeros(RESERVED_STATES + slots, *shape, dtype=dtype, device=device)

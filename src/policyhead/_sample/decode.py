@@ -14,12 +14,12 @@ from torch import Tensor
 from policyhead._backends.matmul import padded_empty, spans
 from policyhead._head.records import Head
 from policyhead._hf.layout import Layout
-from policyhead._hf.twin import Twin
+from policyhead._hf.twin import Rules, Twin
 from policyhead._packing.packs import integers
 from policyhead._runtime import checks
 from policyhead._runtime.operands import upload
 from policyhead._sample import graphs, state_space
-from policyhead._sample.attention import PlainReader, Rules, TaskReader
+from policyhead._sample.attention import PlainReader, TaskReader
 from policyhead._sample.cache import PAGE, SCRATCH, Cache
 from policyhead._sample.draw import Drawer, Drawn, logits_of
 from policyhead._sample.forest import Segment
@@ -30,6 +30,7 @@ from policyhead._update.ragged import RaggedIds
 STEPS_IN_A_ROUND = 16
 # Rows are padded to one of these, each with a graph. Few rows cost little less than 32 do.
 _SIZES = (16, 32, 64, 96, 128, 192, 256, 384, 512)
+_FIELDS = 5  # of a row in `Decoder._table`, before its pages
 
 
 def steps_in_a_round(backend: str) -> int:
@@ -52,7 +53,7 @@ def plain_delta_step(
 
 
 class _Step:
-    """It answers the twin's attention and recurrent layers, in the order in which they run."""
+    """A `CachedPass` with one new token for each row."""
 
     def __init__(
         self, decoder: "Decoder", positions: Tensor, slots: Tensor, state_slots: Tensor
@@ -61,8 +62,8 @@ class _Step:
         self._layers, self._states = iter(decoder.cache.attention), iter(decoder.cache.states)
         self._positions, self._slots, self._state_slots = positions, slots, state_slots
 
-    def attend(self, new: tuple[Tensor, Tensor, Tensor], *rules: Any) -> Tensor:
-        return self._reader(new, next(self._layers), self._positions, self._slots, Rules(*rules))
+    def attend(self, new: tuple[Tensor, Tensor, Tensor], rules: Rules) -> Tensor:
+        return self._reader(new, next(self._layers), self._positions, self._slots, rules)
 
     def recur(self, kind: str, own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
         """The model takes our rows for the tokens of one sequence."""
@@ -90,10 +91,12 @@ class Round(NamedTuple):
 
 
 class Decoder:
-    """Args:
-    rows: the most completions that run at once.
-    depth: the most segments that one of them has.
-    captures: whether the twin's layers can be held in a CUDA graph.
+    """Holds the tensors of a step, and its graphs, for one call.
+
+    Args:
+        rows: the most completions that run at once.
+        depth: the most segments that one of them has.
+        captures: whether the twin's layers can be held in a CUDA graph.
     """
 
     def __init__(
@@ -128,7 +131,8 @@ class Decoder:
         wide = checks.accum_dtype(layout.dtype)
         # For each row: its newest token, that token's position, how many it may still draw, the
         # position of its first own page, its slot of states, and the pages that it may write to.
-        self._table, self._step_number = zeros(5 + 2 + self.steps // PAGE, rows), zeros(1)
+        pages = self.steps // PAGE + 2  # a round may begin in one page and end in another
+        self._table, self._step_number = zeros(_FIELDS + pages, rows), zeros(1)
         self._uniforms = zeros(self.steps, rows, 2, dtype=torch.float32)
         self._drawn = zeros(self.steps, rows), zeros(self.steps, rows, dtype=wide)
         self._logits = padded_empty(rows, layout.outputs, wide, device)
@@ -143,10 +147,10 @@ class Decoder:
 
     def step(self, size: int) -> None:
         table, number = self._table[:, :size], self._step_number
-        tokens, positions, remaining, page_starts, state_slots = table[:5]
+        tokens, positions, remaining, page_starts, state_slots = table[:_FIELDS]
         live, places = remaining > 0, positions - page_starts
         # A finished row attends to nothing, and writes to the scratch page.
-        pages = table[5:].gather(0, (places // PAGE)[None])[0]
+        pages = table[_FIELDS:].gather(0, (places // PAGE)[None])[0]
         now, slots = positions * live, (pages * PAGE + places % PAGE) * live
         hidden, head = self._twin(tokens, now, _Step(self, now, slots, state_slots))
         drawn = self.draw(hidden, head, self._uniforms.index_select(0, number)[0, :size])

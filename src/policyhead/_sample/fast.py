@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._head.records import Compute, Head, LogProbs
+from policyhead._head.records import Compute, Head
 from policyhead._hf import parallel, trial, wrappers
 from policyhead._hf.fusion import Reach
 from policyhead._hf.layout import Layout
@@ -26,7 +26,6 @@ from policyhead._sample.cache import Cache, Shapes
 from policyhead._sample.decode import Decoder
 from policyhead._sample.draw import Distribution, Drawn
 from policyhead._sample.job import Completion, Job
-from policyhead._update.request import agreed
 
 # The trial's prompts share a start, take two passes, and are followed by these many tokens.
 _SHARED, _OWN, _PASS, _STEPS = 5, (4, 7), 8, 3
@@ -45,8 +44,8 @@ def _why_not(job: Job, wrapper: Any, layout: Layout, hooks: list[str]) -> str | 
     """What speaks against it before anything is run."""
     if layout.kind != "tree":
         return layout.reason
-    if layout.forms_logits:
-        return layout.forms_logits
+    if layout.why_logits:
+        return layout.why_logits
     if hooks:
         return f"a hook of your own, {hooks[0]}, changes its states"
     if layout.effects:
@@ -72,18 +71,17 @@ def path_for(
     Args:
         hooks: the names of those that change the model's states.
     """
-
-    def of_any_rank(reason: str | None) -> str:
-        return max(collectives.gather(reason or "", group, layout.device))
-
-    if reason := of_any_rank(_why_not(job, wrapper, layout, hooks)):
+    if reason := collectives.any_reason(
+        _why_not(job, wrapper, layout, hooks), group, layout.device
+    ):
         return reason
     profile = Profile.of(wrappers.unwrapped(wrapper))
     # Without the kernels only linear layers are fused, which the twin's own trial covers.
     fused = {} if backend == "torch" else profile.reach(wrapper, layout, job.compute, group)
     find = functools.partial(find_path, wrapper, layout, backend, fused)
     path = profile.finding(layout, ("twin", backend), find, group)
-    return of_any_rank(path if isinstance(path, str) else None) or path
+    fault = path if isinstance(path, str) else None
+    return collectives.any_reason(fault, group, layout.device) or path
 
 
 def _has_graphs(layout: Layout, backend: str) -> bool:
@@ -119,8 +117,8 @@ def _own_states(wrapper: Any, layout: Layout, rows: list[list[int]]) -> Tensor:
         undo.on_exit(lambda: parallel.reshard(wrapper))
         runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True).hold()
         for row in rows:
-            pack = packs.as_rows([packs.entries_of(packs.integers(row), [0], [len(row)], [0])])
-            found.append(runner.run(pack, lambda states, _: LogProbs(states))[0].logp[0, -_STEPS:])
+            states, _ = runner.run(packs.one_row(packs.integers(row)))
+            found.append(states[0, -_STEPS:])
     return torch.stack(found)
 
 
@@ -169,6 +167,22 @@ def find_path(wrapper: Any, layout: Layout, backend: str, fused: Fused) -> Path 
     return outcome
 
 
+def _divided(
+    job: Job, model: Any, layout: Layout, shapes: Shapes, backend: str
+) -> tuple[list[forest.Segment], Sizes]:
+    """The completions' own segments, and how the memory is divided for them."""
+
+    def plan(share: bool) -> tuple[list[forest.Segment], Sizes]:
+        leaves, weights = forest.own_segments(job.completions, share), Weights.of(model, layout)
+        return leaves, budget.sizes_for(job, leaves, layout, shapes, weights, backend)
+
+    # Each branch starts a new page, so a prompt with very many may fit only by itself.
+    if job.packing.share:
+        with contextlib.suppress(ValueError):
+            return plan(share=True)
+    return plan(share=False)
+
+
 def complete(
     job: Job,
     model: Any,
@@ -178,24 +192,10 @@ def complete(
     group: "collectives.ProcessGroup | None",
 ) -> None:
     """Run all the job's completions to their ends. A rank with none only lends its shards."""
-    leaves: list[forest.Segment] = []
-    sizes: Sizes | None = None
-
-    def plan(share: bool) -> None:
-        nonlocal leaves, sizes
-        leaves, weights = forest.own_segments(job.completions, share), Weights.of(model, layout)
-        sizes = budget.sizes_for(job, leaves, layout, path.shapes, weights, backend)
-
-    def divide_memory() -> dict[str, str | None]:
-        # Each branch starts a new page, so a prompt with very many may fit only by itself.
-        if job.completions and job.packing.share:
-            with contextlib.suppress(ValueError):
-                plan(share=True)
-        if job.completions and sizes is None:
-            plan(share=False)
-        return {}
-
-    agreed(divide_memory, group, layout.device)
+    with collectives.failing_together(group, layout.device):
+        leaves, sizes = (
+            _divided(job, model, layout, path.shapes, backend) if job.completions else ([], None)
+        )
     with undo.block():
         twin = _twin(model, layout, backend, path.reach, sizes is not None and sizes.copies)
         if sizes is None:

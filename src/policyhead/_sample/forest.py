@@ -45,8 +45,13 @@ class Segment:
         """The tokens that must be stored before the next step, which takes in the newest."""
         return len(self.ids) if self.completion is None else len(self.completion.ids)
 
+    @property
+    def final_length(self) -> int:
+        """If its completion goes on to its limit."""
+        return self.length + (self.completion.remaining if self.completion else 0)
+
     def length_after(self, steps: int) -> int:
-        return self.length + min(steps, self.completion.remaining if self.completion else 0)
+        return min(self.length + steps, self.final_length)
 
     def tokens(self, first: int, stop: int) -> list[int]:
         return (self.ids + (self.completion.ids if self.completion else []))[first:stop]

@@ -25,7 +25,6 @@ from policyhead._sample import budget
 from policyhead._sample.draw import Drawer
 from policyhead._sample.job import Completion, Job, uniforms
 from policyhead._update.ragged import RaggedIds
-from policyhead._update.request import agreed
 
 # Left-padded batches; batches of equal prompts' lengths; and those with no cache at all.
 Way = Literal["padded", "by length", "uncached"]
@@ -59,12 +58,8 @@ class Generator:
         import transformers
 
         self._wrapper, self._layout, self._group = wrapper, layout, group
-        self._model, chain = wrappers.unwrapped(wrapper), list(wrappers.nested(wrapper))
+        self._model, self._outer = wrappers.unwrapped(wrapper), wrappers.generating(wrapper)
         self._idle: list[int] = ordinary_ids(self._model, 2).tolist()
-        # PEFT's own `generate` brings in its prompts and its rows' offsets.
-        self._outer = next(
-            (x for x in chain if wrappers.is_a(x, "peft.peft_model", "PeftModel")), self._model
-        )
         if hasattr(backbone := self._model.base_model, "_rescale_layers"):
             undo.on_exit(lambda: _match_rescaling_to_mode(backbone))
         undo.on_exit(lambda: parallel.reshard(wrapper))
@@ -116,15 +111,11 @@ class Generator:
         is_done, all_are_done = not prompts, False
 
         def step(logits: Tensor) -> tuple[Tensor, bool]:
-            nonlocal all_are_done
-
-            def draw() -> dict[str, str | None]:
-                nonlocal is_done
+            nonlocal is_done, all_are_done
+            with collectives.failing_together(self._group, self._layout.device):
                 tokens, is_done = (logits.argmax(1), True) if is_done else choose(logits)
                 drawn.append(tokens.to(self._runner.device))
-                return {"goes on": None if is_done else "yes"}
-
-            all_are_done = agreed(draw, self._group, self._layout.device)["goes on"] is None
+            all_are_done = all(collectives.gather(is_done, self._group, self._layout.device))
             return drawn[-1].to(logits.device), is_done
 
         def advance(ids: Tensor, mask: Tensor, most: int, then: Choose) -> None:
@@ -148,10 +139,10 @@ class Generator:
 
     def _root_gathered(self) -> Any:
         """`generate` goes past the forward in which FSDP's root would gather its weights."""
-        for unit in parallel.fsdp2_units(self._wrapper)[:1]:
-            unit.unshard()
-        for unit in parallel.fsdp1_units(self._wrapper)[:1]:
-            return unit.summon_full_params(unit, recurse=False, writeback=False)
+        if units := parallel.fsdp2_units(self._wrapper):
+            units[0].unshard()
+        if units := parallel.fsdp1_units(self._wrapper):
+            return units[0].summon_full_params(units[0], recurse=False, writeback=False)
         return contextlib.nullcontext()
 
     def _is_right(self, way: Way, prompts: list[list[int]]) -> bool:
@@ -187,7 +178,7 @@ class Generator:
             "by length": [ids[:6], ids[6:12]],
         }
         # In 16 bits, only the layout's exact trial can see a small leak from the padding.
-        if layout.is_rounded and layout.left_padding:
+        if layout.is_rounded and layout.why_not_left_padding:
             del cases["padded"]
         for way, prompts in cases.items():
             if all(collectives.gather(self._is_right(way, prompts), self._group, layout.device)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._hf.twin import Twin
+from policyhead._hf.twin import Rules, Twin
 from policyhead._packing.attention import tree_attention
 from policyhead._packing.packs import integers, ranges
 from policyhead._runtime.operands import AttentionRules, upload
@@ -38,7 +38,7 @@ class _Scan(NamedTuple):
 
 
 class _Pass:
-    """It answers the twin's attention and recurrent layers, in the order in which they run."""
+    """A `CachedPass` over tokens that are known."""
 
     def __init__(self, pieces: Sequence[_Piece], cache: Cache, backend: str) -> None:
         self._backend, self._device = backend, cache.device
@@ -91,26 +91,19 @@ class _Pass:
             )
             yield _Scan(*map(self._upload, parts))
 
-    def attend(
-        self,
-        new: tuple[Tensor, Tensor, Tensor],
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
+    def attend(self, new: tuple[Tensor, Tensor, Tensor], rules: Rules) -> Tensor:
         (query, key, value), layer = new, next(self._layers)
         caches.store(layer, self._new_slots, key, value)
-        rules = AttentionRules(*self._tree, window, scale, softcap)
+        tree = AttentionRules(*self._tree, rules.window, rules.scale, rules.softcap)
         if self._earlier is None:
-            return tree_attention(query, key, value, rules, sinks, self._backend)
+            return tree_attention(query, key, value, tree, rules.sinks, self._backend)
         # The stored tokens get queries of 0, and their results are dropped.
         places, slots = self._earlier
         key, value = caches.load(layer, slots)
         queries = key.new_zeros(len(slots), *query.shape[1:]).index_copy_(
             0, places, query.to(key.dtype)
         )
-        return tree_attention(queries, key, value, rules, sinks, self._backend)[places]
+        return tree_attention(queries, key, value, tree, rules.sinks, self._backend)[places]
 
     def recur(self, kind: str, own: Callable[..., Any], *args: Tensor, **options: Any) -> Any:
         def convolve(rows: list[Tensor], before: Tensor, lengths: Tensor) -> Any:

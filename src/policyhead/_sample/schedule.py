@@ -13,7 +13,7 @@ from policyhead._sample.prefill import prefill
 
 
 def _will_grow(leaf: Segment) -> bool:
-    return len(leaf.pages) < pages_for(leaf.length_after(1 << 62))
+    return len(leaf.pages) < pages_for(leaf.final_length)
 
 
 class _Queue:

@@ -15,7 +15,7 @@ from accelerate.utils import gather_object, patch_environment
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from policyhead._hf.parallel import reshard
+from policyhead._hf.parallel import reshard, whole_shape
 from policyhead._train.config import Config
 from policyhead._train.errors import TrainError
 from policyhead._train.folder import REPLICATED
@@ -192,4 +192,4 @@ def _local(weight: Any) -> Tensor:
 
 
 def axes(weight: Any) -> int:
-    return len(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 empties the weight itself
+    return len(whole_shape(weight))

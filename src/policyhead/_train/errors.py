@@ -38,13 +38,10 @@ def reason(error: BaseException) -> str:
 
 
 class TrainError(ValueError):
-    """A setting, a file or a reward that training cannot go on with. The message is one line."""
+    """A setting, a file or a reward that a command cannot go on with. The message is one line."""
 
     def __init__(self, message: object = "") -> None:
         super().__init__(one_line(message))
-
-
-UserError = TrainError  # its name in the commands that do not train
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 from policyhead._head.records import Compute
 from policyhead._hf import wrappers
 from policyhead._packing.plan import Packing
-from policyhead._sample.api import completions_for, distribution_of, end_ids, run_job
+from policyhead._sample.api import completions_for, distribution_of, end_ids
 from policyhead._sample.job import Completion, Job
+from policyhead._sample.run import run_job
 from policyhead._train.config import MAX_TOP_K, Config
 from policyhead._train.distributed import Distributed
 from policyhead._train.errors import TrainError, reason

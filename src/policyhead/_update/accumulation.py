@@ -90,16 +90,10 @@ class ByWrappers(Accumulation):
             _refuse_division(owner.gradient_accumulation_steps)
         super().__init__(wrapper, backward or Tensor.backward)
 
-    def _whole_gradients_fit(self) -> bool:
-        wrapper, device = self.wrapper, parallel.device_of(self.wrapper)
-        if device.type != "cuda" or not parallel.is_sharded(wrapper):
-            return True
-        fit = parallel.may_hold_whole(wrapper, parallel.whole_gradient_bytes(wrapper))
-        return all(collectives.gather(fit, self._group, device))
-
     def begin(self, passes: int) -> None:
         super().begin(passes)
-        engine, self._defers = self._engine, passes > 1 and self._whole_gradients_fit()
+        engine = self._engine
+        self._defers = passes > 1 and parallel.whole_gradients_fit(self.wrapper, self._group)
         by_zero = engine is not None and engine.zero_optimization_stage() >= 2
         # An older DeepSpeed cannot hold ZeRO's reductions back.
         if self._defers and by_zero and hasattr(engine.optimizer, "_coalesce_grad_reduction"):

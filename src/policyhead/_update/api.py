@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from policyhead._head.records import Compute, LogProbs
+from policyhead._hf import parallel
 from policyhead._hf.wrappers import walking_once
 from policyhead._loss.objective import Objective, check_teacher
 from policyhead._packing.plan import Packing
@@ -65,9 +66,8 @@ def forward_backward(
             rollouts with no `old_logp`, and a `sampler_logp` that is far from the model's and that
             the objective ignores.
     """
-    accumulations = []
 
-    def check(ranks: "collectives.ProcessGroup | None") -> dict[str, object]:
+    def check() -> dict[str, object]:
         checks.instance("objective", objective, Objective)
         check_teacher(objective, teacher)
         if not torch.is_grad_enabled():
@@ -75,7 +75,6 @@ def forward_backward(
                 "forward_backward cannot run under no_grad or inference_mode. For "
                 "log-probabilities alone, call score"
             )
-        accumulations.append(ByWrappers(model, backward, ranks))
         declared = objective.reduction, objective.scope, objective.zero_at_ties
         return {
             "objective": (*declared, objective.needs_entropy),
@@ -88,7 +87,9 @@ def forward_backward(
         compute=compute, teacher=teacher, check_more=check,
     )  # fmt: skip
     request = dataclasses.replace(request, entropy=entropy or objective.needs_entropy)
-    return run_step(request, objective, max_length, accumulations[0])
+    with collectives.failing_together(request.group, parallel.device_of(model)):
+        accumulation = ByWrappers(model, backward, request.group)
+    return run_step(request, objective, max_length, accumulation)
 
 
 @eager
@@ -112,4 +113,5 @@ def score(
         model, rollouts, temperature=temperature, entropy=entropy, group=group, packing=packing,
         compute=compute,
     )  # fmt: skip
-    return run_scoring(request)
+    scores, _ = run_scoring(request)
+    return scores

@@ -1,6 +1,6 @@
 """What a pass needs of `Packing.memory_bytes`, and what is left of that for the head.
 
-It is pure arithmetic. `needs.py` reads the models.
+It is pure arithmetic. `find_budget.py` reads the models.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import torch
 from policyhead._head.plan import limits_for
 from policyhead._hf.footprint import Cost, Footprint, Size
 from policyhead._hf.recomputation import Recompute
-from policyhead._packing.plan import Pass
+from policyhead._packing.plan import Extent
 
 # The 16-bit copies of the weights, and the head's odds, may each take this much of the budget. More
 # would cost the activations more than it gains.
@@ -106,7 +106,7 @@ class Budget:
             self.teacher.shape.head_copies if self.teacher else 0
         )
 
-    def _least_workspace(self, one: Pass) -> int:
+    def _least_workspace(self, one: Extent) -> int:
         """A quarter of a workspace is the backend's, and the rest holds rows of logits."""
         shape = self.model.shape
         logits = shape.logits * 3 if self.teacher else shape.odds
@@ -115,7 +115,7 @@ class Budget:
         rows = max(_LEAST_HEAD_ROWS * row, min(min(one.scored, limits.chunk) * row, most))
         return self.workspace or self._head_fixed + rows
 
-    def _beside_the_head(self, one: Pass, size: Size, kept: Cost | None) -> tuple[int, int]:
+    def _beside_the_head(self, one: Extent, size: Size, kept: Cost | None) -> tuple[int, int]:
         """What is held while the head runs, and the most that is held at any other time."""
         shape, on_tree = self.model.shape, not size.pairs
         held = self._always + shape.embedded * _WIDE_FOR_EACH_TOKEN * size.tokens
@@ -141,21 +141,21 @@ class Budget:
         """The fastest first."""
         return self.model.footprint(on_tree).choices if has_graph else (Recompute(),)
 
-    def _held(self, one: Pass, on_tree: bool, choice: int | None) -> tuple[int, int]:
+    def _held(self, one: Extent, on_tree: bool, choice: int | None) -> tuple[int, int]:
         kept = None if choice is None else self.model.footprint(on_tree).kept[choice]
         virtual = max(x.shape.virtual_tokens for x in (self.model, self.teacher) if x is not None)
         size = Size.of(one.tokens + one.rows * virtual, one.rows, one.width + virtual, on_tree)
         return self._beside_the_head(one, size, kept)
 
-    def needs(self, one: Pass, on_tree: bool, choice: int | None) -> int:
+    def needs(self, one: Extent, on_tree: bool, choice: int | None) -> int:
         """The peak of a pass under that one of `choices`, or with None under no graph."""
         at_the_head, elsewhere = self._held(one, on_tree, choice)
         return max(at_the_head + self._least_workspace(one), elsewhere)
 
-    def fits(self, one: Pass, on_tree: bool, choice: int | None) -> bool:
+    def fits(self, one: Extent, on_tree: bool, choice: int | None) -> bool:
         return self.size is None or self.needs(one, on_tree, choice) <= self.size
 
-    def workspace_for(self, one: Pass, on_tree: bool, choice: int | None) -> int | None:
+    def workspace_for(self, one: Extent, on_tree: bool, choice: int | None) -> int | None:
         """The head gets all that the layers leave, as far as it can use it."""
         if self.workspace or self.size is None or not self.model.shape.logits:
             return self.workspace
@@ -163,7 +163,7 @@ class Budget:
         useful = self._head_fixed + limits_for(self.device).workspace
         return max(min(left, useful), self._least_workspace(one))
 
-    def enough_for(self, one: Pass, on_tree: bool, choice: int | None) -> "Budget":
+    def enough_for(self, one: Extent, on_tree: bool, choice: int | None) -> "Budget":
         """The least budget, from this one up, in which the pass fits."""
         if self.fits(one, on_tree, choice):
             return self

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from policyhead._head.records import Compute, Head, LogProbs, Teacher
+from policyhead._head.records import Compute, Head, Teacher
 from policyhead._hf import parallel, wrappers
 from policyhead._hf.forwards import Forwards
 from policyhead._hf.fusion import Fusion
@@ -18,13 +18,13 @@ from policyhead._hf.runner import ForeignCodeChanged, Runner
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
 from policyhead._packing.plan import Pass
-from policyhead._packing.rows import take_rows
+from policyhead._packing.take_rows import take_rows
 from policyhead._runtime import checks, collectives, memory, undo
 from policyhead._runtime.torch_modes import without_autocast
 from policyhead._update.budget import Budget
-from policyhead._update.needs import budget_for
-from policyhead._update.passes import Setting
+from policyhead._update.find_budget import budget_for
 from policyhead._update.request import Request
+from policyhead._update.sizer import Setting
 from policyhead._update.table import Table
 from policyhead._update.teacher import TeacherModel
 
@@ -89,7 +89,7 @@ class Models:
             self._teacher = TeacherModel(self._runners[1], layout)
             layout = layout.with_teacher(self._runners[1].layout)
         router = request.router_loss
-        self.layout = layout if router is True else replace(layout, router=router or None)
+        self.layout = layout if router == "config" else replace(layout, router=router)
         for runner, positions in zip(self._runners, layout.positions, strict=True):
             inputs = wrappers.token_embedding(runner.model).num_embeddings
             table.check_against(inputs, layout.outputs, positions.table)
@@ -103,7 +103,7 @@ class Models:
         """Keep the copies of weights that the plan's budget has counted."""
         for runner, needs in zip(self._runners, (budget.model, budget.teacher), strict=False):
             if needs and runner.fusion is not None:
-                runner.fusion.keeps_copies = budget.keeps_copies and bool(needs.shape.copies)
+                runner.fusion.keep_copies(budget.keeps_copies and bool(needs.shape.copies))
 
     def run(
         self, one: Pass | None, setting: Setting, fn: Callable[[Live], Any], routers: bool = False
@@ -116,10 +116,10 @@ class Models:
         for runner, positions in zip(self._runners, self.layout.positions, strict=True):
             if positions.is_dynamic and positions.regime(self._longest):
                 with torch.no_grad():  # a short call resets the frequencies that the last one left
-                    runner.run(runner.empty_pack(), lambda states, _: LogProbs(states))
+                    runner.run(runner.empty_pack())
         pack = student.empty_pack() if one is None else one.pack()
         rows, places = _live_tokens(request.table, pack)
-        teacher = None if self._teacher is None else self._agreed(self._teacher.run, pack, places)
+        teacher = None if self._teacher is None else self._in_step(self._teacher.run, pack, places)
 
         def on_live_tokens(states: Tensor, head: Head | None) -> Any:
             head = head and replace(head, _compute=compute)
@@ -130,12 +130,12 @@ class Models:
                 return fn(Live(states.float(), head, rows, teacher, compute))
 
         router = self.layout.router if routers else None
-        result, outputs = self._agreed(
+        result, outputs = self._in_step(
             student.run, pack, on_live_tokens, routers=router is not None
         )
         return Ran(result, rows, None if router is None else router.sums(pack, outputs))
 
-    def _agreed(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def _in_step(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """If foreign code upsets one rank's forward, all raise, so that all can start again."""
         if not self._may_change:
             return forward(*args, **options)
@@ -143,9 +143,9 @@ class Models:
         try:
             result = forward(*args, **options)
         except ForeignCodeChanged as error:
-            collectives.gather(error.what, group, device)
+            collectives.any_reason(error.what, group, device)
             raise
-        if what := max(collectives.gather("", group, device)):
+        if what := collectives.any_reason(None, group, device):
             raise ForeignCodeChanged(self._student.model, f"on another rank, {what}")
         return result
 

@@ -13,7 +13,7 @@ from policyhead._packing import packs
 from policyhead._packing.packs import Entry, Trie
 from policyhead._packing.plan import PADDING_REPAID, Kind, Packing
 from policyhead._update.budget import Budget
-from policyhead._update.passes import Phase, Sizer
+from policyhead._update.sizer import Phase, Sizer
 from policyhead._update.table import Table
 
 

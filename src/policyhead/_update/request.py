@@ -6,7 +6,7 @@ rollout, the work can be balanced, and a prompt is shared even if its completion
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -37,7 +37,7 @@ class Request:
     group: "collectives.ProcessGroup | None"
     engine_sleeps: bool
     fp32_head: bool
-    router_loss: bool | RouterLoss
+    router_loss: RouterLoss | Literal["config"] | None
 
     @property
     def ranks(self) -> int:
@@ -88,30 +88,20 @@ def _temperature(given: float | None, rollouts: Rollouts) -> float | None:
     return given
 
 
-def agreed(
-    check: Callable[[], dict[str, str | None]],
-    group: "collectives.ProcessGroup | None",
-    near: torch.device | None,
+def _agreed(
+    mine: dict[str, str | None], group: "collectives.ProcessGroup | None", near: torch.device | None
 ) -> dict[str, str | None]:
-    """Raise on every rank if `check` raises on one, or if the settings that it returns differ.
+    """Each setting's one value on all ranks, where None has no say.
 
-    Otherwise the others would wait for that rank, or run some rollouts twice and others never.
+    With different settings, the ranks would run some rollouts twice and others never.
     """
-    try:
-        mine = check()
-    except Exception as error:
-        collectives.gather(f"{type(error).__name__}: {error}", group, near)
-        raise
-    everyone = collectives.gather(mine, group, near)
-    for rank, theirs in enumerate(everyone):
-        if isinstance(theirs, str):
-            raise ValueError(f"the call failed on rank {rank}, with {theirs}")
+    everyone, found = collectives.gather(mine, group, near), {}
     for name in mine:
         values = list(dict.fromkeys(x.get(name) for x in everyone if x.get(name) is not None))
         if len(values) > 1:
             raise ValueError(f"{name} must be the same on all ranks, but is {' and '.join(values)}")
-        mine[name] = next(iter(values), None)
-    return mine
+        found[name] = next(iter(values), None)
+    return found
 
 
 def checked_request(
@@ -126,8 +116,8 @@ def checked_request(
     teacher: Any = None,
     engine_sleeps: bool | None = None,
     fp32_head: bool = False,
-    router_loss: bool | RouterLoss = True,
-    check_more: Callable[["collectives.ProcessGroup | None"], dict[str, object]] = lambda _: {},
+    router_loss: RouterLoss | Literal["config"] | None = "config",
+    check_more: Callable[[], dict[str, object]] = dict,
 ) -> Request:
     """The arguments are those of `forward_backward`, and these.
 
@@ -135,15 +125,14 @@ def checked_request(
         engine_sleeps: a sampler on this GPU will wake into the memory that we use. None assumes so
             if one has been imported.
         fp32_head: run the head in fp32 under autocast too.
-        router_loss: False leaves it out even if the model's config asks for one. A
-            `RouterLoss` takes the place of the config's.
+        router_loss: the one to add. `"config"` takes that which the model's config asks for.
         check_more: the caller's own checks. It returns settings that all ranks must share.
     """
     ranks = collectives.resolve(group, "that share this step's work")
     near = None if wrappers.unwrapped(wrapper) is None else parallel.device_of(wrapper)
     packing = Packing() if packing is None else packing
 
-    def check() -> dict[str, str | None]:
+    with collectives.failing_together(ranks, near):
         compute_for(causal_model(wrapper), compute)
         checks.instance("rollouts", rollouts, Rollouts)
         checks.flag("entropy", entropy)
@@ -153,16 +142,12 @@ def checked_request(
             causal_model(teacher, "teacher")
             parallel.check_group(teacher, ranks)
         # Each rank may have a budget of its own, and the least is taken.
-        settings = {
-            "packing": replace(packing, memory_bytes=None),
-            "entropy": entropy,
-        } | check_more(ranks)
+        shared = {"packing": replace(packing, memory_bytes=None), "entropy": entropy}
+        mine: dict[str, str | None] = {name: repr(x) for name, x in (shared | check_more()).items()}
         own = _temperature(temperature, rollouts)
-        return {name: repr(x) for name, x in settings.items()} | {
-            "temperature": None if own is None else repr(own)
-        }
+        mine["temperature"] = None if own is None else repr(own)
 
-    settings = agreed(check, ranks, near)
+    settings = _agreed(mine, ranks, near)
     sleeps = memory.may_have_an_engine() if engine_sleeps is None else engine_sleeps
     return Request(
         wrapper, teacher, tables.gathered(rollouts._table, ranks, near), rollouts._table,

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,12 +25,11 @@ from policyhead._update.accumulation import Accumulation
 from policyhead._update.gradients import check_usable, is_usable
 from policyhead._update.loss import StepLoss
 from policyhead._update.models import Live, Models
-from policyhead._update.passes import Setting
 from policyhead._update.plan import Plan, Work, plan_scoring, plan_step
 from policyhead._update.request import Request
 from policyhead._update.scores import Scores
+from policyhead._update.sizer import Setting
 
-P = ParamSpec("P")
 R = TypeVar("R")
 _log = logging.getLogger("policyhead.update")
 # The shares of its budget with which a call tries again. With 0, it takes the least that it can.
@@ -59,45 +58,38 @@ class StepOutput:
 Planned = Callable[[Plan], None]  # is told each attempt's plan, before that runs
 
 
-def _all_or_nothing(
-    function: Callable[Concatenate[Request, Planned, P], R],
-) -> Callable[Concatenate[Request, P], R]:
+@walking_once
+def _with_retries(request: Request, attempt: Callable[[Planned], R]) -> R:
     """After an exception all is as it was. So a call can start again if foreign code has upset it,
     or with a smaller budget if it has run out of memory.
     """
-    attempt = undo.restoring(function)
-
-    @functools.wraps(function)
-    def call(request: Request, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        profile, plans = Profile.of(unwrapped(request.wrapper)), list[Plan]()
-        share, is_distrusted = profile.share_of_memory, False
-        smaller = iter([share * x for x in _SMALLER_BUDGETS])
-        while True:
-            try:
-                result = attempt(request, plans.append, *args, **kwargs)
-            except ForeignCodeChanged as error:
-                if is_distrusted:
-                    raise
-                Profile.of(error.model).distrust(error.what)
-                check_usable(request.wrapper)
-                is_distrusted = True
-            except torch.OutOfMemoryError as error:
-                # The other ranks have gone on, and cannot be called back.
-                profile.share_of_memory = share * _SMALLER_BUDGETS[0]
-                if request.ranks > 1 or not is_usable(request.wrapper) or not plans:
-                    raise
-                if (less := next(smaller, None)) is None:
-                    raise torch.OutOfMemoryError(
-                        f"even its smallest passes did not fit. They need about "
-                        f"{plans[-1].budget.size:,} bytes beside the weights and their gradients. "
-                        f"Free some memory, or shorten the longest rollouts. {error}"
-                    ) from error
-                profile.share_of_memory = less
-            else:
-                profile.share_of_memory = min(1.0, profile.share_of_memory + _RECOVERY)
-                return result
-
-    return walking_once(call)
+    profile, plans = Profile.of(unwrapped(request.wrapper)), list[Plan]()
+    share, is_distrusted = profile.share_of_memory, False
+    smaller = iter([share * x for x in _SMALLER_BUDGETS])
+    while True:
+        try:
+            result = attempt(plans.append)
+        except ForeignCodeChanged as error:
+            if is_distrusted:
+                raise
+            Profile.of(error.model).distrust(error.what)
+            check_usable(request.wrapper)
+            is_distrusted = True
+        except torch.OutOfMemoryError as error:
+            # The other ranks have gone on, and cannot be called back.
+            profile.share_of_memory = share * _SMALLER_BUDGETS[0]
+            if request.ranks > 1 or not is_usable(request.wrapper) or not plans:
+                raise
+            if (less := next(smaller, None)) is None:
+                raise torch.OutOfMemoryError(
+                    f"even its smallest passes did not fit. They need about "
+                    f"{plans[-1].budget.size:,} bytes beside the weights and their gradients. "
+                    f"Free some memory, or shorten the longest rollouts. {error}"
+                ) from error
+            profile.share_of_memory = less
+        else:
+            profile.share_of_memory = min(1.0, profile.share_of_memory + _RECOVERY)
+            return result
 
 
 def _follow(plan: Plan, models: Models, planned: Planned) -> None:
@@ -106,12 +98,19 @@ def _follow(plan: Plan, models: Models, planned: Planned) -> None:
     models.follow(plan.budget)
 
 
-def run_scoring(request: Request) -> list[LogProbs]:
-    return run_counted_scoring(request)[0]
+def run_scoring(request: Request) -> tuple[list[LogProbs], Work]:
+    return _with_retries(request, functools.partial(_score, request))
 
 
-@_all_or_nothing
-def run_counted_scoring(request: Request, planned: Planned) -> tuple[list[LogProbs], Work]:
+def run_step(
+    request: Request, objective: Objective, max_length: int | None, accumulation: Accumulation
+) -> StepOutput:
+    attempt = functools.partial(_step, request, objective, max_length, accumulation)
+    return _with_retries(request, attempt)
+
+
+@undo.restoring
+def _score(request: Request, planned: Planned) -> tuple[list[LogProbs], Work]:
     models = Models(request, trains=False)
     undo.on_exit(lambda: parallel.reshard(request.wrapper))
     plan = plan_scoring(request.table, request.packing, models.layout, request.ranks, models.budget)
@@ -124,13 +123,13 @@ def run_counted_scoring(request: Request, planned: Planned) -> tuple[list[LogPro
     return scores.by_rollout(scores.of_all_ranks()), plan.work()
 
 
-@_all_or_nothing
-def run_step(
+@undo.restoring
+def _step(
     request: Request,
-    planned: Planned,
     objective: Objective,
     max_length: int | None,
     accumulation: Accumulation,
+    planned: Planned,
 ) -> StepOutput:
     # Plan.
     models = Models(request, trains=True)

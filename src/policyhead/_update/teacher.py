@@ -11,7 +11,7 @@ from policyhead._hf import parallel
 from policyhead._hf.layout import Layout
 from policyhead._hf.runner import Runner
 from policyhead._packing.packs import Pack
-from policyhead._packing.rows import take_rows
+from policyhead._packing.take_rows import take_rows
 from policyhead._runtime import undo
 
 
@@ -32,7 +32,7 @@ class TeacherModel:
             )
         self.runner, self.device = runner, student.device
         # Sharded weights are whole only during the head's own call, and the student's comes later.
-        self._must_copy = parallel.is_sharded(runner.wrapper)
+        self._must_copy = parallel.shards_gradients(runner.wrapper)
         self._head: Head | None = None
 
     def _local_copy(self, head: Head) -> Head:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from policyhead._head.records import Compute, LogProbs
+from policyhead._head.records import Compute
 from policyhead._hf import parallel
 from policyhead._hf.layout import Layout
 from policyhead._hf.profile import Profile
@@ -36,9 +36,9 @@ def _gives_trls_loss(wrapper: Any, layout: Layout) -> bool:
     undo.on_exit(lambda: parallel.reshard(wrapper))
     undo.on_failure(lambda: parallel.end_forward(wrapper))
     runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True).hold()
-    pack = packs.as_rows([packs.entries_of(ordinary_ids(model, _TOKENS), [0], [_TOKENS], [0])])
+    pack = packs.one_row(ordinary_ids(model, _TOKENS))
     with torch.no_grad():
-        _, outputs = runner.run(pack, lambda states, _: LogProbs(states), routers=True)
+        _, outputs = runner.run(pack, routers=True)
     config = model.config.get_text_config()
     router, logits = RouterLoss(1.0, config.num_experts_per_tok), tuple(outputs.router_logits)
     sums = router.sums(pack, outputs)

@@ -5,6 +5,7 @@ cuts the completions as ever. We draw from the distribution that `generate` woul
 and return the rows that it would have returned. A call that we cannot serve so goes on to it.
 """
 
+import dataclasses
 import functools
 import logging
 import re
@@ -19,9 +20,10 @@ from policyhead._head.records import Compute
 from policyhead._hf import overrides, parallel, wrappers
 from policyhead._packing.plan import Packing
 from policyhead._runtime import collectives, undo
-from policyhead._sample.api import completions_for, distribution_of, run_job
+from policyhead._sample.api import completions_for, distribution_of
 from policyhead._sample.draw import Distribution
 from policyhead._sample.job import Job
+from policyhead._sample.run import run_job
 from policyhead._update.request import causal_model, compute_for
 from policyhead.integrations._trl import trainers
 
@@ -51,17 +53,6 @@ def calls_generate(trainer: Any) -> bool:
     if not has_seam(trainer) or any(getattr(trainer, x, False) for x in _OTHER_SAMPLERS):
         return False
     return getattr(trainer, "rollout_func", None) is None or bool(getattr(trainer, "tools", None))
-
-
-def _generating(wrapper: Any) -> Any:
-    """The object whose `generate` TRL calls: PEFT's model, if there is one."""
-    kinds = (
-        ("peft.peft_model", "PeftModel"),
-        ("peft.mixed_model", "PeftMixedModel"),
-        ("transformers.modeling_utils", "PreTrainedModel"),
-    )
-    found = (x for x in wrappers.nested(wrapper) if any(wrappers.is_a(x, *kind) for kind in kinds))
-    return next(found, None)
 
 
 def _has_stock_generate(outer: Any) -> bool:
@@ -101,7 +92,7 @@ def _distribution(config: Any, vocabulary: int) -> Distribution:
     if config.temperature == 0:  # to us that is greedy, but `generate` refuses it
         raise ValueError("its temperature is 0")
     cut = distribution_of(config.temperature, config.top_k, config.top_p, config.min_p)
-    return Distribution(cut.temperature, cut.top_k, cut.top_p, cut.min_p, banned, False)
+    return dataclasses.replace(cut, banned_ids=banned, keeps_support=False)
 
 
 def _prompts(ids: Tensor, mask: Tensor) -> list[list[int]]:
@@ -129,7 +120,7 @@ class Sampling:
 
     @undo.restoring
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer = _generating(self.trainer.model_wrapped)
+        outer = wrappers.generating(self.trainer.model_wrapped)
         # Somebody who has wrapped this method may go on calling it after `unpatch`.
         if outer is not None and vars(self.trainer).get(_OWN) is self:
             holder = overrides.Overrides()
@@ -142,11 +133,11 @@ class Sampling:
     def _is_zero3(self) -> bool:
         return getattr(self.trainer.args.deepspeed_plugin, "zero_stage", 0) == 3
 
-    def _agreed(self, reason: str | None, outer: Any, device: torch.device) -> str:
+    def _any_reason(self, reason: str | None, outer: Any, device: torch.device) -> str:
         """Any rank's reason, if the ranks are sharded: there `generate` waits for all of them."""
         is_together = self._is_zero3() or parallel.fsdp2_units(outer)
         group = dist.group.WORLD if is_together and collectives.world_size() > 1 else None
-        return max(collectives.gather(reason or "", group, device))
+        return collectives.any_reason(reason, group, device)
 
     def _answer(self, outer: Any, own: Callable[..., Any], /, *args: Any, **inputs: Any) -> Any:
         device, reason = self.trainer.accelerator.device, None
@@ -154,8 +145,8 @@ class Sampling:
             job, config = self._job(outer, args, inputs)
         except (TypeError, ValueError) as error:  # `generate` may serve it, or has its own error
             reason = str(error)
-        reason = self._agreed(reason, outer, device)
-        reason = reason or self._agreed(run_job(outer, job, may_generate=False), outer, device)
+        reason = self._any_reason(reason, outer, device)
+        reason = reason or self._any_reason(run_job(outer, job, may_generate=False), outer, device)
         if not reason:
             return _rows(inputs["input_ids"], job, config)
         if (kind := re.sub(r"\d+", "", reason)) not in self._said:

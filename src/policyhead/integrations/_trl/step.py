@@ -131,12 +131,6 @@ def _set_syncing(accelerator: Any, flag: bool) -> None:
     accelerator.sync_gradients = flag
 
 
-def _agreed(reason: str | None, group: collectives.Group, device: torch.device) -> str | None:
-    """Any rank's reason not to use the tree."""
-    everyone = collectives.gather(reason, collectives.resolve(group, ""), device)
-    return next(filter(None, everyone), None)
-
-
 def _on_host(inputs: Inputs) -> Inputs:
     return {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}
 
@@ -189,18 +183,18 @@ class Regrouping:
                 args.steps_per_generation, args.gradient_accumulation_steps,
             )  # fmt: skip
 
-    def _layout(self, wrapper: Any, group: collectives.Group) -> Layout:
-        return Profile.of(unwrapped(wrapper)).layout(wrapper, collectives.resolve(group, ""))
+    def _layout(self, wrapper: Any, group: "collectives.ProcessGroup | None") -> Layout:
+        return Profile.of(unwrapped(wrapper)).layout(wrapper, group)
 
-    def _group(self, together: bool = True) -> collectives.Group:
+    def _group(self, together: bool = True) -> "collectives.ProcessGroup | None":
         is_distributed = self.trainer.accelerator.num_processes > 1
-        return dist.group.WORLD if together and is_distributed else "local"
+        return dist.group.WORLD if together and is_distributed else None
 
     def _why_results_differ(
         self,
         wrapper: Any,
         batches: Sequence[Inputs],
-        group: collectives.Group,
+        group: "collectives.ProcessGroup | None",
         routers: bool = False,
     ) -> str | None:
         """Why TRL's padded rows may not get what their rollouts get alone. All ranks must ask."""
@@ -208,10 +202,10 @@ class Regrouping:
             layout = self._layout(wrapper, group)
         except UnusualRouterLoss as error:  # the model's own, which TRL does not use
             return str(error)
-        if routers and not router.can_be_summed(wrapper, layout, collectives.resolve(group, "")):
+        if routers and not router.can_be_summed(wrapper, layout, group):
             return _ROUTER
-        if layout.forms_logits and head.has_fused_head(unwrapped(wrapper)):
-            return f"TRL's head does not form the model's logits, and {layout.forms_logits}"
+        if layout.why_logits and head.has_fused_head(unwrapped(wrapper)):
+            return f"TRL's head does not form the model's logits, and {layout.why_logits}"
         for inputs in batches:
             if trl_loss.has_gaps(inputs):
                 return "its masks have gaps"
@@ -225,7 +219,7 @@ class Regrouping:
         model: Any,
         rollouts: Rollouts,
         entropy: bool,
-        group: collectives.Group,
+        group: "collectives.ProcessGroup | None",
         router_loss: RouterLoss | None = None,
     ) -> Request:
         trainer, packing = self.trainer, self.packing
@@ -235,8 +229,8 @@ class Regrouping:
             Profile.of(unwrapped(trainer.model)).warn_once(note)
         return checked_request(
             model, rollouts, temperature=head.temperature_of(trainer, unwrapped(model)),
-            entropy=entropy, group=group, packing=packing, compute=self.compute,
-            router_loss=router_loss or False,
+            entropy=entropy, group="local" if group is None else group, packing=packing,
+            compute=self.compute, router_loss=router_loss,
             engine_sleeps=getattr(trainer.args, "vllm_enable_sleep_mode", False),
             fp32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         )  # fmt: skip
@@ -262,9 +256,9 @@ class Regrouping:
         understood = (*_SCORER_ARGUMENTS, "sampling_mask")
         others = [x for x, value in options.items() if x not in understood and is_set(value)]
         # Only if stock TRL's call would need all ranks too, since one rank alone may be asking.
-        group = self._group(together=parallel.is_sharded(model))
+        group = self._group(together=parallel.shards_gradients(model))
         reason = self._why_results_differ(model, [host], group) or next(iter(others), None)
-        if _agreed(reason, group, ids.device) is not None:
+        if collectives.any_reason(reason, group, ids.device):
             return self._sharing_within_calls(model, own)
         rollouts, (kept,) = trl_loss.rollouts_of([host], with_loss=False)
         with_entropy = bool(options.get("compute_entropy"))
@@ -277,7 +271,7 @@ class Regrouping:
                 apart = dataclasses.replace(request.packing, share=False)
                 request = dataclasses.replace(request, packing=apart)
         with self.trainer.accelerator.autocast():
-            found = run_scoring(request)
+            found, _ = run_scoring(request)
         logp, entropy = _padded(found, kept, ids)
         return trl_loss.scorer_result(self.trainer, logp, entropy if with_entropy else None)
 
@@ -340,7 +334,7 @@ class Regrouping:
         except Irregular as irregular:
             reason = str(irregular)
         device = batches[0]["prompt_ids"].device
-        if (reason := _agreed(reason, group, device)) is not None:
+        if reason := collectives.any_reason(reason, group, device):
             self._warn(reason)
             return self._by_micro_batch(
                 batches, _ByAccelerate(trainer.accelerator, model, backward)
@@ -349,8 +343,7 @@ class Regrouping:
         rollouts, kept = trl_loss.rollouts_of(on_host, rank=trainer.accelerator.process_index)
         balance = None
         if routers:
-            rows, ranks = [len(x) for x in kept], collectives.resolve(group, "")
-            balance = router.of_step(model, loss.router_weight, rows, ranks)
+            balance = router.of_step(model, loss.router_weight, [len(x) for x in kept], group)
         if self.packing.ties == "skip" and (routers or trl_loss.has_quantile(trainer)):
             note = "trains its ties all the same: a router loss or top_entropy_quantile reads them"
             Profile.of(unwrapped(model)).warn_once(note)

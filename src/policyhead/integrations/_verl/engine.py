@@ -25,7 +25,7 @@ from policyhead._update.accumulation import Accumulation, Backward
 from policyhead._update.plan import Work
 from policyhead._update.request import Request, checked_request
 from policyhead._update.rollouts import Rollouts
-from policyhead._update.step import StepOutput, run_counted_scoring, run_step
+from policyhead._update.step import StepOutput, run_scoring, run_step
 from policyhead.integrations._verl import batches, model
 from policyhead.integrations._verl.batches import MicroBatch, setting
 from policyhead.integrations._verl.loss import RowLoss, actor_of, given_gradients
@@ -41,9 +41,8 @@ class _ByEngine(Accumulation):
 
     def __init__(self, engine: Any, backward: Backward) -> None:
         super().__init__(engine.module, backward)
-        self._engine, device = engine, parallel.device_of(self.wrapper)
-        fit = parallel.may_hold_whole(self.wrapper, parallel.whole_gradient_bytes(self.wrapper))
-        self._defers = all(collectives.gather(fit, engine.get_data_parallel_group(), device))
+        self._engine = engine
+        self._defers = parallel.whole_gradients_fit(self.wrapper, engine.get_data_parallel_group())
 
     def prepare(self, last: bool) -> None:
         if self._defers:
@@ -124,11 +123,11 @@ class _MiniBatch:
         return checked_request(
             self._engine.module, rollouts, temperature=batches.temperatures_of(self._data)[0],
             entropy=bool(setting(self._data, "calculate_entropy")), group=self._group,
-            packing=self._packing, compute=None, router_loss=False, engine_sleeps=True,
+            packing=self._packing, compute=None, router_loss=None, engine_sleeps=True,
         )  # fmt: skip
 
     def _score(self, parts: list[MicroBatch]) -> list[dict[str, Tensor]]:
-        found, work = run_counted_scoring(self._request(batches.rollouts_of(parts)))
+        found, work = run_scoring(self._request(batches.rollouts_of(parts)))
         self._works.append(work)
         return batches.scores_of(parts, found)
 

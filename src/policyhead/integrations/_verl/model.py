@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from verl.utils.ulysses import get_ulysses_sequence_parallel_world_size
 
+from policyhead._hf.forwards import offloads_activations
 from policyhead._hf.overrides import own_class
 from policyhead._hf.sharing import Sharing
 from policyhead._packing.plan import Packing
@@ -74,9 +75,9 @@ def _unwrap_offloaded_head(head: Any) -> None:
     We run the head in our own way, but the layer before it is fetched back only when the backward
     passes the end of that last one. So that end is marked at the head's input instead.
     """
-    wrapped: Any = vars(head).get("forward")
-    if getattr(wrapped, "__globals__", {}).get("__name__") != "verl.utils.activation_offload":
+    if not offloads_activations(head):
         return
+    wrapped = head.forward
     handler = inspect.getclosurevars(wrapped).nonlocals["handler"]
 
     def mark_the_end(head: Any, inputs: tuple[Tensor]) -> Tensor | None:

@@ -28,17 +28,11 @@ _LISTED_ID_BYTES = 64  # for each id of a support: the id, its logit, and the so
 
 def budget_for(request: Request, runners: list[Runner], trains: bool) -> Budget:
     """`runners` hold the model, and then its teacher if it has one."""
-    wrapper, packing, table, device = (
-        request.wrapper,
-        request.packing,
-        request.table,
-        runners[0].device,
-    )
-    own = packing.memory_bytes or memory.default_budget(
-        device, trains and _gradients_to_come(wrapper)
-    )
+    wrapper, packing, table = request.wrapper, request.packing, request.table
+    device, to_come = runners[0].device, _gradients_to_come(wrapper) if trains else 0
+    own = packing.memory_bytes or memory.default_budget(device, to_come)
     share = Profile.of(runners[0].model).share_of_memory
-    to_borrow = trains and _unallocated_gradients(wrapper)
+    to_borrow = _unallocated_gradients(wrapper) if trains else 0
     mine = int(own * share), packing.memory_bytes, int(to_borrow * share)
     sizes, limits, unallocated = zip(*collectives.gather(mine, request.group, device), strict=True)
     size, limit = min(sizes), min(filter(None, limits), default=None)
@@ -66,18 +60,13 @@ def _generous_bytes_per_token(runner: Runner) -> int:
     return 1024 * layers * width + 16 * runner.layout.outputs
 
 
-def _size_of(weight: Any) -> int:
-    """Of the whole weight, in elements, even if this rank holds a part."""
-    return getattr(weight, "ds_numel", None) or weight.numel()
-
-
 def _gradient_bytes(weights: list[Any]) -> int:
-    return sum(_size_of(x) * x.element_size() for x in weights if x.requires_grad)
+    return sum(parallel.whole_size(x) * x.element_size() for x in weights if x.requires_grad)
 
 
 def _gradients_to_come(wrapper: Any) -> int:
     """The bytes of those that a step will allocate. Until it ends, a shard's may lie whole."""
-    if parallel.is_sharded(wrapper):
+    if parallel.shards_gradients(wrapper):
         whole = parallel.whole_gradient_bytes(wrapper)
         return whole // collectives.world_size() + whole * parallel.may_hold_whole(wrapper, whole)
     return _gradient_bytes([x for x in wrappers.trained_parameters(wrapper) if x.grad is None])
@@ -86,7 +75,7 @@ def _gradients_to_come(wrapper: Any) -> int:
 def _unallocated_gradients(wrapper: Any) -> int:
     """Their bytes, if a step will allocate them all, one by one, and else 0."""
     weights = wrappers.trained_parameters(wrapper)
-    is_wrapped = parallel.is_sharded(wrapper) or parallel.engine_of(wrapper) is not None
+    is_wrapped = parallel.shards_gradients(wrapper) or parallel.engine_of(wrapper) is not None
     if is_wrapped or parallel.replicas(wrapper) or any(x.grad is not None for x in weights):
         return 0
     return _gradient_bytes(weights)
@@ -96,7 +85,7 @@ def _weights_in(layer: Any) -> int:
     """FSDP1 takes a layer's weights away, and 4 bits halve their count, but its sizes stay."""
     linears = (x for x in wrappers.modules(layer) if isinstance(x, nn.Linear))
     declared = sum(x.in_features * x.out_features for x in linears)
-    return max(declared, sum(map(_size_of, wrappers.parameters(layer))))
+    return max(declared, sum(map(parallel.whole_size, wrappers.parameters(layer))))
 
 
 def _shape_of(runner: Runner) -> Shape:
@@ -104,14 +93,14 @@ def _shape_of(runner: Runner) -> Shape:
     wide, dtype = checks.accum_dtype(layout.dtype).itemsize, layout.autocast or layout.dtype
     embedding, layers = wrappers.token_embedding(model), decoder_layers(model)
     of_head, table = wrappers.parameters(head_of(model)), layout.outputs * embedding.embedding_dim
-    is_sharded, largest = parallel.shards_weights(wrapper), max(map(_weights_in, layers))
+    is_gathered, largest = parallel.shards_weights(wrapper), max(map(_weights_in, layers))
     linears = (x for x in wrappers.modules(model.base_model) if isinstance(x, nn.Linear))
     weights = (x for layer in linears for x in wrappers.parameters(layer))
     wider = sum(x.numel() for x in weights if x.element_size() > dtype.itemsize)
-    is_trained = any(x.requires_grad and _size_of(x) >= table for x in of_head)
+    is_trained = any(x.requires_grad and parallel.whole_size(x) >= table for x in of_head)
     # An adapter on the head is joined to a copy of its weight.
     is_copied = len(of_head) > 2 or any(x.dtype != dtype for x in of_head)
-    is_narrow = is_sharded or any(x.element_size() < wide for x in of_head)
+    is_narrow = is_gathered or any(x.element_size() < wide for x in of_head)
     on_triton = backends.runs_triton(runner.compute.backend, layout.device, dtype)
     tables = [x for x in wrappers.modules(model) if isinstance(x, nn.Embedding)]  # Gemma 4 has two
     tuners = adapters.configs_of(wrappers.modules(wrapper))
@@ -119,9 +108,9 @@ def _shape_of(runner: Runner) -> Shape:
         state=embedding.embedding_dim * wide,
         logits=padded_width(layout.outputs) * wide,
         forms_logits=layout.transform is None,
-        copies=0 if is_sharded else wider * dtype.itemsize,
+        copies=0 if is_gathered else wider * dtype.itemsize,
         # A unit and the next are gathered at once, each with a buffer and a gradient.
-        gathered=is_sharded * (2 * table + 2 * largest) * 3 * layout.dtype.itemsize,
+        gathered=is_gathered * (2 * table + 2 * largest) * 3 * layout.dtype.itemsize,
         head_copies=table * (dtype.itemsize * is_copied + wide * (is_trained and is_narrow)),
         head_gradient=_gradient_bytes(of_head),
         embedding_gradient=sum(_gradient_bytes(wrappers.parameters(x)) for x in tables),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from policyhead._hf.recomputation import Recompute
 from policyhead._packing import plan
 from policyhead._packing.packs import Trie
-from policyhead._packing.plan import Pass
+from policyhead._packing.plan import Extent, Pass
 from policyhead._update.budget import Budget
 
 # Larger passes gain nothing, and listing their attention's blocks takes the host ever longer.
@@ -75,7 +75,7 @@ class Sizer:
         rows = [row for trie in tries for row in plan.rows_of(trie)]
         lengths, scored = [row[-1].length for row in rows], list(map(plan.scored_in, rows))
         self.in_rows, self._scored, width = sum(lengths), sum(scored), max(lengths)
-        self._alone = Pass(width, 1, width, max(scored), 0, NotImplemented)
+        self._alone = Extent(width, 1, width, max(scored))
         given = sum(entry.length for trie in tries for entry in trie.entries)
         self._distinct = given - sum(sum(trie.shared) for trie in tries)
         # Twice the longest, so that even a very long prompt is shared.
@@ -95,12 +95,12 @@ class Sizer:
     def _largest(self, budget: Budget, number: int) -> list[Pass]:
         """The largest passes that fit under this choice. A long sequence alone may need another."""
 
-        def fits(one: Pass) -> bool:
+        def fits(one: Extent) -> bool:
             return budget.fits(one, self._on_tree, self._choice(number))
 
         def is_too_large(tokens: int) -> bool:
             scored = tokens * min(self._scored, self._distinct) // self._distinct
-            return not fits(Pass(tokens, 1, 1, scored, 0, NotImplemented))
+            return not fits(Extent(tokens, 1, 1, scored))
 
         # The tokens alone give a bound. Paths and widths are known only once the passes are cut.
         low, high, found = 1, self._most, None
@@ -109,7 +109,7 @@ class Sizer:
         limit = high
         while True:
             passes = self._cut(limit)
-            if all(one.rows == 1 or fits(one) for one in passes) or limit == 1:
+            if all(one.extent.rows == 1 or fits(one.extent) for one in passes) or limit == 1:
                 low, found = limit, passes
             else:
                 high = min(limit, max(one.tokens for one in passes)) - 1
@@ -121,9 +121,11 @@ class Sizer:
         """Rows fill one pass after another, and a small last one would wait for the host."""
         even = sum(one.tokens for one in passes) // len(passes) + self._alone.width
         others = passes if self._on_tree or even >= limit else self._cut(even)
-        is_no_larger = max(x.rows * x.width**2 for x in others) <= max(
-            x.rows * x.width**2 for x in passes
-        )
+
+        def most_pairs(some: list[Pass]) -> int:
+            return max(x.extent.rows * x.extent.width**2 for x in some)
+
+        is_no_larger = most_pairs(others) <= most_pairs(passes)
         return others if len(others) == len(passes) and is_no_larger else passes
 
     def _phase(self, budget: Budget, passes: list[Pass]) -> tuple[float, Phase]:
@@ -136,10 +138,10 @@ class Sizer:
             own = [one for one in everyone if one is not None]
 
             def fit(number: int, own: list[Pass] = own) -> bool:
-                return all(budget.fits(one, on_tree, self._choice(number)) for one in own)
+                return all(budget.fits(one.extent, on_tree, self._choice(number)) for one in own)
 
             number = 0 if fit(0) else bisect.bisect(range(len(choices) - 1), False, key=fit)
-            sizes = (budget.workspace_for(one, on_tree, self._choice(number)) for one in own)
+            sizes = (budget.workspace_for(one.extent, on_tree, self._choice(number)) for one in own)
             settings.append(Setting(choices[number], min(filter(None, sizes), default=None)))
             share = number / len(choices)
             work = max(one.work for one in own) * (1 + _RECOMPUTING * share)
@@ -166,7 +168,7 @@ class Sizer:
         passes, budget = self._cut(self._most), budget.for_an_only_pass()
         last = self._choice(len(budget.choices(self._on_tree, self._has_graph)) - 1)
         if len(passes) > self._ranks or not all(
-            budget.fits(x, self._on_tree, last) for x in passes
+            budget.fits(x.extent, self._on_tree, last) for x in passes
         ):
             return None
         return self._phase(budget, passes)
