@@ -248,7 +248,7 @@ def contest_on(
     truth = update.exact() if longest <= _LONGEST_IN_FP32 else None
     rate = matmul_rate(config, device)
     least = least_flops(config, samples, model.lora) / rate
-    floor = f"floor: matmuls at {rate / 1e12:.0f} TFLOP/s", least
+    floor = f"floor: matmuls at {rate / 1e12:.3g} TFLOP/s", least
     return Contest(title, update.contenders(), truth, takes_seconds=True, floor=floor, by_kind=True)
 
 

@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and transformers hold
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report at exit that they were never freed
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA device")

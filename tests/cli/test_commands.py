@@ -78,7 +78,7 @@ def test_the_demo_runs_the_model_that_is_named(family, short, tmp_path, monkeypa
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
     assert main(["demo", "--model", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
-    assert re.search(r"1 of 2 right  Which planet .*\? \\x1b\[2JJupiter", printed)
+    assert re.search(r"Which planet .*\? 1 of 2 right. The first: \\x1b\[2JJupiter", printed)
     assert "Ties scored without a graph: 4." in printed
     run, backpropagated = rows(printed, "policyhead")[0]
     assert backpropagated < run < rows(printed, "padded")[0][0]

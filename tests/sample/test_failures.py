@@ -16,7 +16,7 @@ from tests.support.marks import slow
 pytestmark = quiet
 BAD = [
     ({"prompt_ids": "text"}, TypeError, "prompt_ids must be a list of prompts"),
-    ({"prompt_ids": {"input_ids": [[5]]}}, TypeError, "prompt_ids must be a list of prompts"),
+    ({"prompt_ids": {"input_ids": [[5]]}}, TypeError, "got dict; pass its input_ids"),
     ({"prompt_ids": [5, 6]}, TypeError, "prompt 0 must be a list of token ids"),
     ({"prompt_ids": [[5], "text"]}, TypeError, "prompt 1 must be a list of token ids"),
     ({"prompt_ids": [[5], {5, 6}]}, TypeError, "prompt 1 must be a list of token ids"),
@@ -38,6 +38,7 @@ BAD = [
     ({"temperature": -1}, ValueError, "temperature"),
     ({"temperature": math.nan}, ValueError, "temperature"),
     ({"temperature": math.inf}, ValueError, "temperature"),
+    ({"temperature": 1e-39}, ValueError, "temperature must be 0 or at least"),
     ({"temperature": None}, TypeError, "temperature"),
     ({"top_k": -1}, ValueError, "top_k"),
     ({"top_k": 0.5}, TypeError, "top_k"),
@@ -68,6 +69,27 @@ def test_a_bad_argument_is_named_before_any_work(gpt2, arguments, kind, message)
     with counting() as passes, pytest.raises(kind, match=message):
         ph.sample(**usual | arguments)
     assert not passes
+
+
+@pytest.mark.parametrize(
+    ("prompts", "padded"),
+    [
+        (torch.tensor([[5, 6, 7], [40, 6, 7]]), 1),
+        (torch.tensor([[5, 41, 41], [5, 6, 7]]), 0),
+        ([[41, 5, 6, 7], [41, 41, 41, 7]], 1),
+        (torch.tensor([[41, 6, 7], [41, 8, 9]]), None),  # some models begin with their end token
+        ([[40, 6, 7], [5, 6, 7]], None),
+        ([[40, 40, 7], [5, 6]], None),
+    ],
+)
+def test_a_padded_batch_is_refused(prompts, padded):
+    model = tiny()
+    model.generation_config.update(pad_token_id=40, eos_token_id=[41])
+    if padded is None:
+        assert len(sample(model, prompts, max_new_tokens=1)) == 2
+    else:
+        with pytest.raises(ValueError, match=f"prompt {padded} seems to be padded"):
+            sample(model, prompts, max_new_tokens=1)
 
 
 @both_paths

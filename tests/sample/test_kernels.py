@@ -19,10 +19,11 @@ def close(found, expected):
     torch.testing.assert_close(found.double(), expected.double(), atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("tokens", [1, 90])
-def test_each_choice_goes_through_its_own_expert(tokens):
+@pytest.mark.parametrize(("tokens", "repeats"), [(1, False), (90, False), (2, True)])
+def test_each_choice_goes_through_its_own_expert(tokens, repeats):
     weight, bias, states = randn(4, 70, 75).mT, randn(4, 75), randn(tokens, 70)
     chosen = randn(tokens, 3).topk(2).indices
+    chosen = torch.ones_like(chosen) if repeats else chosen  # as LongCat's tokens may choose
     weight[3] = math.nan  # no token chooses it
     expected = torch.einsum("ti,tcoi->tco", states.double(), weight.double()[chosen]) + bias[chosen]
     close(kernels.Routes(chosen, 4).linear(states, weight, bias), expected.flatten(0, 1))

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import policyhead as ph
 from tests.sample.common import (
@@ -147,7 +148,7 @@ def test_activated_lora_acts_after_its_tokens():
     path_of_right_samples(model)
 
 
-def test_qlora():
+def in_four_bits():
     bnb = pytest.importorskip("bitsandbytes")
     pytest.importorskip("peft")
     model = tiny(hidden_size=64, intermediate_size=64, head_dim=32).cpu()
@@ -157,9 +158,73 @@ def test_qlora():
             small.load_state_dict(layer.state_dict())
             model.model.set_submodule(name, small.to(models.DEVICE))
     model.to(models.DEVICE).is_loaded_in_4bit = True
-    model = models.with_lora(model).eval()
+    return models.with_lora(model).eval()
+
+
+def test_qlora():
+    model = in_four_bits()
     assert model.model.model.layers[0].self_attn.q_proj.weight.dtype == torch.uint8
     assert path_of(model) == "fast"
+
+
+def test_four_bits_are_not_repacked_for_a_kernel_with_no_backward(monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    model = in_four_bits()
+    before = [x.shape for x in model.parameters()]
+    ph.score(model, sample(model, max_new_tokens=2))
+    assert [x.shape for x in model.parameters()] == before
+
+
+def test_an_adapter_on_the_norms():
+    peft = pytest.importorskip("peft")
+    config = peft.LNTuningConfig(task_type="CAUSAL_LM", target_modules=["input_layernorm"])
+    path_of(peft.get_peft_model(tiny(), config).eval())
+
+
+def test_an_adapter_that_mixes_rows_only_once_it_is_trained():
+    peft = pytest.importorskip("peft")
+    if not hasattr(peft, "LilyConfig"):
+        pytest.skip("this PEFT has no Lily")
+    config = peft.LilyConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
+    assert path_of(peft.get_peft_model(tiny(), config).eval()) == "uncached"
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@cases(
+    "change",
+    {
+        "pruned": lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+        "normed": torch.nn.utils.weight_norm,
+    },
+)
+def test_a_weight_that_a_hook_makes_is_that_of_the_last_step(change):
+    model = tiny()
+    change(model.model.layers[0].mlp.up_proj)
+    sample(model, max_new_tokens=1)
+    growing.step(model, 0.1)
+    path_of_right_samples(model)
+
+
+def test_doras_cache_is_left_empty():
+    helpers = pytest.importorskip("peft.helpers")
+    model = models.with_lora(tiny(), use_dora=True).train()
+    caches = [x._dora_cache for x in model.modules() if "_dora_cache" in vars(x)]
+    sample(model, max_new_tokens=1)
+    with helpers.DoraCaching():
+        sample(model, max_new_tokens=1)
+        assert caches == [{}] * 4
+
+
+@both_paths
+def test_a_step_inside_the_callers_autocast_shows_in_the_next_samples(family):
+    model = tiny(family)
+    with torch.autocast(models.DEVICE.type, torch.bfloat16):
+        sample(model, max_new_tokens=1)
+        growing.step(model, 0.1)
+        found = sample(model, max_new_tokens=2)
+    with torch.autocast(models.DEVICE.type, torch.bfloat16):
+        assert_equal(found, sample(model, max_new_tokens=2))
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
@@ -204,6 +269,29 @@ def test_the_generation_config_gives_only_the_end_tokens(family):
     assert_equal(sample(model), expected)
     assert model.generation_config is own
     assert own.to_dict() == before
+
+
+@both_paths
+@pytest.mark.parametrize("kind", ["LoRA", "prompt tuning"])
+def test_an_adapters_model_keeps_its_generation_config(family, kind):
+    peft, base = pytest.importorskip("peft"), tiny(family)
+    config = peft.LoraConfig(task_type="CAUSAL_LM")
+    if kind == "prompt tuning":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, own = peft.get_peft_model(base, config).eval(), base.generation_config
+    own.eos_token_id = list(range(2, 30))
+    first, second = (sample(model, stop_ids=None) for _ in range(2))
+    assert not all(first.truncated)
+    assert_equal(second, first)
+    assert [x.generation_config for x in model.modules() if "generation_config" in vars(x)] == [own]
+
+
+def test_the_end_tokens_are_those_that_generate_would_take():
+    pytest.importorskip("peft")
+    model = models.with_lora(tiny()).eval()
+    model.generation_config = copy.deepcopy(model.generation_config)
+    model.generation_config.eos_token_id = torch.arange(models.VOCAB)
+    assert {len(x) for x in sample(model, stop_ids=None).completion_ids} == {1}
 
 
 def test_generate_warns_once_and_the_fast_path_never():

@@ -219,6 +219,7 @@ def test_prompts_that_fit_one_at_a_time_fit_however_many_branch_off_them():
     {
         "a long prompt": (1200, None),
         "DoRA": (3, {"use_dora": True, "target_modules": ["up_proj"]}),
+        "LoRA of a high rank": (3, {"r": 256, "target_modules": "all-linear"}),
         "trainable tokens": (3, {"trainable_token_indices": [5]}),
     },
 )

@@ -57,8 +57,8 @@ def with_lora(model, **options):
     import peft
 
     torch.manual_seed(2)
-    options = {"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | options
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
+    options = {"r": 2, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | options
+    return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options))
 
 
 def with_verls_forward(model, model_type=None):

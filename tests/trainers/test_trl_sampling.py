@@ -119,6 +119,16 @@ def test_the_distribution_is_stocks_with_a_min_p_from_the_model(tmp_path):
         check()
 
 
+def test_a_generation_config_on_the_adapters_model_is_followed(tmp_path):
+    import transformers
+
+    trainer = ph.patch(trl_runs.trainer(tmp_path, lora=True, **SAMPLED))
+    banned = list(range(10, models.VOCAB))
+    trainer.model.generation_config = transformers.GenerationConfig(suppress_tokens=banned)
+    with without_generate():
+        assert max(map(max, turn(trainer))) < 10
+
+
 def test_a_seed_repeats_and_calls_and_ranks_differ(tmp_path):
     trainer = ph.patch(trl_runs.trainer(tmp_path, **SAMPLED))
 

@@ -189,6 +189,19 @@ def test_scoring_stays_within_a_smaller_budget():
     torch.testing.assert_close(torch.cat([x.logp for x in found]).cpu(), expected.float())
 
 
+def test_the_joint_copies_of_adapters_are_counted(short_measurements):
+    pytest.importorskip("peft")
+    pytest.importorskip("triton")
+    model = models.with_lora(dense(num_hidden_layers=8), r=512, target_modules="all-linear").eval()
+    data = groups(1, 3, 2, size=1)
+
+    def call(rollouts, packing):
+        return ph.score(model, rollouts, packing=packing, compute=ph.Compute(backend="triton"))
+
+    needed = least(call, data)
+    assert peak_of(call, data, needed)[0] <= needed
+
+
 def test_a_teacher_and_a_wide_vocabulary_are_counted():
     model, teacher = dense(vocab_size=5000), dense(vocab_size=5000, intermediate_size=1024)
     call = stepping(model, ph.objectives.distill(), teacher=teacher)

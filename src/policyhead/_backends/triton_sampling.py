@@ -119,11 +119,11 @@ class Routes:
     """The tokens of each of `count` experts, from the `[tokens, choices]` experts of each token."""
 
     def __init__(self, chosen: Tensor, count: int) -> None:
-        self._tokens, self._count = len(chosen), chosen.numel()
-        self._members = chosen.new_empty(count, self._tokens, dtype=torch.int32)
+        self._count = chosen.numel()
+        self._members = chosen.new_empty(count, self._count, dtype=torch.int32)
         self._sizes = chosen.new_empty(count, dtype=torch.int32)
         launch(experts.route_kernel, (count,))(
-            chosen.contiguous(), self._count, self._tokens, self._members, self._sizes, BLOCK=1024
+            chosen.contiguous(), self._count, self._members, self._sizes, BLOCK=1024
         )
 
     def linear(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -136,7 +136,7 @@ class Routes:
         tile = (16, 64, depth) if self._count <= 32 * count else (64, 64, depth // 2)
         launch(experts.experts_kernel, (cdiv(outputs, tile[1]), count))(
             states.contiguous(), weight, weight.stride(), bias, self._members, self._sizes,
-            self._tokens, out, CHOICES=self._count // len(states), OUTPUTS=outputs, INPUTS=inputs,
+            self._count, out, CHOICES=self._count // len(states), OUTPUTS=outputs, INPUTS=inputs,
             ROWS=tile[0], COLUMNS=tile[1], DEPTH=tile[2], num_stages=3,
         )  # fmt: skip
         return out

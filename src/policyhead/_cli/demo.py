@@ -142,7 +142,7 @@ def _rewarded(drawn: ph.Rollouts, tokenizer: Any) -> ph.Rollouts:
             texts = [tokenizer.decode(x, skip_special_tokens=True) for x in group]
         right = [answer in text.lower() for text in texts]
         example = one_line(textwrap.shorten(texts[0], 60, placeholder="..."))
-        print(f"  {sum(right)} of {GROUP_SIZE} right  {question} {example}", flush=True)
+        print(f"  {question} {sum(right)} of {GROUP_SIZE} right. The first: {example}", flush=True)
         rewards += right
     advantages = ph.advantages.group_relative(rewards, GROUP_SIZE)
     if not advantages.any():
@@ -223,6 +223,8 @@ def _show_step(sampling: Seconds, update: Seconds, device: torch.device) -> None
     print("The optimizer's step would be the same for both, and is left out.")
     if on_gpu:
         print("So few tokens leave a GPU waiting for Python, so these times say little.")
+    else:
+        print("On a CPU the times follow the tokens. On a GPU, sampling gains far more.")
 
 
 def _compare_heads(layer: Any, padded: _Padded, device: torch.device) -> None:

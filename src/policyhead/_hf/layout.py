@@ -138,6 +138,10 @@ class Layout:
     autocast: torch.dtype | None = None
     is_rounded: bool = False
 
+    @property
+    def matmul_dtype(self) -> torch.dtype:
+        return self.autocast or self.dtype
+
     def regime(self, length: int) -> tuple[int, ...]:
         return tuple(x.regime(length) for x in self.positions)
 

@@ -168,12 +168,16 @@ def _attribute(name: str, get: Callable[[Any], Any]) -> Member:
     """A property, since only that comes before an attribute of the object itself."""
 
     def put(self: Any, value: Any) -> None:
+        # Code that copies the attribute, as PEFT's `generate` does, must not make ours the own.
+        if not torch.compiler.is_compiling() and any(value is x for x in current(self, member)):
+            return
         if isinstance(own := getattr(own_class(self), name, None), property):
             own.__set__(self, value)
         else:
             vars(self)[name] = value
 
-    return Member(name, property(get, put))
+    member = Member(name, property(get, put))
+    return member
 
 
 def _own_attribute(target: Any, name: str) -> Any:

@@ -51,6 +51,24 @@ def is_linear(layer: Any, four_bits: bool) -> bool:
     return all(map(_is_plain, factors))
 
 
+def _has_lora(module: Any) -> bool:
+    return module is not None and "lora_A" in module._modules
+
+
+def joined_adapter_size(modules: list[Any]) -> int:
+    """The most elements in the joint copies of their adapters, which `Projections` keep.
+
+    It takes all of a parent's linear layers for siblings.
+    """
+    size = 0
+    for children in (x._modules.values() for x in modules):
+        if rank := sum(sum(x.r.values()) for x in children if _has_lora(x)):
+            linears = [x for x in children if getattr(x, "out_features", None)]
+            inputs = max((x.in_features for x in linears), default=0)
+            size += rank * (inputs + sum(x.out_features for x in linears))
+    return size
+
+
 class _Adapter(NamedTuple):
     down: Any  # these three are modules, since FSDP gives them other weights in each forward
     up: Any

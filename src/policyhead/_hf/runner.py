@@ -34,6 +34,10 @@ from policyhead._runtime.operands import upload
 Fn = Callable[[Tensor, Head | None], Any]
 
 _TRAINING = overrides.constant("training", when_compiled=False)
+# With this flag, a 4-bit layer of bitsandbytes that runs in eval mode on a CPU repacks its weight
+# for good, for a kernel that has no backward.
+REPACKS = "support_avx512bf16_for_cpu"
+_REPACKS = overrides.constant(REPACKS, when_compiled=False)
 _owners: dict[int, int] = {}  # from the id of each backbone that is in use, to its thread's
 
 
@@ -110,7 +114,10 @@ class Runner:
         self.has_foreign_code = bool(self._is_watched) or self._confirms
         self._layers = [] if layout.transform is None else linear_layers(head_of(model))
         self.forwards = forwards
+        on_cpu = self.device.type == "cpu"
         for module in modules:
+            if on_cpu and module.__dict__.get(REPACKS):
+                self.overrides.set(module, _REPACKS, False)
             if evaluating and module.training:
                 self.overrides.set(module, _TRAINING, False)
             if "forward" in module.__dict__ and offloads_activations(module):

@@ -351,6 +351,8 @@ def _against_rows(model: Any, configs: Sequence[Any]) -> str | None:
     """What is known to make a result depend on the whole row, unseen by a short trial."""
     if any(map(adapters.is_activated, configs)):
         return "its adapter searches each row for the tokens that turn it on"
+    if any(x.peft_type == "LILY" for x in configs):  # which shows only once it has been trained
+        return "its adapter averages its router over all the tokens of a pass"
     if hasattr(model.config, "keep_window_size"):  # Doge
         return "the keys that its attention keeps depend on the row's length"
     if hasattr(model.config, "pad_index"):  # XLM

@@ -23,7 +23,8 @@ from policyhead._hf.head import forward_slot, head_of, linear_layers
 from policyhead._hf.intercept import head_from
 from policyhead._hf.layout import Layout
 from policyhead._hf.overrides import own_class
-from policyhead._runtime import checks
+from policyhead._hf.runner import REPACKS
+from policyhead._runtime import checks, undo
 
 # What a wrapper has put on a module. A twin's forward must be its own.
 _WRAPPING = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
@@ -85,6 +86,9 @@ def why_no_twin(wrapper: Any) -> str | None:
     for forward in map(_own_forward, wrappers.modules(wrappers.unwrapped(wrapper))[1:]):
         if forward is not None and foreign.is_foreign(forward) and not _is_method(forward):
             return f"a function of your own, {foreign.name_of(forward)}, replaces a layer's forward"
+    for hook in (x for module in modules for x in module._forward_pre_hooks.values()):
+        if type(hook).__module__.startswith("torch.nn.utils"):  # as for pruning
+            return f"a hook, {foreign.name_of(hook)}, makes a weight anew in each forward"
     weights = [x for module in modules for x in dict.values(module._parameters) if x is not None]
     if parallel.fsdp1_units(wrapper):
         return "it is sharded by FSDP1"
@@ -98,7 +102,7 @@ def why_no_twin(wrapper: Any) -> str | None:
 
 
 class Twin:
-    """Under FSDP2 or ZeRO-3, all ranks must make theirs at once.
+    """It lasts until the block ends. Under FSDP2 or ZeRO-3, all ranks must make theirs at once.
 
     Args:
         layout: the model's, which must be a tree with a head that is served.
@@ -119,8 +123,10 @@ class Twin:
         self._configs: dict[int, Any] = {}
         self._weights: dict[tuple[int, torch.dtype | None], Tensor] = {}
         self._twins: dict[int, Any] = {}
+        self._fusion: Fusion | None = None
+        undo.on_exit(self._release)
         self._model = self._twin(model)
-        self.modules = wrappers.modules(self._model)
+        modules = wrappers.modules(self._model)
         _ATTENTION.register()
         for config in self._configs.values():
             if hasattr(config, "_attn_implementation_internal"):
@@ -129,10 +135,9 @@ class Twin:
                     {x: False for x in vars(config) if x.startswith("output_router")}
                 )
         heads = [self._twins[id(x)] for x in linear_layers(head_of(model))]
-        self._fusion: Fusion | None = None
         if reach is not None:
             inside_head = {id(x) for head in heads for x in wrappers.modules(head)}
-            others = [x for x in self.modules if id(x) not in inside_head]
+            others = [x for x in modules if id(x) not in inside_head]
             self._fuse(others, backend, reach, copies)
         for layer in heads:
             head = functools.cache(functools.partial(self._head, layer, copies))
@@ -157,7 +162,11 @@ class Twin:
         twin = self._twins[id(module)] = object.__new__(own_class(module))
         nn.Module.__init__(twin)  # no hooks
         own, fresh = vars(module), vars(twin)
-        fresh.update({x: own[x] for x in own.keys() - fresh.keys() if x not in _WRAPPING})
+        for name in own.keys() - fresh.keys() - {*_WRAPPING}:
+            # A dict may be a cache that eval mode fills, as DoRA's is.
+            fresh[name] = dict(own[name]) if type(own[name]) is dict else own[name]
+        if REPACKS in fresh:
+            fresh[REPACKS] = False
         fresh.update(_buffers=dict(module._buffers), training=False)
         forward, is_root = _own_forward(module), len(self._twins) == 1
         if _is_method(forward) and not is_root and forward.__func__ is not type(twin).forward:
@@ -206,10 +215,10 @@ class Twin:
             return hidden[0], head()
         raise RuntimeError("the model's forward never called its head")
 
-    def release(self) -> None:
+    def _release(self) -> None:
         """Free the copies now. The twin's modules refer to each other, so a `del` would not."""
-        if self._fusion is not None:
-            self._fusion.release()
-        for module in self.modules:
+        if (fusion := vars(self).get("_fusion")) is not None:
+            fusion.release()
+        for module in vars(self).get("_twins", {}).values():
             vars(module).clear()
         vars(self).clear()

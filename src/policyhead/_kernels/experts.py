@@ -6,27 +6,29 @@ import triton.language as tl
 from policyhead._kernels.elementwise import dot, round_to
 
 
-@triton.jit(do_not_specialize=["count", "tokens"])
+@triton.jit(do_not_specialize=["count"])
 def route_kernel(
     chosen: tl.tensor,
     count: tl.tensor,
-    tokens: tl.tensor,
     members: tl.tensor,
     sizes: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each expert lists the choices that fell on it. A token makes at most one."""
+    """One program for each expert lists the choices that fell on it.
+
+    Its list has room for all `count`, since in some models a token can choose an expert twice.
+    """
     expert, size = tl.program_id(0), 0
     for first in range(0, count, BLOCK):
         places = first + tl.arange(0, BLOCK)
         is_mine = (tl.load(chosen + places, places < count, -1) == expert).to(tl.int32)
         ranks = size + tl.cumsum(is_mine) - 1
-        tl.store(members + expert * tokens + ranks, places, (is_mine > 0) & (ranks < tokens))
+        tl.store(members + expert * count + ranks, places, is_mine > 0)
         size += tl.sum(is_mine)
-    tl.store(sizes + expert, tl.minimum(size, tokens))
+    tl.store(sizes + expert, size)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["count"])
 def experts_kernel(
     states: tl.tensor,
     weight: tl.tensor,
@@ -34,7 +36,7 @@ def experts_kernel(
     bias: tl.tensor,
     members: tl.tensor,
     sizes: tl.tensor,
-    tokens: tl.tensor,
+    count: tl.tensor,
     out: tl.tensor,
     CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -57,7 +59,7 @@ def experts_kernel(
     for first in range(0, size, ROWS):
         ranks = first + tl.arange(0, ROWS)
         real = (ranks < size)[:, None]
-        rows = tl.load(members + expert * tokens + ranks, ranks < size, 0).to(tl.int64)[:, None]
+        rows = tl.load(members + expert * count + ranks, ranks < size, 0).to(tl.int64)[:, None]
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for depth in range(0, INPUTS, DEPTH):
             inner = depth + tl.arange(0, DEPTH)

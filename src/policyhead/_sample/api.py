@@ -1,8 +1,9 @@
 """`sample`: from its arguments to a job, and from the job to `Rollouts`."""
 
 import collections
+import itertools
 import numbers
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from policyhead._sample.run import ranks_of, run_job
 from policyhead._update.ragged import RaggedIds
 from policyhead._update.request import causal_model, compute_for
 from policyhead._update.rollouts import Rollouts
+
+_COLDEST = 1e-30  # below this temperature, the scaled logits would leave the range of fp32
 
 
 def _listed(value: Any) -> Any:
@@ -58,8 +61,10 @@ def distribution_of(
     """Settings that keep every token become None."""
     if top_p is not None and checks.number("top_p", top_p, above=0, at_most=1) == 1:
         top_p = None
+    if 0 < (temperature := checks.number("temperature", temperature, at_least=0)) < _COLDEST:
+        raise ValueError(f"temperature must be 0 or at least {_COLDEST}, got {temperature}")
     return Distribution(
-        temperature=checks.number("temperature", temperature, at_least=0),
+        temperature=temperature,
         top_k=None if top_k is None else checks.count("top_k", top_k, at_least=0) or None,
         top_p=top_p,
         min_p=None
@@ -70,8 +75,8 @@ def distribution_of(
 
 def end_ids(model: Any) -> list[int]:
     for holder in getattr(model, "generation_config", None), model.config.get_text_config():
-        if (ids := getattr(holder, "eos_token_id", None)) is not None:
-            return [ids] if isinstance(ids, int) else list(ids)
+        if (ids := _listed(getattr(holder, "eos_token_id", None))) is not None:
+            return [ids] if isinstance(ids, int) else [int(x) for x in ids if x is not None]
     return []
 
 
@@ -81,7 +86,10 @@ def completions_for(
     """Each prompt's `n` completions side by side, as yet empty."""
     given = _listed(prompt_ids)
     if isinstance(given, str) or not isinstance(given, Sequence):
-        raise TypeError(f"prompt_ids must be a list of prompts, got {type(prompt_ids).__name__}")
+        hint = "; pass its input_ids" * isinstance(given, Mapping)
+        raise TypeError(
+            f"prompt_ids must be a list of prompts, got {type(prompt_ids).__name__}{hint}"
+        )
     vocabulary = wrappers.token_embedding(model).num_embeddings
     prompts = [_ids(f"prompt {i}", prompt, vocabulary) for i, prompt in enumerate(given)]
     limits = _for_each_prompt("max_new_tokens", max_new_tokens, len(prompts), at_least=1)
@@ -106,6 +114,26 @@ def completions_for(
             Completion(group, prompt, limit, stream_of(digest, first + i)) for i in range(n)
         )
     return completions
+
+
+def _refuse_padding(prompts: dict[int, list[int]], model: Any, is_one_array: bool) -> None:
+    """A padded batch has rows of one length, with unlike runs of a pad or end token at one side.
+
+    `generate` would mask those. Here there is no mask, so they would be part of the prompt. In a
+    list, a run that is longer by one may be chance.
+    """
+    if len(set(map(len, prompts.values()))) != 1:
+        return
+    holders = getattr(model, "generation_config", None), model.config.get_text_config()
+    pads = {*end_ids(model), *(_listed(getattr(x, "pad_token_id", None)) for x in holders)}
+    for pad, side in itertools.product(pads - {None}, (iter, reversed)):
+        runs = {i: len([*itertools.takewhile(pad.__eq__, side(x))]) for i, x in prompts.items()}
+        longest = max(runs, key=runs.__getitem__)
+        if runs[longest] - min(runs.values()) >= (1 if is_one_array else 2):
+            raise ValueError(
+                f"prompt {longest} seems to be padded with the id {pad}, which the model would "
+                "read as part of it. Pass each prompt's own ids as a list, with no padding"
+            )
 
 
 def rollouts_of(job: Job) -> Rollouts:
@@ -189,7 +217,7 @@ def sample(
     is_model = wrappers.unwrapped(model) is not None
     group, device = (ranks_of(model), parallel.device_of(model)) if is_model else (None, None)
     with collectives.failing_together(group, device):
-        inner = causal_model(model)
+        inner, outer = causal_model(model), wrappers.generating(model)
         chosen = Packing() if packing is None else packing
         checks.instance("packing", chosen, Packing)
         if not (isinstance(progress, bool) or callable(progress)):
@@ -198,9 +226,11 @@ def sample(
             raise ValueError("sample does not take round_logits; leave it out")
         vocabulary = wrappers.token_embedding(inner).num_embeddings
         given = list(stop_ids) if isinstance(stop_ids, Set) else stop_ids
-        stops = end_ids(inner) if given is None else _ids("stop_ids", given, vocabulary)
+        stops = end_ids(outer) if given is None else _ids("stop_ids", given, vocabulary)
         distribution = distribution_of(temperature, top_k, top_p, min_p)
         completions = completions_for(inner, prompt_ids, max_new_tokens, n, seed)
+        prompts = {x.group: x.prompt for x in completions}
+        _refuse_padding(prompts, outer, is_one_array=hasattr(prompt_ids, "shape"))
     show = _progress_bar() if progress is True else progress or None
     job = Job(completions, distribution, frozenset(stops), chosen, how, show)
     run_job(model, job)

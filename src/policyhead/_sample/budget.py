@@ -9,6 +9,7 @@ from torch import nn
 
 from policyhead._hf import adapters, parallel, wrappers
 from policyhead._hf.layout import Layout
+from policyhead._hf.projections import joined_adapter_size
 from policyhead._packing.attention import PLAIN_TILE
 from policyhead._runtime import checks
 from policyhead._runtime.memory import default_budget
@@ -45,35 +46,35 @@ class Weights(NamedTuple):
     gathered: int  # a whole copy of those that are sharded
     rounded: int  # 16-bit copies of those that autocast would round in every step
     largest: int  # one such copy, which a step makes if they are not kept
-    scratch: int  # what an adapter's forward takes, however few the tokens
+    scratch: int  # what adapters take, however few the tokens
     per_token: int  # the activations of one token in a pass, at their peak
 
     @classmethod
     def of(cls, model: Any, layout: Layout) -> "Weights":
-        gathered, rounded, widest = 0, [0], 0
+        gathered, rounded, widest, stacked = 0, [0], 0, 0
         for module in wrappers.modules(model):
             for weight in filter(lambda x: x is not None, dict.values(module._parameters)):
                 shape = parallel.whole_shape(weight)
                 is_matrix = isinstance(module, nn.Linear) or len(shape) == 3
+                stacked = max(stacked, shape[0] if len(shape) == 3 else 0)
                 dtype = (is_matrix and layout.autocast) or layout.dtype
                 if parallel.is_shard(weight):
                     gathered += shape.numel() * dtype.itemsize
                 elif is_matrix and layout.autocast not in (None, weight.dtype):
                     rounded.append(shape.numel() * dtype.itemsize)
-            if (outputs := getattr(module, "out_features", 0)) < layout.outputs:
+            if (outputs := getattr(module, "out_features", None) or 0) < layout.outputs:
                 widest = max(widest, outputs)
         config = model.config.get_text_config()
         hidden = wrappers.token_embedding(model).embedding_dim
         inner = getattr(config, "moe_intermediate_size", None) or getattr(
             config, "intermediate_size", 0
         )
-        experts = (
-            (getattr(config, "num_experts_per_tok", None) or 0) * (inner + hidden)
-            if isinstance(inner, int)
-            else 0
-        )
-        width = 8 * hidden + 4 * max(widest, hidden) + 3 * experts
+        choices = getattr(config, "num_experts_per_tok", None) or 0
+        # Each choice has its activations, and a place in every expert's list of members.
+        experts = choices * (3 * (inner + hidden) + stacked) if isinstance(inner, int) else 0
+        width = 8 * hidden + 4 * max(widest, hidden) + experts
         scratch = max(map(_adapter_scratch, wrappers.modules(model)))
+        scratch += joined_adapter_size(wrappers.modules(model)) * layout.matmul_dtype.itemsize
         per_token = width * checks.accum_dtype(layout.dtype).itemsize
         return cls(gathered, sum(rounded), max(rounded), scratch, per_token)
 

@@ -93,9 +93,7 @@ def _twin(model: Any, layout: Layout, backend: str, reach: Fused, copies: bool) 
     trees = FollowingTrees(wrappers.modules(model) if layout.recurrent else [])
     undo.on_exit(trees.remove)
     trees.install()
-    twin = Twin(model, layout, backend, reach, copies)
-    undo.on_exit(twin.release)
-    return twin
+    return Twin(model, layout, backend, reach, copies)
 
 
 class _Forced(Decoder):

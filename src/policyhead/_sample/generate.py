@@ -68,8 +68,12 @@ class Generator:
         ).hold()
         # The model's own top-p or repetition penalty would sample from another policy than the
         # one that is trained, and `generate` fills in whatever a passed config leaves open.
-        for holder in {id(x): x for x in (self._outer, self._model)}.values():
-            self._runner.overrides.set(holder, _SETTINGS, transformers.GenerationConfig())
+        # PEFT hands its config down, which under prompt tuning reaches the backbone.
+        empty = transformers.GenerationConfig()
+        for holder in self._outer, self._model, self._model.base_model:
+            self._runner.overrides.set(holder, _SETTINGS, empty)
+        # The caller's autocast would keep its 16-bit copies past the next optimizer step.
+        undo.on_exit(torch.clear_autocast_cache)
 
     def _autocast(self) -> Any:
         dtype = self._layout.autocast

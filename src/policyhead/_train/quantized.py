@@ -48,5 +48,3 @@ def prepare(model: Any, dtype: torch.dtype) -> None:
     for layer in model.modules():
         if isinstance(layer, Linear4bit):
             layer.compute_dtype = dtype
-            # In eval mode on such a processor, it would turn to a kernel that has no backward.
-            layer.support_avx512bf16_for_cpu = False

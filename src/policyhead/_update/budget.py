@@ -41,6 +41,7 @@ class Shape(NamedTuple):
     layer_weights: int = 0  # in one layer, as a count
     odds: int = 0  # one token's, as the head stores them
     embedded: int = 0  # one token's rows of all the embeddings, in the dtype of sums
+    adapters: int = 0  # the joint copies that the fused layers keep of them
     virtual_tokens: int = 0  # that prompt tuning puts in front of each row
 
 
@@ -97,7 +98,7 @@ class Budget:
     @functools.cached_property
     def _always(self) -> int:
         shapes = [x.shape for x in (self.model, self.teacher) if x is not None]
-        weights = sum(x.copies * self.keeps_copies + x.gathered for x in shapes)
+        weights = sum(x.copies * self.keeps_copies + x.gathered + x.adapters for x in shapes)
         return self.held + weights + _GPU_SCRATCH * (self.device.type == "cuda")
 
     @functools.cached_property

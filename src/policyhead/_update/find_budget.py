@@ -14,6 +14,7 @@ from policyhead._hf import adapters, footprint, parallel, wrappers
 from policyhead._hf.footprint import Footprint
 from policyhead._hf.head import head_of
 from policyhead._hf.profile import Profile
+from policyhead._hf.projections import joined_adapter_size
 from policyhead._hf.recomputation import decoder_layers
 from policyhead._hf.runner import Runner
 from policyhead._runtime import checks, collectives, memory, undo
@@ -90,7 +91,7 @@ def _weights_in(layer: Any) -> int:
 
 def _shape_of(runner: Runner) -> Shape:
     wrapper, model, layout = runner.wrapper, runner.model, runner.layout
-    wide, dtype = checks.accum_dtype(layout.dtype).itemsize, layout.autocast or layout.dtype
+    wide, dtype = checks.accum_dtype(layout.dtype).itemsize, layout.matmul_dtype
     embedding, layers = wrappers.token_embedding(model), decoder_layers(model)
     of_head, table = wrappers.parameters(head_of(model)), layout.outputs * embedding.embedding_dim
     is_gathered, largest = parallel.shards_weights(wrapper), max(map(_weights_in, layers))
@@ -104,6 +105,7 @@ def _shape_of(runner: Runner) -> Shape:
     on_triton = backends.runs_triton(runner.compute.backend, layout.device, dtype)
     tables = [x for x in wrappers.modules(model) if isinstance(x, nn.Embedding)]  # Gemma 4 has two
     tuners = adapters.configs_of(wrappers.modules(wrapper))
+    joined = 0 if runner.fusion is None else joined_adapter_size(wrappers.modules(model))
     return Shape(
         state=embedding.embedding_dim * wide,
         logits=padded_width(layout.outputs) * wide,
@@ -118,6 +120,7 @@ def _shape_of(runner: Runner) -> Shape:
         layer_weights=largest,
         odds=padded_width(layout.outputs) * (dtype.itemsize if on_triton else wide),
         embedded=max(sum(x.embedding_dim for x in tables), embedding.embedding_dim) * wide,
+        adapters=joined * dtype.itemsize,
         virtual_tokens=max((getattr(x, "num_virtual_tokens", 0) for x in tuners), default=0),
     )
 

@@ -169,7 +169,7 @@ def _layout_of(layout: Layout, *phases: Phase) -> tuple[Kind, str]:
         return layout.kind, f"The model cannot take a tree: {layout.reason}."
     if any(phase.on_tree for phase in phases):
         return "tree", "The model takes a tree."
-    return "rows", "A tree would save nothing, so the model's own attention ran."
+    return "rows", "A tree would save nothing over padded rows, so the model's own attention ran."
 
 
 def _why_ties_train(

@@ -170,7 +170,9 @@ class Sampling:
             raise ValueError("the model is sharded by FSDP1")
         if self._is_zero3() and not trainer.args.ds3_gather_for_generation:
             raise ValueError("ds3_gather_for_generation is off")
-        config, _ = model._prepare_generation_config(inputs["generation_config"])
+        with undo.block():  # PEFT's model may have a config of its own, which it hands down
+            undo.replace(model, generation_config=outer.generation_config)
+            config, _ = model._prepare_generation_config(inputs["generation_config"])
         if unserved := _unserved_settings(config):
             raise ValueError(f"its generation config has {', '.join(unserved)}")
         if config.max_new_tokens is None:
