@@ -161,6 +161,32 @@ def test_fsdp1_on_one_rank(one_rank, path):
     check_set_up(path, *SET_UPS["FSDP1, padded, a row at a time"])
 
 
+@pytest.mark.parametrize("in_the_backward", [False, True])
+def test_a_retry_with_offloaded_activations(one_rank, path, in_the_backward, monkeypatch):
+    workers = both(path, enable_activation_offload=True, enable_gradient_checkpointing=True)
+    compare(workers, runs.ppo_loss())
+    failures, own = [], torch.nn.functional.silu
+
+    def silu(states, **options):
+        """With checkpointing, it runs in both. The forward of the ties has no backward to come."""
+        is_replay = torch._C._current_graph_task_id() >= 0
+        is_offloading = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        calls.extend([None] * (is_replay if in_the_backward else is_offloading))
+        if len(calls) == 2 and not failures:
+            failures.append(None)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return own(states, **options)
+
+    calls = []
+    monkeypatch.setattr(torch.nn.functional, "silu", silu)
+    (stock, ours), rows = workers, runs.own_rows()
+    fields, _ = runs.off_policy(rows)
+    fields["old_log_probs"] = runs.scores(stock, rows)[0]
+    for _ in range(2):
+        assert_near(*(runs.update(x, rows, fields, runs.ppo_loss())[0] for x in (ours, stock)))
+    assert failures
+
+
 def test_a_mini_batch_runs_each_token_once(workers):
     assert compare_scores(workers) == TREE
     assert compare(workers, runs.ppo_loss()) == [TREE, TRAINED]

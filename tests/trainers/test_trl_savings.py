@@ -45,6 +45,12 @@ def test_what_trl_defines_per_micro_batch_is_regrouped(tmp_path, name, packing):
     assert 1 - log[SAVED] == pytest.approx((1 - log[BACKWARD_SAVED]) * (2 if packing else 1))
 
 
+@pytest.mark.parametrize("quantile", [0.5, 0.85])
+def test_an_entropy_bonus_is_a_mean_over_the_tokens_that_a_quantile_keeps(tmp_path, quantile):
+    options = {"top_entropy_quantile": quantile, "entropy_coef": 0.5, "extra": {}}
+    assert not compare(tmp_path, **STEP | options).notes
+
+
 def test_the_router_loss_of_single_rows_needs_no_preview(tmp_path):
     ours = compare(tmp_path, SMALL, **STEP | EXPERTS | ONE_ROW)
     assert sum(has_graph for _, has_graph in ours.passes[0]) > 1
@@ -69,6 +75,18 @@ def first_log(trainer, packing=None):
         ph.patch(trainer, packing=packing).train()
     notes = [str(x.message) for x in caught if "policyhead" in str(x.message)]
     return trainer.state.log_history[0], notes
+
+
+def test_a_rollout_function_can_go_to_eval_mode_and_back_in_any_micro_step(tmp_path):
+    modes = []
+
+    def rollout(prompts, trainer):
+        modes.append(trainer.model.eval().train().training)
+        return trl_runs.scripted(prompts, trainer)
+
+    options = STEP | {"extra": {"rollout_func": rollout}, "steps_per_generation": 1}
+    first_log(trl_runs.trainer(tmp_path, **options))
+    assert modes == [True] * 4
 
 
 def test_a_second_log_shows_the_backward_that_ties_save(tmp_path):

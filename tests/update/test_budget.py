@@ -331,6 +331,23 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less_and_remembers():
     assert sum(has_graph for _, has_graph in passes) == again.passes
 
 
+def test_a_retry_counts_a_hooks_own_parameter_once():
+    model, data = dense(), groups(2, 4, 4, size=2)
+    steering = torch.zeros(64, device=models.DEVICE, requires_grad=True)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + steering)
+    alone.update(model, data)
+    expected, steering.grad, calls = steering.grad, None, []
+
+    def backward(loss):
+        calls.append(None)
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        loss.backward()
+
+    stepping(model, backward=backward)(ph.Rollouts(**data), ph.Packing(max_tokens=8))
+    models.assert_same([steering.grad], [expected])
+
+
 def test_what_never_fits_says_what_it_needs():
     model = dense()
     needed = least(stepping(model))

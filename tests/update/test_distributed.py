@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
@@ -177,6 +178,39 @@ def test_ranks_with_unequal_budgets_plan_by_the_least(wrapper, lora):
         assert (work.memory_bytes, work.recomputed_layers) == (needed, 1)
         assert work.passes > 2
         assert_same(setup.taken(), truth)
+
+
+@on_both_ranks
+def test_tensor_parallel_ranks_plan_by_the_least_budget_and_never_retry_alone():
+    data, model = groups(2, 20, 12, size=3), build("llama")
+    truth, rollouts = alone.update(model, data)[1], ph.Rollouts(**data)
+    split = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    for layer in model.model.layers:
+        parallelize_module(layer.mlp, mesh, split | {"down_proj": RowwiseParallel()})
+    needed = least(lambda _, packing: step(model, rollouts, packing=packing, group="local"), data)
+    packing = ph.Packing(memory_bytes=needed * [1000, 1][dist.get_rank()])
+    assert step(model, rollouts, packing=packing, group="local").work.memory_bytes == needed
+    assert_same([whole(x.grad) for x in model.parameters()], truth)
+    model.zero_grad()
+    backward = mock.Mock(side_effect=torch.OutOfMemoryError)
+    with pytest.raises(torch.OutOfMemoryError):
+        step(model, rollouts, group="local", backward=backward)
+    assert backward.call_count == 1
+
+
+@on_both_ranks
+def test_an_objective_that_draws_is_the_same_on_all_ranks():
+    model, rollouts = build(), share(DATA, [0, 1, 5])[0]
+    objective = ph.Objective(
+        lambda t: t.logp * torch.rand_like(t.logp), reduction="sum", scope="batch"
+    )
+    torch.manual_seed(dist.get_rank())
+    losses = torch.stack([step(model, rollouts, objective).loss for _ in range(2)])
+    everyone = [torch.empty_like(losses) for _ in range(2)]
+    dist.all_gather(everyone, losses)
+    assert torch.equal(*everyone)
+    assert losses[0] != losses[1]
 
 
 def by_fsdp1(model, **options):

@@ -112,3 +112,29 @@ def test_a_preview_and_its_passes_draw_the_same_dropout(on_attention):
         objective = ph.Objective(lambda t: t.logp.square(), reduction="sum", scope=scope)
         results.append(step(model, objective, DATA, packing=apart)[1])
     assert_same(*results, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:policyhead.* dropout")
+@pytest.mark.parametrize("drawer", ["the objective", "the backward"])
+def test_other_draws_do_not_part_a_pass_from_its_preview(drawer):
+    model, apart = with_dropout(), ph.Packing(max_tokens=12, share=False)
+    drawn = []
+
+    def draw(by):
+        if by == drawer:
+            drawn.append(float(torch.rand((), device=models.DEVICE)))
+
+    def backward(loss):
+        draw("the backward")
+        loss.backward()
+
+    plain = ph.Objective(lambda t: t.logp.square(), reduction="sum")
+    drawing = ph.Objective(
+        lambda t: draw("the objective") or t.logp.square(), reduction="sum", scope="batch"
+    )
+    expected = step(model, plain, DATA, packing=apart)[1]
+    assert_same(step(model, drawing, DATA, packing=apart, backward=backward)[1], expected, 1e-5)
+    ph.forward_backward(
+        model.eval(), ph.Rollouts(**DATA), drawing, packing=apart, backward=backward
+    )
+    assert len(set(drawn)) == len(drawn) > 1

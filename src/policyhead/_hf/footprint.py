@@ -27,7 +27,6 @@ from policyhead._hf.runner import Runner, ordinary_ids
 from policyhead._packing import packs
 from policyhead._packing.attention import PLAIN_TILE, bytes_per_score
 from policyhead._packing.packs import Pack
-from policyhead._runtime import collectives
 
 # Primes, so that no other size is a multiple. A scan pads to chunks, and needs the longer pass.
 _TOKENS, _TOKENS_IF_RECURRENT = 61, 191
@@ -88,9 +87,9 @@ class Footprint(NamedTuple):
         """With only the choices that recompute all the layers that they can."""
         return self._replace(kept=self.kept[-2:], choices=self.choices[-2:])
 
-    def agreed(self, group: "collectives.ProcessGroup | None", near: torch.device) -> "Footprint":
-        """The most on any rank, so that all make the same plan."""
-        everyone = collectives.gather([self.working, self.kept, self.choices], group, near)
+    @staticmethod
+    def most_of(everyone: Iterable[Any]) -> "Footprint":
+        """From every rank's, as JSON has them, so that all make the same plan."""
         workings, kepts, choices = zip(*everyone, strict=True)
         fewest = min(choices, key=len)  # a rank whose layers are not ours to choose for has one
         kept = zip(*kepts, strict=False)

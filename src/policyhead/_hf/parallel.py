@@ -70,18 +70,24 @@ def check_group(wrapper: Any, group: "collectives.ProcessGroup | None") -> None:
                 "'local'; pass the ranks that it is sharded over"
             )
         return
-    members, by_fsdp = set(dist.get_process_group_ranks(group)), bool(fsdp2_units(wrapper))
-    weights: Any = filter(checks.is_dtensor, wrapper.parameters())
-    for mesh in {weight.device_mesh for weight in weights}:
-        axis = "tp" if "tp" in (mesh.mesh_dim_names or ()) else None if by_fsdp else mesh.ndim - 1
-        if (
-            axis is not None
-            and len(members & {*dist.get_process_group_ranks(mesh.get_group(axis))}) > 1
-        ):
+    members = set(dist.get_process_group_ranks(group))
+    for peers in map(dist.get_process_group_ranks, tensor_parallel_groups(wrapper)):
+        if len(members.intersection(peers)) > 1:
             raise ValueError(
                 "group holds ranks that are tensor-parallel, which must run the same rollouts; "
                 "pass the data-parallel group, or 'local' if there is none"
             )
+
+
+def tensor_parallel_groups(wrapper: Any) -> list["collectives.ProcessGroup"]:
+    """Those of this rank's groups that split its layers between them, and run the same passes."""
+    if collectives.world_size() == 1:
+        return []
+    groups, by_fsdp = [], bool(fsdp2_units(wrapper))
+    for mesh in {x.device_mesh: None for x in parameters(wrapper) if checks.is_dtensor(x)}:
+        axis = "tp" if "tp" in (mesh.mesh_dim_names or ()) else None if by_fsdp else mesh.ndim - 1
+        groups += [] if axis is None else [mesh.get_group(axis)]
+    return list(dict.fromkeys(groups))
 
 
 def unreduced_parameters(wrapper: Any) -> list[Any]:

@@ -105,13 +105,14 @@ class Runner:
         self._configs = attention.configs_in(modules)
         self._trees = FollowingTrees(modules if layout.recurrent else [])
         self._is_activated = any(map(adapters.is_activated, adapters.configs_of(modules)))
-        self._is_watched = layout.is_tried and layout.kind != "alone" and foreign.code_in(modules)
+        self.has_foreign_code = bool(foreign.code_in(modules))
+        self._is_watched = layout.is_tried and layout.kind != "alone" and self.has_foreign_code
         self._watcher: foreign.Watcher | None = None
         # What a foreign forward does to the logits is confirmed in every pass.
         self._confirms = not layout.is_tried or any(
             map(foreign.has_foreign_forward, wrappers.nested(wrapper if is_module else model))
         )
-        self.has_foreign_code = bool(self._is_watched) or self._confirms
+        self.may_change = self._is_watched or self._confirms  # and raise `ForeignCodeChanged`
         self._layers = [] if layout.transform is None else linear_layers(head_of(model))
         self.forwards = forwards
         on_cpu = self.device.type == "cpu"

@@ -42,7 +42,7 @@ from policyhead._packing import packs
 from policyhead._packing.packs import Pack
 from policyhead._runtime import collectives, undo
 from policyhead._runtime.operands import upload
-from policyhead._runtime.torch_modes import autocast_in_force, forked_random_state
+from policyhead._runtime.torch_modes import RandomState, autocast_in_force, forked_random_state
 
 T = TypeVar("T")
 # The tree has 31 tokens. No other size in a model is likely to be that prime.
@@ -249,9 +249,9 @@ class _Trial:
 
         All later passes leave the same out.
         """
-        self.drops, before = False, _random_states(self.subject.device)
+        self.drops, before = False, RandomState(self.subject.device)
         alone = self.run(self.alone)
-        if not _has_drawn(before, self.subject.device):
+        if not before.has_moved():
             return alone, True
         self.evaluating = True
         return self.run(self.alone), False
@@ -371,15 +371,6 @@ def _against_left_padding(model: Any, configs: Sequence[Any], positions: Positio
     return None
 
 
-def _random_states(device: torch.device) -> list[Tensor]:
-    others = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *others]
-
-
-def _has_drawn(before: list[Tensor], device: torch.device) -> bool:
-    return not all(map(torch.equal, before, _random_states(device)))
-
-
 def _confirmed_router(trial: _Trial, router: RouterLoss | None, outputs: Any) -> RouterLoss | None:
     own = getattr(outputs, "aux_loss", None)
     if router is None or not isinstance(own, Tensor):
@@ -424,10 +415,10 @@ def _examine(subject: Subject, transform: LogitTransform | None) -> Layout:
     takes_positions, positions = not_tree is None, Positions.of(model)
     trial = _Trial(subject, Layout(transform=transform, recurrent=is_recurrent, is_tried=False))
     with foreign.Watcher(_LENGTH) as watcher:
-        router, before = RouterLoss.asked_for(model), _random_states(device)
+        router, before = RouterLoss.asked_for(model), RandomState(device)
         alone = trial.run(trial.alone, routers=router is not None)
         router, autocast = _confirmed_router(trial, router, alone.outputs), alone.autocast
-        if is_random := _has_drawn(before, device):
+        if is_random := before.has_moved():
             alone, is_only_dropout = trial.run_without_noise()
             not_tree = not_tree or (None if is_only_dropout else _RANDOM)
         not_rows = _against_rows(model, configs) or trial.fault_in_rows(alone)

@@ -150,6 +150,36 @@ def forked_random_state(device: torch.device) -> contextlib.AbstractContextManag
     return torch.random.fork_rng(devices, device_type=device.type if devices else "cpu")
 
 
+class RandomState:
+    """Of torch's generators for the host and for one device: as they are now, or from a seed."""
+
+    def __init__(self, device: torch.device, seed: int | None = None) -> None:
+        self._device, self._devices = (
+            device,
+            [torch.device("cpu")] + [device] * (device.type != "cpu"),
+        )
+        if seed is None:
+            self._states = self._now()
+        else:
+            self._states = [torch.Generator(x).manual_seed(seed).get_state() for x in self._devices]
+
+    def _now(self) -> list[torch.Tensor]:
+        others = (torch.get_device_module(x).get_rng_state(x) for x in self._devices[1:])
+        return [torch.get_rng_state(), *others]
+
+    def has_moved(self) -> bool:
+        """Whether anything has been drawn since."""
+        return not all(map(torch.equal, self._states, self._now()))
+
+    def replay(self, work: Callable[[], R]) -> R:
+        """Run `work` from this state, and leave the generators as they were before it."""
+        with forked_random_state(self._device):
+            torch.set_rng_state(self._states[0])
+            for device, state in zip(self._devices[1:], self._states[1:], strict=True):
+                torch.get_device_module(device).set_rng_state(state, device)
+            return work()
+
+
 class ThreadModes:
     """The settings that torch's contexts change for this thread, as they are now."""
 

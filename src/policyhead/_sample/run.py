@@ -33,7 +33,7 @@ def _layout_now(wrapper: Any, group: "collectives.ProcessGroup | None") -> tuple
     is_training = any(module.training for module in wrappers.modules(wrapper))
     layout = profile.layout(wrapper, group, evaluating=is_training)
     runner = Runner(wrapper, model, layout, Compute(backend="torch"), evaluating=True)
-    may_change = runner.has_foreign_code and layout.kind != "alone"
+    may_change = runner.may_change and layout.kind != "alone"
     if not any(collectives.gather(may_change, group, layout.device)):
         return layout, []
     change, hooks = "", list[str]()

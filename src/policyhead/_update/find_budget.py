@@ -4,6 +4,7 @@ Every rank must come to the same plan, so all that is read here is agreed betwee
 """
 
 import functools
+import itertools
 from typing import Any
 
 from torch import nn
@@ -27,6 +28,16 @@ _RESULT_BYTES, _LOSS_BYTES = 32, 512
 _LISTED_ID_BYTES = 64  # for each id of a support: the id, its logit, and the sorting of both
 
 
+def _of_all_ranks(value: Any, request: Request) -> list[Any]:
+    """Of those that share the step's rollouts, and of those that split its models with them."""
+    device = parallel.device_of(request.wrapper)
+    everyone = collectives.gather(value, request.group, device)
+    for model in (x for x in (request.wrapper, request.teacher) if x is not None):
+        for group in parallel.tensor_parallel_groups(model):
+            everyone = list(itertools.chain(*collectives.gather(everyone, group, device)))
+    return everyone
+
+
 def budget_for(request: Request, runners: list[Runner], trains: bool) -> Budget:
     """`runners` hold the model, and then its teacher if it has one."""
     wrapper, packing, table = request.wrapper, request.packing, request.table
@@ -35,7 +46,7 @@ def budget_for(request: Request, runners: list[Runner], trains: bool) -> Budget:
     share = Profile.of(runners[0].model).share_of_memory
     to_borrow = _unallocated_gradients(wrapper) if trains else 0
     mine = int(own * share), packing.memory_bytes, int(to_borrow * share)
-    sizes, limits, unallocated = zip(*collectives.gather(mine, request.group, device), strict=True)
+    sizes, limits, unallocated = zip(*_of_all_ranks(mine, request), strict=True)
     size, limit = min(sizes), min(filter(None, limits), default=None)
     is_small = size >= len(table.ids) * sum(map(_generous_bytes_per_token, runners))
     if is_small and not (limit or packing._recomputes or device.type == "cuda"):
@@ -133,7 +144,7 @@ def _needs(runner: Runner, request: Request, has_graph: bool) -> Needs:
     state = compute.backend, has_graph, *(x.requires_grad for x in wrappers.parameters(wrapper))
 
     def shape() -> Shape:
-        everyone = collectives.gather(_shape_of(runner), group, layout.device)
+        everyone = _of_all_ranks(_shape_of(runner), request)
         return Shape(*map(max, zip(*everyone, strict=True)))
 
     def measure(on_tree: bool) -> Footprint:
@@ -142,7 +153,7 @@ def _needs(runner: Runner, request: Request, has_graph: bool) -> Needs:
             found = footprint.measure(
                 wrapper, runner.model, layout, compute, reach, on_tree=on_tree, has_graph=has_graph
             )
-        return found.agreed(group, layout.device)
+        return Footprint.most_of(_of_all_ranks(found, request))
 
     @functools.cache
     def of(on_tree: bool) -> Footprint:

@@ -1,5 +1,6 @@
 """A step's loss, as a sum over its passes."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from policyhead._loss.weights import loss_weights
 from policyhead._packing.packs import integers
 from policyhead._runtime import checks, collectives
 from policyhead._runtime.operands import upload
-from policyhead._runtime.torch_modes import forked_random_state
+from policyhead._runtime.torch_modes import RandomState, forked_random_state
 from policyhead._update import stale
 from policyhead._update.models import Live, Ran
 from policyhead._update.request import Request
@@ -157,8 +158,18 @@ class StepLoss:
         if sums := [ran.router_sums for ran in passes if ran.router_sums is not None]:
             self._router_sums = collectives.summed(torch.stack(sums).sum(0), self._request.group)
         if self.objective.scope == "batch" or self._joins_turns:
-            scores = self.scores.of_all_ranks()
-            self._whole = _WholeObjective(scores, self._noted_batch()[0], self.objective)
+            self._whole = self._evaluated(self.scores.of_all_ranks(), self._noted_batch()[0])
+
+    def _evaluated(self, scores: dict[str, Any], batch: Batch) -> _WholeObjective:
+        """The same on every rank, even if the objective draws random numbers, as Clip-Cov does."""
+        request, before = self._request, RandomState(self._device)
+        evaluate = functools.partial(_WholeObjective, scores, batch, self.objective)
+        whole = evaluate()
+        if request.ranks == 1:
+            return whole
+        own = int(torch.randint(1 << 62, (), device="cpu")) if before.has_moved() else None
+        seeds = [x for x in collectives.gather(own, request.group, self._device) if x is not None]
+        return RandomState(self._device, seeds[0]).replay(evaluate) if seeds else whole
 
     def own_graph(self) -> list[Tensor]:
         """What is backpropagated outside the model, beside the results of `at_the_head`."""

@@ -73,6 +73,7 @@ class Models:
 
     Attributes:
         layout: what both models can run.
+        has_foreign_code: whether the student has.
         budget: the least of any rank's.
     """
 
@@ -94,8 +95,9 @@ class Models:
             inputs = wrappers.token_embedding(runner.model).num_embeddings
             table.check_against(inputs, layout.outputs, positions.table)
         table.check_finite(checks.accum_dtype(layout.dtype))
-        is_foreign = any(runner.has_foreign_code for runner in self._runners)
-        self._may_change = any(collectives.gather(is_foreign, request.group, layout.device))
+        self.has_foreign_code = self._student.has_foreign_code
+        may_change = any(runner.may_change for runner in self._runners)
+        self._may_change = any(collectives.gather(may_change, request.group, layout.device))
         self.budget = budget_for(request, self._runners, trains)
         self._longest = int(table.lengths.max()) if len(table) else 0
 

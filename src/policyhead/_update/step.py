@@ -19,7 +19,7 @@ from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective
 from policyhead._packing.plan import Pass
 from policyhead._runtime import undo
-from policyhead._runtime.torch_modes import forked_random_state
+from policyhead._runtime.torch_modes import RandomState
 from policyhead._update import dropout
 from policyhead._update.accumulation import Accumulation
 from policyhead._update.gradients import check_usable, is_usable
@@ -78,7 +78,8 @@ def _with_retries(request: Request, attempt: Callable[[Planned], R]) -> R:
         except torch.OutOfMemoryError as error:
             # The other ranks have gone on, and cannot be called back.
             profile.share_of_memory = share * _SMALLER_BUDGETS[0]
-            if request.ranks > 1 or not is_usable(request.wrapper) or not plans:
+            is_alone = request.ranks == 1 and not parallel.tensor_parallel_groups(request.wrapper)
+            if not is_alone or not is_usable(request.wrapper) or not plans:
                 raise
             if (less := next(smaller, None)) is None:
                 raise torch.OutOfMemoryError(
@@ -87,6 +88,10 @@ def _with_retries(request: Request, attempt: Callable[[Planned], R]) -> R:
                     f"Free some memory, or shorten the longest rollouts. {error}"
                 ) from error
             profile.share_of_memory = less
+            _log.warning(
+                "policyhead ran out of memory, and starts the call again with smaller passes. "
+                "Later calls take more again by degrees"
+            )
         else:
             profile.share_of_memory = min(1.0, profile.share_of_memory + _RECOVERY)
             return result
@@ -145,22 +150,24 @@ def _step(
 
     def at_the_head(live: Live) -> LossOutput | LogProbs:
         result = loss.at_the_head(live)
-        accumulation.gradients.include(outputs.tensors(result), stops=live.model_nodes())
+        # A hook may use a trained tensor that is not the model's, such as a steering vector.
+        stops = () if models.has_foreign_code else live.model_nodes()
+        accumulation.gradients.include(outputs.tensors(result), stops)
         return result
 
     # Run.
     for one in plan.scoring.of_rank(request.rank):
         with torch.no_grad(), undo.block():
             loss.add_ties(models.run(*one, loss.at_the_head))
-    if plan.previews:
-        _preview(training, models, loss)
+    previewed = _preview(training, models, loss) if plan.previews else None
     with undo.block():
         accumulation.begin(len(training))
         accumulation.gradients.include(loss.own_graph())
         for number, one in enumerate(training, 1):
             with undo.block():
                 accumulation.prepare(last := number == len(training))
-                ran = models.run(*one, at_the_head, routers=True)
+                forward = functools.partial(models.run, *one, at_the_head, routers=True)
+                ran = forward() if previewed is None else previewed[number - 1].replay(forward)
                 part = loss.add_trained(ran, last)
                 # Before any backward if that is enough to tell, and else once all is known.
                 if number == 1 or last:
@@ -179,11 +186,14 @@ def _step(
     return output
 
 
-def _preview(passes: list[tuple[Pass | None, Setting]], models: Models, loss: StepLoss) -> None:
-    """Run every pass without a graph. Dropout will draw the same numbers the second time."""
-    results = []
-    with torch.no_grad(), forked_random_state(models.layout.device):
-        for one in passes:
-            with undo.block():
-                results.append(models.run(*one, loss.scores.of, routers=True))
+def _preview(
+    passes: list[tuple[Pass | None, Setting]], models: Models, loss: StepLoss
+) -> list[RandomState]:
+    """Run every pass without a graph. From the states returned, dropout draws the same masks."""
+    states, results = [], []
+    for one in passes:
+        states.append(RandomState(models.layout.device))
+        with torch.no_grad(), undo.block():
+            results.append(models.run(*one, loss.scores.of, routers=True))
     loss.add_preview(results)
+    return states

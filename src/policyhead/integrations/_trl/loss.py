@@ -255,6 +255,9 @@ class TrlLoss:
             options: Inputs = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
             uniform = functools.partial(torch.rand, mask.shape, **options)
             logp, entropy, ones = -1 - uniform(), 1 + uniform(), torch.ones_like(mask).long()
+            # A quantile then keeps all of the first batch and a part of the second. So its counts
+            # are never in the proportion of their tokens.
+            entropy = entropy if number else torch.full_like(entropy, 1.5)
             inputs = {"prompt_ids": ones, "prompt_mask": ones, "completion_ids": ones}
             inputs["completion_mask"] = mask.long()
             if has_tools:
@@ -305,8 +308,10 @@ class TrlLoss:
             errors = {
                 name: (ours * factor - theirs).abs().max() for name, factor in factors.items()
             }
-            fitting = (name for name, error in errors.items() if error <= 1e-5 * theirs.abs().max())
-            normalisers.append(next(fitting, ""))
+            fitting = [name for name, error in errors.items() if error <= 1e-5 * theirs.abs().max()]
+            if len(fitting) > 1 and theirs.any():
+                raise Irregular("a made-up batch does not show how its loss is normalised")
+            normalisers.append(next(iter(fitting), ""))
         if not all(normalisers) or weight != second_weight:
             raise Irregular("a rollout's loss depends on the others in its micro-batch")
         ties = columns[:, self._places["advantages"]] == 0

@@ -313,9 +313,11 @@ class Regrouping:
             self._pending, self._run = [], trainer.state
         if self._pending and model.training and not accelerator.sync_gradients:
             # No model runs in this micro-step, whose slowest part would be this walk.
-            undo.replace(
-                model, train=lambda mode=True: model if mode else type(model).train(model, mode)
-            )
+            def train(mode: bool = True) -> Any:
+                return model if mode and inner.training else type(model).train(model, mode)
+
+            inner = unwrapped(model)  # a `rollout_func` may put only this one in eval mode
+            undo.replace(model, train=train)
         undo.replace(trainer, _compute_loss=collect)
         undo.replace(accelerator, backward=backward)
         self.own["training_step"](model, *args, **options)

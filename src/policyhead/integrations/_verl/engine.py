@@ -44,6 +44,10 @@ class _ByEngine(Accumulation):
         self._engine = engine
         self._defers = parallel.whole_gradients_fit(self.wrapper, engine.get_data_parallel_group())
 
+    def begin(self, passes: int) -> None:
+        super().begin(passes)
+        undo.on_failure(functools.partial(model.reset_offloading, self.wrapper))
+
     def prepare(self, last: bool) -> None:
         if self._defers:
             undo.enter(self._engine._gradient_sync_context(is_last_micro_batch=last))

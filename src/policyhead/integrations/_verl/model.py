@@ -69,6 +69,20 @@ def share_within_calls(model: Any) -> None:
     model.base_model.forward = functools.partial(forward, model.base_model.forward)
 
 
+def _offloader_of(module: Any) -> Any:
+    return inspect.getclosurevars(vars(module)["forward"]).nonlocals["handler"]
+
+
+def reset_offloading(model: Any) -> None:
+    """verl counts its layers up in a forward and down in the backward. A failed pass stops that."""
+    if (layer := next(filter(offloads_activations, model.modules()), None)) is not None:
+        handler = _offloader_of(layer)._offload_ctx.offload_handler
+        handler.groupid_reset()
+        handler.offloaded_group_count = 0
+        handler.tensor_tag_to_buf.clear()
+        handler.group_offload_mapping.clear()
+
+
 def _unwrap_offloaded_head(head: Any) -> None:
     """verl's offloading of activations takes a head that is its own FSDP2 unit for a last layer.
 
@@ -77,13 +91,12 @@ def _unwrap_offloaded_head(head: Any) -> None:
     """
     if not offloads_activations(head):
         return
-    wrapped = head.forward
-    handler = inspect.getclosurevars(wrapped).nonlocals["handler"]
+    handler = _offloader_of(head)
 
     def mark_the_end(head: Any, inputs: tuple[Tensor]) -> Tensor | None:
         return handler._sync_func(*inputs) if head.training and torch.is_grad_enabled() else None
 
-    undo.replace(head, forward=wrapped.__wrapped__)
+    undo.replace(head, forward=head.forward.__wrapped__)
     undo.on_exit(head.register_forward_pre_hook(mark_the_end).remove)
 
 
