@@ -65,6 +65,7 @@ def test_the_workloads_are_those_that_the_manual_describes():
         assert rows[name]["Tokens given"] == f"{tokens:,}"
         assert rows[name]["Group"] == str(workload.group_size)
         assert rows[name]["Median completion"] == f"{workload.median_completion:,}"
+        assert rows[name]["Longest allowed"] == f"{workload.longest_completion:,}"
         assert rows[name]["System prompt"] == f"{workload.system_prompt:,}"
 
 

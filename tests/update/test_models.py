@@ -136,7 +136,7 @@ def test_rows_still_merge_prefixes_and_leave_out_ties():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_leak_too_small_for_any_tolerance_is_found(dtype, monkeypatch):
     monkeypatch.setattr(recurrent, "is_available", lambda: True)
-    monkeypatch.setattr(recurrent, "KINDS", {})
+    monkeypatch.setattr(recurrent, "_WRAPPED", {})
     hybrid = architectures.build("lfm2", initializer_range=0.07).to(dtype)
     assert "carries one token into another" in reason_for_rows(hybrid)
 
