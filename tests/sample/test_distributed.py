@@ -18,7 +18,7 @@ from tests.support import growing, models
 from tests.support.growing import PROMPTS
 from tests.support.marks import slow
 from tests.support.ranks import on_both_ranks
-from tests.support.wrappers import sharded, zero3
+from tests.support.wrappers import sharded, tensor_parallel, zero3
 
 CPU = torch.device("cpu")
 WRAPPERS = {
@@ -114,3 +114,13 @@ def test_nan_on_one_rank_leaves_no_other_waiting_in_generate(kind):
         sample(wrapped, [[5, 41 if dist.get_rank() else 6]])
     options = {"prompts": [[5, 6]], "max_new_tokens": 2}
     assert_equal(sample(wrapped, **options), sample(plain, **options))
+
+
+@on_both_ranks
+def test_tensor_parallel_ranks_draw_the_same_with_unlike_budgets_and_seeds():
+    plain = tiny().cpu()
+    model = tensor_parallel(copy.deepcopy(plain))
+    torch.manual_seed(dist.get_rank())
+    packing = ph.Packing(memory_bytes=[1 << 30, 1][dist.get_rank()])
+    rollouts, _ = sampled(model, seed=None, packing=packing)
+    assert growing.gap(plain, rollouts) <= 1e-5

@@ -84,7 +84,8 @@ def test_a_bad_argument_is_named_before_any_work(gpt2, arguments, kind, message)
 )
 def test_a_padded_batch_is_refused(prompts, padded):
     model = tiny()
-    model.generation_config.update(pad_token_id=40, eos_token_id=[41])
+    model.generation_config.pad_token_id = torch.tensor([40])
+    model.generation_config.eos_token_id = [41]
     if padded is None:
         assert len(sample(model, prompts, max_new_tokens=1)) == 2
     else:

@@ -176,6 +176,22 @@ def test_four_bits_are_not_repacked_for_a_kernel_with_no_backward(monkeypatch):
     assert [x.shape for x in model.parameters()] == before
 
 
+def test_an_adapter_of_your_own_under_pefts_names():
+    class Lora(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.r = base, base.out_features
+            self.lora_A = torch.nn.Linear(base.in_features, self.r, device=models.DEVICE)
+
+        def forward(self, states):
+            return self.base(states) + self.lora_A(states)
+
+    model = tiny()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = Lora(mlp.up_proj)
+    path_of(model)
+
+
 def test_an_adapter_on_the_norms():
     peft = pytest.importorskip("peft")
     config = peft.LNTuningConfig(task_type="CAUSAL_LM", target_modules=["input_layernorm"])
@@ -208,6 +224,8 @@ def test_a_weight_that_a_hook_makes_is_that_of_the_last_step(change):
 
 def test_doras_cache_is_left_empty():
     helpers = pytest.importorskip("peft.helpers")
+    if not hasattr(helpers, "DoraCaching"):
+        pytest.skip("this PEFT keeps no such cache")
     model = models.with_lora(tiny(), use_dora=True).train()
     caches = [x._dora_cache for x in model.modules() if "_dora_cache" in vars(x)]
     sample(model, max_new_tokens=1)

@@ -5,6 +5,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
 def trained(model):
@@ -13,6 +14,15 @@ def trained(model):
 
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def tensor_parallel(model):
+    """A Llama whose MLPs are split over both ranks."""
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    split = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    for layer in model.model.layers:
+        parallelize_module(layer.mlp, mesh, split | {"down_proj": RowwiseParallel()})
+    return model
 
 
 def sharded(model, grouping, **options):

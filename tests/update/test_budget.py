@@ -5,6 +5,7 @@ import logging
 import random
 import re
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -331,8 +332,11 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less_and_remembers():
     assert sum(has_graph for _, has_graph in passes) == again.passes
 
 
-def test_a_retry_counts_a_hooks_own_parameter_once():
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_retry_never_counts_a_hooks_own_parameter_twice(is_hidden):
     model, data = dense(), groups(2, 4, 4, size=2)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.supports_gradient_checkpointing = not is_hidden  # and then its own flag decides
     steering = torch.zeros(64, device=models.DEVICE, requires_grad=True)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + steering)
     alone.update(model, data)
@@ -344,8 +348,26 @@ def test_a_retry_counts_a_hooks_own_parameter_once():
             raise torch.OutOfMemoryError("CUDA out of memory")
         loss.backward()
 
-    stepping(model, backward=backward)(ph.Rollouts(**data), ph.Packing(max_tokens=8))
-    models.assert_same([steering.grad], [expected])
+    with pytest.raises(torch.OutOfMemoryError) if is_hidden else contextlib.nullcontext():
+        stepping(model, backward=backward)(ph.Rollouts(**data), ph.Packing(max_tokens=8))
+        models.assert_same([steering.grad], [expected])
+
+
+def test_a_hook_keeps_no_earlier_pass_alive():
+    model, seen, alive = dense(), [], []
+    model.get_input_embeddings().requires_grad_(False)
+    model.enable_input_require_grads()
+
+    def look(_, __, states):
+        alive.append(sum(x() is not None for x in seen))
+        seen.append(weakref.ref(states))
+
+    model.get_input_embeddings().register_forward_hook(look)
+    call = stepping(model)
+    for _ in range(2):
+        alive.clear()
+        call(ph.Rollouts(**groups(4, 4, 4, size=1)), ph.Packing(max_tokens=8))
+    assert alive == [0] * 4
 
 
 def test_what_never_fits_says_what_it_needs():

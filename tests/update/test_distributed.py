@@ -14,7 +14,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
@@ -23,7 +22,7 @@ from tests.support import alone, models
 from tests.support.marks import cases, slow
 from tests.support.models import assert_same
 from tests.support.ranks import on_both_ranks
-from tests.support.wrappers import sharded, trained, whole, zero3, zero_config
+from tests.support.wrappers import sharded, tensor_parallel, trained, whole, zero3, zero_config
 from tests.update.test_budget import groups, least
 from tests.update.test_distillation import distilled
 from tests.update.test_models import router_loss
@@ -184,19 +183,18 @@ def test_ranks_with_unequal_budgets_plan_by_the_least(wrapper, lora):
 def test_tensor_parallel_ranks_plan_by_the_least_budget_and_never_retry_alone():
     data, model = groups(2, 20, 12, size=3), build("llama")
     truth, rollouts = alone.update(model, data)[1], ph.Rollouts(**data)
-    split = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
-    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
-    for layer in model.model.layers:
-        parallelize_module(layer.mlp, mesh, split | {"down_proj": RowwiseParallel()})
+    tensor_parallel(model)
     needed = least(lambda _, packing: step(model, rollouts, packing=packing, group="local"), data)
     packing = ph.Packing(memory_bytes=needed * [1000, 1][dist.get_rank()])
     assert step(model, rollouts, packing=packing, group="local").work.memory_bytes == needed
     assert_same([whole(x.grad) for x in model.parameters()], truth)
     model.zero_grad()
-    backward = mock.Mock(side_effect=torch.OutOfMemoryError)
-    with pytest.raises(torch.OutOfMemoryError):
-        step(model, rollouts, group="local", backward=backward)
-    assert backward.call_count == 1
+    for student, options in (model, {}), (build("llama"), {"teacher": model}):
+        backward = mock.Mock(side_effect=torch.OutOfMemoryError)
+        objective = objectives.distill() if options else None
+        with pytest.raises(torch.OutOfMemoryError):
+            step(student, rollouts, objective, group="local", backward=backward, **options)
+        assert backward.call_count == 1
 
 
 @on_both_ranks

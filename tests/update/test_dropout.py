@@ -128,7 +128,7 @@ def test_other_draws_do_not_part_a_pass_from_its_preview(drawer):
         draw("the backward")
         loss.backward()
 
-    plain = ph.Objective(lambda t: t.logp.square(), reduction="sum")
+    plain = ph.Objective(lambda t: t.logp.square(), reduction="sum", scope="token")
     drawing = ph.Objective(
         lambda t: draw("the objective") or t.logp.square(), reduction="sum", scope="batch"
     )
@@ -138,3 +138,18 @@ def test_other_draws_do_not_part_a_pass_from_its_preview(drawer):
         model.eval(), ph.Rollouts(**DATA), drawing, packing=apart, backward=backward
     )
     assert len(set(drawn)) == len(drawn) > 1
+
+
+def test_an_objective_draws_new_numbers_in_the_passes_that_follow_a_routers_preview():
+    model, drawn = models.build("mixtral", output_router_logits=True).train(), []
+
+    def drawing(tokens):
+        drawn.append(float(torch.rand((), device=models.DEVICE)))
+        return tokens.logp
+
+    objective = ph.Objective(drawing, reduction="sum", scope="token")
+    for _ in range(2):
+        ph.forward_backward(
+            model, ph.Rollouts(**FIXTURE), objective, packing=ph.Packing(max_tokens=1)
+        )
+    assert len(set(drawn)) == len(drawn) > 2

@@ -52,7 +52,7 @@ def is_linear(layer: Any, four_bits: bool) -> bool:
 
 
 def _has_lora(module: Any) -> bool:
-    return module is not None and "lora_A" in module._modules
+    return module is not None and "lora_A" in module._modules and adapters.is_plain_lora(module)
 
 
 def joined_adapter_size(modules: list[Any]) -> int:
@@ -64,7 +64,7 @@ def joined_adapter_size(modules: list[Any]) -> int:
     for children in (x._modules.values() for x in modules):
         if rank := sum(sum(x.r.values()) for x in children if _has_lora(x)):
             linears = [x for x in children if getattr(x, "out_features", None)]
-            inputs = max((x.in_features for x in linears), default=0)
+            inputs = max((getattr(x, "in_features", None) or 0 for x in linears), default=0)
             size += rank * (inputs + sum(x.out_features for x in linears))
     return size
 

@@ -151,33 +151,29 @@ def forked_random_state(device: torch.device) -> contextlib.AbstractContextManag
 
 
 class RandomState:
-    """Of torch's generators for the host and for one device: as they are now, or from a seed."""
+    """Of torch's generators for the host and these devices: as they are now, or from a seed."""
 
-    def __init__(self, device: torch.device, seed: int | None = None) -> None:
-        self._device, self._devices = (
-            device,
-            [torch.device("cpu")] + [device] * (device.type != "cpu"),
-        )
+    def __init__(self, *devices: torch.device, seed: int | None = None) -> None:
+        self._devices = [x for x in dict.fromkeys(devices) if x.type not in ("cpu", "meta")]
         if seed is None:
-            self._states = self._now()
+            others = [torch.get_device_module(x).get_rng_state(x) for x in self._devices]
+            self._states = [torch.get_rng_state(), *others]
         else:
-            self._states = [torch.Generator(x).manual_seed(seed).get_state() for x in self._devices]
+            generators = map(torch.Generator, [torch.device("cpu"), *self._devices])
+            self._states = [x.manual_seed(seed).get_state() for x in generators]
 
-    def _now(self) -> list[torch.Tensor]:
-        others = (torch.get_device_module(x).get_rng_state(x) for x in self._devices[1:])
-        return [torch.get_rng_state(), *others]
+    def now(self) -> "RandomState":
+        """Of the same generators."""
+        return RandomState(*self._devices)
 
     def has_moved(self) -> bool:
         """Whether anything has been drawn since."""
-        return not all(map(torch.equal, self._states, self._now()))
+        return not all(map(torch.equal, self._states, self.now()._states))
 
-    def replay(self, work: Callable[[], R]) -> R:
-        """Run `work` from this state, and leave the generators as they were before it."""
-        with forked_random_state(self._device):
-            torch.set_rng_state(self._states[0])
-            for device, state in zip(self._devices[1:], self._states[1:], strict=True):
-                torch.get_device_module(device).set_rng_state(state, device)
-            return work()
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        for device, state in zip(self._devices, self._states[1:], strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 class ThreadModes:

@@ -73,11 +73,16 @@ def distribution_of(
     )
 
 
-def end_ids(model: Any) -> list[int]:
+def _special_ids(model: Any, name: str) -> list[int]:
+    """As the generation config has them, or else the model's own."""
     for holder in getattr(model, "generation_config", None), model.config.get_text_config():
-        if (ids := _listed(getattr(holder, "eos_token_id", None))) is not None:
+        if (ids := _listed(getattr(holder, name, None))) is not None:
             return [ids] if isinstance(ids, int) else [int(x) for x in ids if x is not None]
     return []
+
+
+def end_ids(model: Any) -> list[int]:
+    return _special_ids(model, "eos_token_id")
 
 
 def completions_for(
@@ -124,10 +129,9 @@ def _refuse_padding(prompts: dict[int, list[int]], model: Any, is_one_array: boo
     """
     if len(set(map(len, prompts.values()))) != 1:
         return
-    holders = getattr(model, "generation_config", None), model.config.get_text_config()
-    pads = {*end_ids(model), *(_listed(getattr(x, "pad_token_id", None)) for x in holders)}
-    for pad, side in itertools.product(pads - {None}, (iter, reversed)):
-        runs = {i: len([*itertools.takewhile(pad.__eq__, side(x))]) for i, x in prompts.items()}
+    pads = {*end_ids(model), *_special_ids(model, "pad_token_id")}
+    for pad, step in itertools.product(pads, (1, -1)):
+        runs = {i: len([*itertools.takewhile(pad.__eq__, x[::step])]) for i, x in prompts.items()}
         longest = max(runs, key=runs.__getitem__)
         if runs[longest] - min(runs.values()) >= (1 if is_one_array else 2):
             raise ValueError(

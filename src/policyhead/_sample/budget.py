@@ -56,7 +56,8 @@ class Weights(NamedTuple):
             for weight in filter(lambda x: x is not None, dict.values(module._parameters)):
                 shape = parallel.whole_shape(weight)
                 is_matrix = isinstance(module, nn.Linear) or len(shape) == 3
-                stacked = max(stacked, shape[0] if len(shape) == 3 else 0)
+                if len(shape) == 3 and not isinstance(module, nn.Conv1d):  # a stack of experts
+                    stacked = max(stacked, shape[0])
                 dtype = (is_matrix and layout.autocast) or layout.dtype
                 if parallel.is_shard(weight):
                     gathered += shape.numel() * dtype.itemsize

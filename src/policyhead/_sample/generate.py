@@ -196,14 +196,13 @@ class Generator:
             return self._find_way()
         return Profile.of(self._model).finding(self._layout, "way", self._find_way, self._group)
 
-    def _batches(self, job: Job, way: Way) -> Iterator[list[Completion]]:
+    def _batches(self, job: Job, way: Way, memory: int) -> Iterator[list[Completion]]:
         model, layout, (positions,) = self._model, self._layout, self._layout.positions
         layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
         per_token = 2 * layers * wrappers.token_embedding(model).embedding_dim
         per_token = per_token * layout.dtype.itemsize + budget.Weights.of(model, layout).per_token
         per_token += 4 * layout.outputs * (way == "uncached")
         per_row = job.distribution.bytes_per_logit() * layout.outputs
-        memory = budget.memory_for(job, layout.device)
         most_rows = 1 if layout.kind == "alone" else job.most_rows or _MOST_ROWS
         # A finished row runs on with its batch, but must not pass the model's last position.
         most_asked = max((len(x.prompt) + x.limit for x in job.completions), default=0)
@@ -230,10 +229,23 @@ class Generator:
         if batch:
             yield batch
 
+    def _as_its_peers(self, job: Job) -> int:
+        """Tensor-parallel ranks must run the same tokens. So they take the random streams of the
+        first, and the least of their budgets, which is returned.
+        """
+        memory = budget.memory_for(job, self._layout.device)
+        for group in parallel.tensor_parallel_groups(self._wrapper):
+            mine = memory, [x.stream for x in job.completions]
+            everyone = collectives.gather(mine, group, self._layout.device)
+            memory = min(size for size, _ in everyone)
+            for completion, stream in zip(job.completions, everyone[0][1], strict=True):
+                completion.stream = stream
+        return memory
+
     def complete(self, job: Job) -> None:
         """Run all the job's completions to their ends."""
         device, way = self._layout.device, self._way()
-        batches = list(self._batches(job, way))
+        batches = list(self._batches(job, way, self._as_its_peers(job)))
         drawer = Drawer(job.distribution, device, "torch")
         # A rank that has run out of prompts still has shards that the others need.
         batches += [[]] * (

@@ -74,19 +74,18 @@ class Gradients:
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._has_begun = wrapper, False
-        self._before: dict[int, tuple[Tensor, Tensor | None]] = {}
         parallel.reshard(wrapper)  # so that these are the parameters that the optimizer has
-        self._add(wrappers.trained_parameters(wrapper))
+        self._own = {id(x): (x, x.grad) for x in wrappers.trained_parameters(wrapper)}
+        # Weakly, since under PEFT each pass's embeddings are a leaf too.
+        self._others = WeakIdKeyDictionary()
         undo.on_failure(self._discard)
-
-    def _add(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            self._before.setdefault(id(tensor), (tensor, tensor.grad))
 
     def include(self, outputs: Iterable[Tensor], stops: Collection[object] = ()) -> None:
         """Tensors outside the model, such as an objective's own, that a backward will reach."""
         _refuse_spoilt(found := leaves(outputs, stops))
-        self._add(found)
+        for tensor in found:
+            if id(tensor) not in self._own:
+                self._others.setdefault(tensor, tensor.grad)
 
     def begin(self) -> None:
         """A backward is about to add to them."""
@@ -100,7 +99,7 @@ class Gradients:
         parallel.end_backward(self._wrapper)
         if (engine := parallel.engine_of(self._wrapper)) is not None:
             engine.step = _refuse_engine
-        for tensor, grad in self._before.values():
+        for tensor, grad in *self._own.values(), *self._others.items():
             if grad is not None:
                 _guard_optimizers()
                 _spoilt[tensor] = True

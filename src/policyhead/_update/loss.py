@@ -169,7 +169,16 @@ class StepLoss:
             return whole
         own = int(torch.randint(1 << 62, (), device="cpu")) if before.has_moved() else None
         seeds = [x for x in collectives.gather(own, request.group, self._device) if x is not None]
-        return RandomState(self._device, seeds[0]).replay(evaluate) if seeds else whole
+        if not seeds:
+            return whole
+        with forked_random_state(self._device):
+            RandomState(self._device, seed=seeds[0]).restore()
+            return evaluate()
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether the objective has run, on a preview, so that `at_the_head` only scores."""
+        return self._whole is not None
 
     def own_graph(self) -> list[Tensor]:
         """What is backpropagated outside the model, beside the results of `at_the_head`."""

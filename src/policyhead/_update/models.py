@@ -101,6 +101,10 @@ class Models:
         self.budget = budget_for(request, self._runners, trains)
         self._longest = int(table.lengths.max()) if len(table) else 0
 
+    def devices(self) -> list[torch.device]:
+        """Those that the student may compute on. A device map has several."""
+        return [self.layout.device, *{x.device for x in wrappers.parameters(self._student.wrapper)}]
+
     def follow(self, budget: Budget) -> None:
         """Keep the copies of weights that the plan's budget has counted."""
         for runner, needs in zip(self._runners, (budget.model, budget.teacher), strict=False):

@@ -4,16 +4,16 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from policyhead._head.records import LogProbs
-from policyhead._hf import outputs, parallel
+from policyhead._hf import foreign, outputs, parallel, recomputation
 from policyhead._hf.profile import Profile
 from policyhead._hf.runner import ForeignCodeChanged
-from policyhead._hf.wrappers import unwrapped, walking_once
+from policyhead._hf.wrappers import modules, unwrapped, walking_once
 from policyhead._loss.losses import LossOutput
 from policyhead._loss.metrics import Metrics
 from policyhead._loss.objective import Objective
@@ -24,7 +24,7 @@ from policyhead._update import dropout
 from policyhead._update.accumulation import Accumulation
 from policyhead._update.gradients import check_usable, is_usable
 from policyhead._update.loss import StepLoss
-from policyhead._update.models import Live, Models
+from policyhead._update.models import Live, Models, Ran
 from policyhead._update.plan import Plan, Work, plan_scoring, plan_step
 from policyhead._update.request import Request
 from policyhead._update.scores import Scores
@@ -58,6 +58,19 @@ class StepOutput:
 Planned = Callable[[Plan], None]  # is told each attempt's plan, before that runs
 
 
+def _can_start_again(request: Request) -> bool:
+    models = [x for x in (request.wrapper, request.teacher) if x is not None]
+    if request.ranks > 1 or any(map(parallel.tensor_parallel_groups, models)):
+        return False  # the other ranks have gone on, and cannot be called back
+    model, parts = unwrapped(request.wrapper), modules(request.wrapper)
+    # A model's own checkpointing may hide a hook's trained tensor, whose gradient then stays.
+    if foreign.code_in(parts) and any(map(recomputation.is_flagged, parts)):
+        layers = recomputation.decoder_layers(model)
+        if not recomputation.is_ours_to_choose(model, parts, layers):
+            return False
+    return is_usable(request.wrapper)
+
+
 @walking_once
 def _with_retries(request: Request, attempt: Callable[[Planned], R]) -> R:
     """After an exception all is as it was. So a call can start again if foreign code has upset it,
@@ -76,10 +89,8 @@ def _with_retries(request: Request, attempt: Callable[[Planned], R]) -> R:
             check_usable(request.wrapper)
             is_distrusted = True
         except torch.OutOfMemoryError as error:
-            # The other ranks have gone on, and cannot be called back.
             profile.share_of_memory = share * _SMALLER_BUDGETS[0]
-            is_alone = request.ranks == 1 and not parallel.tensor_parallel_groups(request.wrapper)
-            if not is_alone or not is_usable(request.wrapper) or not plans:
+            if not (plans and _can_start_again(request)):
                 raise
             if (less := next(smaller, None)) is None:
                 raise torch.OutOfMemoryError(
@@ -166,8 +177,11 @@ def _step(
         for number, one in enumerate(training, 1):
             with undo.block():
                 accumulation.prepare(last := number == len(training))
-                forward = functools.partial(models.run, *one, at_the_head, routers=True)
-                ran = forward() if previewed is None else previewed[number - 1].replay(forward)
+                forward = functools.partial(models.run, *one, routers=True)
+                if previewed is None:
+                    ran = forward(at_the_head)
+                else:
+                    ran = _repeat(previewed[number - 1], forward, at_the_head, loss.is_evaluated)
                 part = loss.add_trained(ran, last)
                 # Before any backward if that is enough to tell, and else once all is known.
                 if number == 1 or last:
@@ -192,8 +206,30 @@ def _preview(
     """Run every pass without a graph. From the states returned, dropout draws the same masks."""
     states, results = [], []
     for one in passes:
-        states.append(RandomState(models.layout.device))
+        states.append(RandomState(*models.devices()))
         with torch.no_grad(), undo.block():
             results.append(models.run(*one, loss.scores.of, routers=True))
     loss.add_preview(results)
     return states
+
+
+def _repeat(
+    preview: RandomState,
+    forward: Callable[[Callable[[Live], Any]], Ran],
+    at_the_head: Callable[[Live], Any],
+    only_scores: bool,
+) -> Ran:
+    """Make a forward with its preview's dropout. An objective at its head draws new numbers."""
+    latest = preview.now()
+
+    def with_new_draws(live: Live) -> Any:
+        nonlocal latest
+        latest.restore()
+        result, latest = at_the_head(live), latest.now()
+        return result
+
+    try:
+        preview.restore()
+        return forward(at_the_head if only_scores else with_new_draws)
+    finally:
+        latest.restore()
