@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import policyhead as ph
+from policyhead.integrations._trl import step
 from tests.support import alone, architectures, models, trl_runs
 from tests.support.trl_runs import BACKWARD_SAVED, SAVED, compare, fresh_accelerate  # noqa: F401
 
@@ -212,6 +213,34 @@ def test_old_scores_that_go_into_rloos_rewards_share_no_dropout(tmp_path, beta):
         scorer = ph.patch(trainer)._get_per_token_logps_and_entropies
         logp = scorer(trainer.model.train(), ids, ids != 0, 2)[0]
     assert torch.equal(*logp) == (beta == 0)
+
+
+def test_rounding_never_moves_the_ratio_of_an_on_policy_step_in_rloo(tmp_path, monkeypatch):
+    def trained(noise):
+        """On a GPU, passes of other shapes round otherwise. This stands in for that."""
+        own = step.run_scoring
+
+        def rounded(request):
+            found, work = own(request)
+            return [ph.LogProbs(x.logp + noise) for x in found], work
+
+        options = {"beta": 0.0, "max_steps": 2, "gradient_accumulation_steps": 2}
+        with monkeypatch.context() as patches:
+            patches.setattr(step, "run_scoring", rounded)
+            trainer = ph.patch(trl_runs.trainer(tmp_path, "RLOO", **options))
+            return trl_runs.update(trainer), trainer
+
+    (expected, exact), (found, noisy) = trained(0.0), trained(0.2)
+    models.assert_same(found, expected)
+    trl_runs.assert_same_logs(noisy, exact)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_iterations": 2}, {"steps_per_generation": 3, "gradient_accumulation_steps": 2}],
+)
+def test_the_later_steps_of_a_generation_keep_rloos_old_scores(tmp_path, options):
+    compare(tmp_path, kind="RLOO", max_steps=3, **options)
 
 
 @pytest.mark.parametrize("sleeps", [False, True])

@@ -198,6 +198,20 @@ def test_a_ctrl_c_while_torch_has_set_a_mode_aside_leaves_none_behind(method):
     assert picture(model)[-1] == before[-1]
 
 
+def test_an_error_inside_a_checkpointed_layer_takes_no_later_hooks_away(monkeypatch):
+    model, work = shared_call()
+    work()
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        work()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        del caught
+        gc.collect()
+        model.lm_head.weight.exp()
+    assert len(saved) == 1
+
+
 @pytest.mark.parametrize(
     ("make", "tries"),
     [

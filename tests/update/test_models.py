@@ -417,3 +417,13 @@ def test_activated_lora_with_checkpointing(reentrant):
             model, ph.Rollouts(**DATA), ph.objectives.with_kl(ph.objectives.dapo(), 1)
         )
     check(model, truth, tolerance=1e-5)
+
+
+def test_an_adapter_whose_backward_takes_a_mean_over_tokens_runs_each_rollout_alone():
+    peft = pytest.importorskip("peft")
+    if not hasattr(peft, "VeloraConfig"):
+        pytest.skip("this PEFT has no VeLoRA")
+    config = peft.VeloraConfig(num_groups=4, init_type="batch_average")
+    model = models.with_lora(models.build(), velora_config=config).train()
+    with pytest.warns(UserWarning, match="one rollout at a time.*takes the mean"):
+        architectures.check(model, alone.update(model, architectures.DATA))

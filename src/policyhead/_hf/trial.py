@@ -60,7 +60,8 @@ _MOVES = ("getitem", "index", "gather", "scatter")  # parts of the names of torc
 _RANDOM = (
     "it draws random numbers that a tree cannot share, for dropout on attention weights or for "
     "noise such as neftune_noise_alpha's. Turn that off, usually with attention_dropout=0 in the "
-    "model's config. TRL's disable_dropout=True is enough only where it is an nn.Dropout layer"
+    "model's config. TRL's disable_dropout=True is enough only where it is an nn.Dropout layer, "
+    "and in a loop of your own model.eval() always is"
 )
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 _PLAIN = Compute(backend="torch")  # so that the trial compiles no kernel
@@ -353,6 +354,9 @@ def _against_rows(model: Any, configs: Sequence[Any]) -> str | None:
         return "its adapter searches each row for the tokens that turn it on"
     if any(x.peft_type == "LILY" for x in configs):  # which shows only once it has been trained
         return "its adapter averages its router over all the tokens of a pass"
+    compressors = filter(None, (getattr(x, "velora_config", None) for x in configs))
+    if any(getattr(x, "init_type", None) != "random" for x in compressors):
+        return "its adapter's backward takes the mean of all the tokens of a pass"
     if hasattr(model.config, "keep_window_size"):  # Doge
         return "the keys that its attention keeps depend on the row's length"
     if hasattr(model.config, "pad_index"):  # XLM

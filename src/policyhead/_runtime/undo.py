@@ -95,13 +95,19 @@ class block:
 def _close_interrupted_contexts(error: BaseException | None) -> None:
     """Those made from generators. Their `finally` would otherwise run when the error is dropped.
 
-    One of torch's would then put back a function mode that we have long since removed.
+    One of torch's would then put back a function mode that we have long since removed, and its
+    checkpointing would take away the hooks of another forward.
     """
     while error is not None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_code.co_filename == contextlib.contextmanager.__code__.co_filename:
+            generator = None
+            if (module := frame.f_globals.get("__name__")) == "contextlib":
                 generator = getattr(frame.f_locals.get("self"), "gen", None)
-                if inspect.isgenerator(generator) and not generator.gi_running:
+            elif module == "torch.utils.checkpoint":
+                generator = frame.f_locals.get("gen")
+            if inspect.isgenerator(generator) and not generator.gi_running:
+                # It raises if its hooks were those of autograd's own thread.
+                with contextlib.suppress(RuntimeError):
                     generator.close()
         error = error.__context__
 

@@ -57,8 +57,9 @@ class Request:
 def causal_model(wrapper: object, name: str = "model") -> Any:
     model = wrappers.unwrapped(wrapper)
     if model is None:
+        *_, inner = wrappers.nested(wrapper)
         raise TypeError(
-            f"{name} must be a Hugging Face causal model, got {type(wrapper).__name__}. With any "
+            f"{name} must be a Hugging Face causal model, got {type(inner).__name__}. With any "
             "other model, call linear_logprobs or linear_policy_loss on its hidden states"
         )
     try:

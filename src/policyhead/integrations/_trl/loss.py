@@ -144,6 +144,11 @@ def with_zero_logps(inputs: Inputs, rows: Tensor) -> Inputs:
     return inputs | {name: inputs[name].index_fill(0, rows, 0) for name in names}
 
 
+def on_policy(inputs: Inputs, logp: Tensor) -> Inputs:
+    """RLOO's micro-batch with these scores as its old ones, so that every ratio is exactly 1."""
+    return inputs | {"old_logps": (logp.detach() * inputs["completion_mask"]).sum(1)}
+
+
 def _column_names(inputs: Inputs) -> list[str]:
     return [*sorted(inputs.keys() - _TOKENS), "rows", "tokens", "micro-step", "rank"]
 
@@ -225,7 +230,7 @@ Known = dict[object, tuple[object, _Findings]]
 
 
 class TrlLoss:
-    """The objective's function. Raises Irregular if the step's loss cannot be regrouped."""
+    """Makes the objective. Raises Irregular if the step's loss cannot be regrouped."""
 
     def __init__(self, trainer: Any, sample: Inputs, known: Known) -> None:
         expected = _TOKENS | _PER_TOKEN | _PER_ROLLOUT_OR_TOKEN | {_PER_GENERATION}
@@ -323,7 +328,7 @@ class TrlLoss:
         return _chosen_by_entropy(self.trainer, entropy, steps, ranks)
 
     def _regrouped(
-        self, scores: Tensor, columns: Tensor, lengths: list[int]
+        self, scores: Tensor, columns: Tensor, lengths: list[int], is_on_policy: bool = False
     ) -> tuple[Tensor, dict[str, Tensor | int]]:
         """TRL's gradient for these rollouts' live tokens as one batch, and each possible factor."""
 
@@ -336,6 +341,8 @@ class TrlLoss:
         inputs |= dict.fromkeys(
             ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask
         )
+        if is_on_policy:
+            inputs = on_policy(inputs, padded(scores[:, 0]))
         rows, tokens = (columns[:, self._places[name]] for name in ("rows", "tokens"))
         factors: dict[str, Tensor | int] = {
             "constant": 1, "rows": len(lengths) / rows, "tokens": sum(lengths) / tokens
@@ -351,7 +358,7 @@ class TrlLoss:
         unpadded = torch.cat([row[:length] for row, length in zip(found, lengths, strict=True)])
         return unpadded, factors
 
-    def _rescaled(self, given: Tensor) -> Tensor:
+    def _rescaled(self, given: Tensor, is_on_policy: bool) -> Tensor:
         """`[n, 2]` gradients, from each token's two scores, its rollout and its columns."""
         scores, rollouts, columns = given[:, :2], given[:, 2], given[:, 3:]
         if _PER_GENERATION in self._places:
@@ -360,14 +367,14 @@ class TrlLoss:
             if not (same := counts == counts[0]).all():
                 grads = torch.empty_like(scores)
                 for part in same, ~same:
-                    grads[part] = self._rescaled(given[part])
+                    grads[part] = self._rescaled(given[part], is_on_policy)
                 return grads
         lengths = rollouts.unique_consecutive(return_counts=True)[1].tolist()
-        found, factors = self._regrouped(scores, columns, lengths)
+        found, factors = self._regrouped(scores, columns, lengths, is_on_policy)
         pairs = zip(found.T, self._findings.normalisers, strict=True)
         return torch.stack([grad * factors[name] for grad, name in pairs], 1)
 
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def _terms(self, is_on_policy: bool, tokens: Tokens) -> Tensor:
         """Terms whose gradient is TRL's. Their values mean nothing."""
         logp = tokens.logp
         if not (len(logp) and logp.requires_grad):
@@ -380,7 +387,7 @@ class TrlLoss:
         if self._has_quantile:
             choice = self._choice(on_host[:, 1], on_host[:, 3:])
             on_host = torch.cat([on_host, choice], 1)
-        grads = self._rescaled(on_host)
+        grads = self._rescaled(on_host, is_on_policy)
         d_logp, d_entropy = upload(grads.to(logp.dtype), logp.device).T
         if self._findings.needs_entropy:
             return d_logp * logp + d_entropy * entropy
@@ -390,10 +397,11 @@ class TrlLoss:
     def router_weight(self) -> float:
         return self._findings.router_weight
 
-    def objective(self) -> Objective:
+    def objective(self, is_on_policy: bool) -> Objective:
+        """With `is_on_policy`, it takes each rollout's own scores for RLOO's old ones."""
         _, needs_entropy, zero_at_ties, _ = self._findings
         return Objective(
-            self,
+            functools.partial(self._terms, is_on_policy),
             reduction="sum",
             scope="batch" if self._has_quantile else "sequence",
             needs_entropy=needs_entropy,

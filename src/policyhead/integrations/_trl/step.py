@@ -161,6 +161,8 @@ class Regrouping:
         self._known: trl_loss.Known = {}
         self._pending: list[Inputs] = []
         self._run: object = None  # the state of the `train` call that they belong to
+        self._scored_in: int | None = None  # the step whose weights made the last generation
+        self._are_fresh = True  # whether that is this step, for every pending batch
 
     def regroups(self) -> bool:
         """Asked in every step, since a method may be replaced at any time."""
@@ -295,8 +297,14 @@ class Regrouping:
         trainer, accelerator = self.trainer, self.trainer.accelerator
         stand_in = torch.zeros((), device=accelerator.device, requires_grad=True)
         own_backward, losses = accelerator.backward, [stand_in.detach()]
+        # TRL makes its next list while this one still lives, so the two never have one id.
+        last_generation = id(getattr(trainer, "_buffered_inputs", None))
 
         def collect(_: Any, inputs: Inputs) -> Tensor:
+            if id(getattr(trainer, "_buffered_inputs", None)) != last_generation:
+                self._scored_in = trainer.state.global_step
+            is_fresh = self._scored_in == trainer.state.global_step
+            self._are_fresh = is_fresh and (self._are_fresh or not self._pending)
             self._pending.append(inputs)
             return stand_in.clone()
 
@@ -310,7 +318,7 @@ class Regrouping:
                 losses[0] = scale * total.to(scale.device)
 
         if self._run is not trainer.state:  # the last run may have ended in mid-step
-            self._pending, self._run = [], trainer.state
+            self._pending, self._run, self._scored_in = [], trainer.state, None
         if self._pending and model.training and not accelerator.sync_gradients:
             # No model runs in this micro-step, whose slowest part would be this walk.
             def train(mode: bool = True) -> Any:
@@ -322,6 +330,20 @@ class Regrouping:
         undo.replace(accelerator, backward=backward)
         self.own["training_step"](model, *args, **options)
         return losses[0]
+
+    def _is_on_policy(self, model: Any, group: "collectives.ProcessGroup | None") -> bool:
+        """Whether RLOO's old scores for this step can differ from its new ones only by rounding.
+
+        Its ratio sums their gaps over a whole completion. In 16 bits that would reach its clip,
+        since the scoring's passes have other shapes than the update's.
+        """
+        trainer = self.trainer
+        if not trainers.is_trainer(trainer, "RLOOTrainer"):
+            return False
+        layout = self._layout(model, group)
+        makers = ("_prepare_inputs", "_generate_and_score_completions")
+        is_stock = all(_is_trls(getattr(trainer, name)) for name in makers)
+        return self._are_fresh and is_stock and layout.share and not layout.has_dropout
 
     @walking_once
     def _update(self, model: Any, batches: list[Inputs], backward: Backward) -> Tensor:
@@ -342,6 +364,7 @@ class Regrouping:
                 batches, _ByAccelerate(trainer.accelerator, model, backward)
             )
 
+        is_on_policy = self._is_on_policy(model, group)
         rollouts, kept = trl_loss.rollouts_of(on_host, rank=trainer.accelerator.process_index)
         balance = None
         if routers:
@@ -355,10 +378,10 @@ class Regrouping:
             trainer.accelerator, model, lambda x: backward(x / request.ranks)
         )
         with trainer.accelerator.autocast():
-            out = run_step(request, loss.objective(), None, accumulation)
+            out = run_step(request, loss.objective(is_on_policy), None, accumulation)
         given = sum(collectives.gather(sum(map(_padded_tokens, batches)), request.group, device))
         trainers.log_saving(trainer, given, out.work.run, out.work.backpropagated)
-        return self._logged(batches, kept, out)
+        return self._logged(batches, kept, out, is_on_policy)
 
     def _by_micro_batch(self, batches: list[Inputs], accumulation: Accumulation) -> Tensor:
         model, losses = accumulation.wrapper, []
@@ -373,7 +396,9 @@ class Regrouping:
         return torch.stack(losses).sum()
 
     @torch.no_grad()
-    def _logged(self, batches: list[Inputs], kept: list[Tensor], out: StepOutput) -> Tensor:
+    def _logged(
+        self, batches: list[Inputs], kept: list[Tensor], out: StepOutput, is_on_policy: bool
+    ) -> Tensor:
         """Runs TRL's loss on its own micro-batches for the logs, and returns the losses' sum."""
         # All that needs no host sync comes first, so that it is queued behind the backward.
         trainer, found, replays, losses = self.trainer, out.logprobs, [], []
@@ -385,6 +410,8 @@ class Regrouping:
                 rows = upload(integers(skipped), scores.device)
                 inputs = trl_loss.with_zero_logps(inputs, rows)
                 scores[1, rows] = out.metrics.get("entropy", scores.new_zeros(())).to(scores)
+            if is_on_policy:
+                inputs = trl_loss.on_policy(inputs, scores[0])
             replays.append((inputs, scores))
         # TRL logs only means over micro-batches and ranks, so each is given the mean router loss.
         balance = out.metrics.get("router_loss")

@@ -52,7 +52,8 @@ def _sums_its_rows(trainer: Any) -> bool:
     if not is_trainer(trainer, "SFTTrainer", "DistillationTrainer"):
         return False
     methods = trainer.compute_loss, getattr(type(trainer), "_compute_loss", trainer.compute_loss)
-    has_more = getattr(trainer, "aux_loss_enabled", False) or trainer.compute_loss_func is not None
+    # Beside an older transformers, TRL sets that function to a string, which is never called.
+    has_more = getattr(trainer, "aux_loss_enabled", False) or callable(trainer.compute_loss_func)
     return all(map(is_trls, methods)) and not has_more
 
 
