@@ -360,9 +360,9 @@ def test_zero3_under_accelerate():
 @pytest.mark.parametrize("stage", [1, slow(3)])
 @on_both_ranks
 def test_a_function_around_accelerates_backward_steps_an_engine_once(stage):
-    from accelerate.utils import DeepSpeedEngineWrapper, DistributedType
-
     truth, engine = alone.update(build(), DATA)[1], zero3(build(), steps=1, stage=stage)
+    # Accelerate has this wrapper only beside DeepSpeed, without which `zero3` skips the test.
+    from accelerate.utils import DeepSpeedEngineWrapper, DistributedType
     from deepspeed.utils import safe_get_full_grad
 
     found, own = [], engine.step
