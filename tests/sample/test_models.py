@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -148,13 +149,15 @@ def test_activated_lora_acts_after_its_tokens():
     path_of_right_samples(model)
 
 
-def in_four_bits():
+def in_four_bits(repacks=False):
+    """With `repacks`, it acts as on a CPU with AVX-512 BF16, where eval mode multiplies in bf16."""
     bnb = pytest.importorskip("bitsandbytes")
     pytest.importorskip("peft")
     model = tiny(hidden_size=64, intermediate_size=64, head_dim=32).cpu()
     for name, layer in list(model.model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
             small = bnb.nn.Linear4bit(64, 64, False, torch.float32, quant_type="nf4")
+            small.support_avx512bf16_for_cpu = repacks
             small.load_state_dict(layer.state_dict())
             model.model.set_submodule(name, small.to(models.DEVICE))
     model.to(models.DEVICE).is_loaded_in_4bit = True
@@ -167,13 +170,23 @@ def test_qlora():
     assert path_of(model) == "fast"
 
 
-def test_four_bits_are_not_repacked_for_a_kernel_with_no_backward(monkeypatch):
-    pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
-    model = in_four_bits()
+def test_four_bits_are_not_repacked_for_a_kernel_with_no_backward():
+    model = in_four_bits(repacks=True)
     before = [x.shape for x in model.parameters()]
     ph.score(model, sample(model, max_new_tokens=2))
     assert [x.shape for x in model.parameters()] == before
+
+
+@pytest.mark.skipif(models.DEVICE.type != "cpu", reason="only a CPU repacks")
+def test_four_bits_that_a_plain_call_has_repacked_are_not_trained():
+    model = in_four_bits(repacks=True)
+    # The layer repacks before it runs a kernel that this CPU may lack.
+    with mock.patch("bitsandbytes.matmul_4bit", side_effect=lambda x, *_, **__: x):
+        model.model.model.layers[0].mlp.down_proj(torch.zeros(1, 64))
+    rollouts = ph.Rollouts(prompt_ids=[[5, 6]], completion_ids=[[7, 8]], advantages=[1.0])
+    with pytest.raises(ValueError, match=r"repacked .* Load the model again"):
+        ph.forward_backward(model.train(), rollouts, ph.objectives.dapo())
+    assert all(x.grad is None for x in model.parameters())
 
 
 def test_an_adapter_of_your_own_under_pefts_names():
@@ -251,10 +264,11 @@ def test_fp32_weights_under_autocast_are_as_near_to_fp32_as_the_model_itself(has
     if has_lora:
         pytest.importorskip("peft")
         model = models.with_lora(model).eval()
+    # The sampler is only a few percent nearer, and over a hundred tokens chance is more than that.
     with torch.autocast(models.DEVICE.type, torch.bfloat16):
-        rollouts, path = sampled(model, n=3, max_new_tokens=8)
-        own = growing.logps(model, rollouts)
-    exact = growing.logps(model, rollouts)
+        rollouts, path = sampled(model, n=48, max_new_tokens=32)
+        own = growing.logps_of_whole_rows(model, rollouts)
+    exact = growing.logps_of_whole_rows(model, rollouts)
     assert path == "fast"
     assert 1e-3 < (growing.flat(rollouts.sampler_logp) - exact).norm() <= (own - exact).norm()
 

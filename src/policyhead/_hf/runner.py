@@ -64,6 +64,19 @@ def claim(model: Any) -> None:
             )
 
 
+def refuse_repacked(wrapper: Any) -> None:
+    """No gradient would pass such a layer, and bitsandbytes cannot undo the repacking exactly."""
+    for module in wrappers.modules(wrapper):
+        if module.__dict__.get(REPACKS):
+            state = getattr(module.weight, "quant_state", None)
+            if getattr(state, "packing_format_for_cpu", False):
+                raise ValueError(
+                    "bitsandbytes has repacked this model's 4-bit weights for a CPU kernel that "
+                    "has no backward, as it does at a plain call or `generate` in eval mode. Load "
+                    "the model again, and make such calls in train mode or with `policyhead.sample`"
+                )
+
+
 def ordinary_ids(model: Any, count: int) -> Tensor:
     """Not the lowest. One may be padding, whose embedding of 0 some norms turn into NaN."""
     size = wrappers.token_embedding(model).num_embeddings

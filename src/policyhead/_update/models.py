@@ -14,7 +14,7 @@ from policyhead._hf.forwards import Forwards
 from policyhead._hf.fusion import Fusion
 from policyhead._hf.profile import Profile
 from policyhead._hf.recomputation import Recompute
-from policyhead._hf.runner import ForeignCodeChanged, Runner
+from policyhead._hf.runner import ForeignCodeChanged, Runner, refuse_repacked
 from policyhead._packing import packs
 from policyhead._packing.packs import Pack
 from policyhead._packing.plan import Pass
@@ -78,8 +78,10 @@ class Models:
     """
 
     def __init__(self, request: Request, trains: bool) -> None:
-        # Once the copies of the weights have been freed.
         device = parallel.device_of(request.wrapper)
+        if trains and device.type == "cpu":
+            refuse_repacked(request.wrapper)
+        # Once the copies of the weights have been freed.
         undo.on_exit(functools.partial(memory.leave_room, device, request.engine_sleeps))
         self._request, self._runners = request, [_hold(request, request.wrapper)]
         self._student, self._teacher = self._runners[0], None
