@@ -52,7 +52,8 @@ class Weights(NamedTuple):
     @classmethod
     def of(cls, model: Any, layout: Layout) -> "Weights":
         gathered, rounded, widest, stacked = 0, [0], 0, 0
-        for module in wrappers.modules(model):
+        modules = wrappers.modules(model)
+        for module in modules:
             for weight in filter(lambda x: x is not None, dict.values(module._parameters)):
                 shape = parallel.whole_shape(weight)
                 is_matrix = isinstance(module, nn.Linear) or len(shape) == 3
@@ -74,8 +75,8 @@ class Weights(NamedTuple):
         # Each choice has its activations, and a place in every expert's list of members.
         experts = choices * (3 * (inner + hidden) + stacked) if isinstance(inner, int) else 0
         width = 8 * hidden + 4 * max(widest, hidden) + experts
-        scratch = max(map(_adapter_scratch, wrappers.modules(model)))
-        scratch += joined_adapter_size(wrappers.modules(model)) * layout.matmul_dtype.itemsize
+        scratch = max(map(_adapter_scratch, modules))
+        scratch += joined_adapter_size(modules) * layout.matmul_dtype.itemsize
         per_token = width * checks.accum_dtype(layout.dtype).itemsize
         return cls(gathered, sum(rounded), max(rounded), scratch, per_token)
 

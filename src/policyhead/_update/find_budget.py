@@ -32,9 +32,8 @@ def _of_all_ranks(value: Any, request: Request) -> list[Any]:
     """Of those that share the step's rollouts, and of those that split its models with them."""
     device = parallel.device_of(request.wrapper)
     everyone = collectives.gather(value, request.group, device)
-    for model in (x for x in (request.wrapper, request.teacher) if x is not None):
-        for group in parallel.tensor_parallel_groups(model):
-            everyone = list(itertools.chain(*collectives.gather(everyone, group, device)))
+    for group in request.tensor_parallel_groups():
+        everyone = list(itertools.chain(*collectives.gather(everyone, group, device)))
     return everyone
 
 

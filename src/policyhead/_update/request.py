@@ -47,6 +47,11 @@ class Request:
     def rank(self) -> int:
         return 0 if self.group is None else self.group.rank()
 
+    def tensor_parallel_groups(self) -> list["collectives.ProcessGroup"]:
+        """The model's, and then its teacher's."""
+        models = (x for x in (self.wrapper, self.teacher) if x is not None)
+        return [group for x in models for group in parallel.tensor_parallel_groups(x)]
+
     @property
     def own(self) -> slice:
         """This rank's rollouts in `table`."""

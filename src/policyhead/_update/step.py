@@ -59,8 +59,7 @@ Planned = Callable[[Plan], None]  # is told each attempt's plan, before that run
 
 
 def _can_start_again(request: Request) -> bool:
-    models = [x for x in (request.wrapper, request.teacher) if x is not None]
-    if request.ranks > 1 or any(map(parallel.tensor_parallel_groups, models)):
+    if request.ranks > 1 or request.tensor_parallel_groups():
         return False  # the other ranks have gone on, and cannot be called back
     model, parts = unwrapped(request.wrapper), modules(request.wrapper)
     # A model's own checkpointing may hide a hook's trained tensor, whose gradient then stays.
@@ -204,9 +203,9 @@ def _preview(
     passes: list[tuple[Pass | None, Setting]], models: Models, loss: StepLoss
 ) -> list[RandomState]:
     """Run every pass without a graph. From the states returned, dropout draws the same masks."""
-    states, results = [], []
+    states, results, devices = [], [], models.devices()
     for one in passes:
-        states.append(RandomState(*models.devices()))
+        states.append(RandomState(*devices))
         with torch.no_grad(), undo.block():
             results.append(models.run(*one, loss.scores.of, routers=True))
     loss.add_preview(results)
