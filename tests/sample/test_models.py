@@ -20,7 +20,7 @@ from tests.sample.common import (
     sampled,
     tiny,
 )
-from tests.support import architectures, growing, models
+from tests.support import alone, architectures, growing, models
 from tests.support.marks import cases
 from tests.update.test_models import LONG_ROPE, ON_THE_TREE
 
@@ -267,8 +267,11 @@ def test_fp32_weights_under_autocast_are_as_near_to_fp32_as_the_model_itself(has
     # The sampler is only a few percent nearer, and over a hundred tokens chance is more than that.
     with torch.autocast(models.DEVICE.type, torch.bfloat16):
         rollouts, path = sampled(model, n=48, max_new_tokens=32)
-        own = growing.logps_of_whole_rows(model, rollouts)
-    exact = growing.logps_of_whole_rows(model, rollouts)
+        data = {"prompt_ids": rollouts.prompt_ids, "completion_ids": rollouts.completion_ids}
+        with torch.no_grad():
+            own = growing.flat(alone.logps(model, data))
+    with torch.no_grad():
+        exact = growing.flat(alone.logps(model, data))
     assert path == "fast"
     assert 1e-3 < (growing.flat(rollouts.sampler_logp) - exact).norm() <= (own - exact).norm()
 

@@ -31,17 +31,6 @@ def logps(model, rollouts):
     return flat(table[range(len(ids)), ids] for table, ids in pairs)
 
 
-@torch.no_grad()
-def logps_of_whole_rows(model, rollouts):
-    """`logps` at temperature 1 with one call for each rollout, which is enough for most models."""
-    found, device = [], next(model.parameters()).device
-    for prompt, ids in zip(rollouts.prompt_ids, rollouts.completion_ids, strict=True):
-        row = torch.tensor([[*prompt, *ids[:-1]]], device=device)
-        logits = model(input_ids=row, use_cache=False).logits[0, -len(ids) :]
-        found.append(logits.double().cpu().log_softmax(1)[range(len(ids)), ids])
-    return flat(found)
-
-
 def gap(model, rollouts):
     """The largest error in `sampler_logp`. Greedy tokens must also be the likeliest."""
     exact = []

@@ -99,7 +99,7 @@ def _descriptors(rows: int, *tensors: Tensor) -> list[TensorDescriptor]:
 
 
 def _block_width(tensor: Tensor) -> int:
-    return max(16, 1 << (tensor.shape[2] - 1).bit_length())
+    return max(16, tuning.power_of_2(tensor.shape[2]))
 
 
 class _Launcher:

@@ -35,15 +35,6 @@ def _past_checkpointing(wrapper: Any, own: Any, /, *args: Any, **kwargs: Any) ->
     return wrapper._checkpoint_wrapped_module(*args, **kwargs)
 
 
-def _modules_outside(model: Any, apart: set[Any]) -> list[Any]:
-    """The model and its modules, parents first, without those in `apart` and all inside them."""
-    found, seen = [model], {None, *apart}
-    for module in found:
-        found += (x for x in module._modules.values() if x not in seen)
-        seen.update(module._modules.values())
-    return found
-
-
 class Forwards:
     """For one runner, to whose overrides it is added.
 
@@ -75,8 +66,8 @@ class Forwards:
             self.fusion = None
         if self.fusion is not None:
             # A layer's parts are looked at when it is first called, so that the GPU need not wait.
-            apart = {model.get_output_embeddings(), *(layers if self.chooses else ())}
-            self._fuse(_modules_outside(model, apart), [], set(layers) if self._tap else set())
+            apart = frozenset([model.get_output_embeddings(), *(layers if self.chooses else ())])
+            self._fuse(wrappers.modules(model, apart), [], set(layers) if self._tap else set())
         if self.chooses and self.recompute is not None:
             for wrapper in wrappers.find(model, *_WRAPPER):
                 self._set(wrapper, "forward", functools.partial(_past_checkpointing, wrapper))

@@ -103,12 +103,13 @@ def remembered(walk: Callable[P, R]) -> Callable[P, R]:
 
 
 @remembered
-def modules(root: nn.Module) -> list[Any]:
+def modules(root: nn.Module, apart: frozenset[Any] = frozenset(), /) -> list[Any]:
     """What `root.modules()` yields, with parents before their children, in a quarter of the time.
 
-    The GPU waits meanwhile, and torch's own walk builds each module's dotted name.
+    The GPU waits meanwhile, and torch's own walk builds each module's dotted name. The walk goes
+    round the modules in `apart`, and so round all that only they hold.
     """
-    found, seen = list[Any]([root]), {root, None}
+    found, seen = list[Any]([root]), {root, None, *apart}
     for parent in found:
         for child in parent._modules.values():
             if child not in seen:

@@ -130,5 +130,5 @@ class DecodingTiling(NamedTuple):
 
 def decoding_tiling(gpu: Gpu, bytes_per_key: int) -> DecodingTiling:
     """A key's bytes include its value's. On an H100, ten other tilings were within 3% or slower."""
-    keys = max(16, min(64, (32 << 10) // triton.next_power_of_2(bytes_per_key)))
+    keys = max(16, min(64, (32 << 10) // power_of_2(bytes_per_key)))
     return DecodingTiling(keys, 4, 3 if gpu.vendor == "cuda" and bytes_per_key <= 2048 else 1)
