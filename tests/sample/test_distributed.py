@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import policyhead as ph
+from policyhead._runtime import collectives
 from tests.sample.common import assert_equal, sample, sampled, tiny
 from tests.support import growing, models
 from tests.support.growing import PROMPTS
@@ -101,6 +103,19 @@ def test_a_bad_prompt_raises_on_all_the_ranks_that_must_go_together(kind):
         with pytest.raises(ValueError, match="prompt 1 is empty"):
             sample(wrapped, prompts)
     assert_equal(sample(wrapped), sample(plain))
+
+
+@on_both_ranks
+def test_the_ranks_meet_once_for_each_token_of_generate():
+    wrapped = plain_and_wrapped("FSDP2", "stablelm")[1]
+
+    def exchanges(tokens):
+        with mock.patch.object(collectives, "gather", wraps=collectives.gather) as gather:
+            sample(wrapped, PROMPTS[:1], max_new_tokens=tokens, stop_ids=[])
+        return gather.call_count
+
+    exchanges(2)  # the first call tries the model out
+    assert exchanges(7) - exchanges(2) == 5
 
 
 @pytest.mark.parametrize("kind", ["FSDP2", slow("ZeRO-3"), slow("FSDP1")])

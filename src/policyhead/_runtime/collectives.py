@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -78,17 +79,30 @@ def any_reason(reason: str | None, group: "ProcessGroup | None", near: Device) -
     return next(filter(None, gather(reason, group, near)), "")
 
 
+@dataclass
+class Exchange:
+    """A JSON value that a block of `failing_together` sets, and after the block every rank's."""
+
+    mine: Any = None
+    everyone: list[Any] = field(default_factory=list)
+
+
 @contextlib.contextmanager
-def failing_together(group: "ProcessGroup | None", near: Device) -> Iterator[None]:
-    """If the block raises on one rank, raise on all. Otherwise the others would wait for it."""
+def failing_together(group: "ProcessGroup | None", near: Device) -> Iterator[Exchange]:
+    """If the block raises on one rank, raise on all. Otherwise the others would wait for it.
+
+    That takes a `gather`, which can carry the block's result too.
+    """
+    exchange = Exchange()
     try:
-        yield
+        yield exchange
     except Exception as error:
-        gather(f"{type(error).__name__}: {error}", group, near)
+        gather([f"{type(error).__name__}: {error}", None], group, near)
         raise
-    for rank, fault in enumerate(gather(None, group, near)):
+    for rank, (fault, value) in enumerate(gather([None, exchange.mine], group, near)):
         if fault is not None:
             raise ValueError(f"the call failed on rank {rank}, with {fault}")
+        exchange.everyone.append(value)
 
 
 def gather_tensors(nest: Any, group: "ProcessGroup", near: Device) -> list[Any]:

@@ -116,10 +116,11 @@ class Generator:
 
         def step(logits: Tensor) -> tuple[Tensor, bool]:
             nonlocal is_done, all_are_done
-            with collectives.failing_together(self._group, self._layout.device):
+            with collectives.failing_together(self._group, self._layout.device) as done:
                 tokens, is_done = (logits.argmax(1), True) if is_done else choose(logits)
                 drawn.append(tokens.to(self._runner.device))
-            all_are_done = all(collectives.gather(is_done, self._group, self._layout.device))
+                done.mine = is_done
+            all_are_done = all(done.everyone)
             return drawn[-1].to(logits.device), is_done
 
         def advance(ids: Tensor, mask: Tensor, most: int, then: Choose) -> None:

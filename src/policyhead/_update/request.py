@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
-
 from policyhead._head.records import Compute, checked_compute
 from policyhead._hf import parallel, patched, wrappers
 from policyhead._hf.head import head_of, refusal
@@ -94,16 +92,14 @@ def _temperature(given: float | None, rollouts: Rollouts) -> float | None:
     return given
 
 
-def _agreed(
-    mine: dict[str, str | None], group: "collectives.ProcessGroup | None", near: torch.device | None
-) -> dict[str, str | None]:
+def _agreed(everyone: list[dict[str, str | None]]) -> dict[str, str | None]:
     """Each setting's one value on all ranks, where None has no say.
 
     With different settings, the ranks would run some rollouts twice and others never.
     """
-    everyone, found = collectives.gather(mine, group, near), {}
-    for name in mine:
-        values = list(dict.fromkeys(x.get(name) for x in everyone if x.get(name) is not None))
+    found = {}
+    for name in dict.fromkeys(name for settings in everyone for name in settings):
+        values = list(dict.fromkeys(filter(None, (x.get(name) for x in everyone))))
         if len(values) > 1:
             raise ValueError(f"{name} must be the same on all ranks, but is {' and '.join(values)}")
         found[name] = next(iter(values), None)
@@ -138,7 +134,7 @@ def checked_request(
     near = None if wrappers.unwrapped(wrapper) is None else parallel.device_of(wrapper)
     packing = Packing() if packing is None else packing
 
-    with collectives.failing_together(ranks, near):
+    with collectives.failing_together(ranks, near) as exchange:
         compute_for(causal_model(wrapper), compute)
         checks.instance("rollouts", rollouts, Rollouts)
         checks.flag("entropy", entropy)
@@ -149,11 +145,11 @@ def checked_request(
             parallel.check_group(teacher, ranks)
         # Each rank may have a budget of its own, and the least is taken.
         shared = {"packing": replace(packing, memory_bytes=None), "entropy": entropy}
-        mine: dict[str, str | None] = {name: repr(x) for name, x in (shared | check_more()).items()}
+        exchange.mine = {name: repr(x) for name, x in (shared | check_more()).items()}
         own = _temperature(temperature, rollouts)
-        mine["temperature"] = None if own is None else repr(own)
+        exchange.mine["temperature"] = None if own is None else repr(own)
 
-    settings = _agreed(mine, ranks, near)
+    settings = _agreed(exchange.everyone)
     sleeps = memory.may_have_an_engine() if engine_sleeps is None else engine_sleeps
     return Request(
         wrapper, teacher, tables.gathered(rollouts._table, ranks, near), rollouts._table,
