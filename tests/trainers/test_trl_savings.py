@@ -235,6 +235,16 @@ def test_rounding_never_moves_the_ratio_of_an_on_policy_step_in_rloo(tmp_path, m
     trl_runs.assert_same_logs(noisy, exact)
 
 
+@pytest.mark.gpu
+def test_an_on_policy_step_of_rloo_clips_nothing_in_bf16(tmp_path):
+    """The ratio is a whole completion's, so any rounding would take it out of so narrow a range."""
+    options = {"bf16": True, "epsilon": 1e-5, "gradient_accumulation_steps": 2}
+    options |= {"max_completion_length": 40, "generation_kwargs": None}
+    trainer = ph.patch(trl_runs.trainer(tmp_path, "RLOO", **options))
+    assert any(x.any() for x in trl_runs.update(trainer))
+    assert [x["clip_ratio/region_mean"] for x in trainer.state.log_history[:-1]] == [0, 0]
+
+
 @pytest.mark.parametrize(
     "options",
     [{"num_iterations": 2}, {"steps_per_generation": 3, "gradient_accumulation_steps": 2}],
