@@ -29,6 +29,8 @@ def table(title: str, results: list[Result]) -> str:
         lines += ["", f"Kernel ms of {r.name}: {kinds}."]
     if sampled := [f"{r.name} {r.sampling:.0f}" for r in results if r.sampling is not None]:
         lines += ["", f"Of which sampling, ms: {'; '.join(sampled)}."]
+    if firsts := [f"{r.name} {r.first:.0f}" for r in results if r.first is not None]:
+        lines += ["", f"The first step, ms: {'; '.join(firsts)}."]
     if missing := [f"{r.name} ({r.failure})" for r in results if r.failure]:
         lines += ["", f"Did not run: {'; '.join(missing)}."]
     return "\n".join(lines)
@@ -66,7 +68,7 @@ def plot_updates(workloads: Mapping[str, Mapping[str, float]], subtitle: str, pa
     from matplotlib.figure import Figure
 
     names = list(dict.fromkeys(name for bars in workloads.values() for name in bars))
-    greys, blues = iter(["#c4c4c4", "#858585"]), iter(["#1767b3", "#86bbe8"])
+    greys, blues = iter(["#c4c4c4", "#858585"]), iter(["#1767b3", "#86bbe8", "#5b9bd5", "#c3ddf4"])
     figure = Figure(figsize=(max(1.5 * len(workloads) + 1.5, 8), 3.8), layout="constrained")
     axes, width = figure.add_subplot(), 0.84 / len(names)
     for number, name in enumerate(names):

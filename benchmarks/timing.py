@@ -50,6 +50,7 @@ class Result:
     errors: dict[str, float] = field(default_factory=dict)
     kernels: dict[str, float] = field(default_factory=dict)  # milliseconds, by kind
     sampling: float | None = None  # the milliseconds of a whole step that went to it
+    first: float | None = None  # the milliseconds of a first whole step, which builds the kernels
     failure: str | None = None
 
 

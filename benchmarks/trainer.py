@@ -111,7 +111,8 @@ def _in_turns(trainer: Any, label: str, device: torch.device, patches: bool = Tr
     on_gpu, seconds, peaks, gradients = device.type == "cuda", [], [], []
 
     class Turns(transformers.TrainerCallback):
-        start = 0.0
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.perf_counter()
 
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
             if len(gradients) < 2:
@@ -137,6 +138,7 @@ def _in_turns(trainer: Any, label: str, device: torch.device, patches: bool = Tr
         result = Result(f"{name}, {label}", 1000 * least, spread=(max(times) - least) / least)
         if trainer.rollout_func is None:
             result.sampling = 1000 * sampled[first::2][times.index(least)]
+            result.first = 1000 * seconds[first - 2]
         result.peak_gib = max(peaks[first::2]) / 2**30
         result.errors = {"d model": measure.relative_error(gradients[first - 2], gradients[0])}
         results.append(result)

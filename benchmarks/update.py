@@ -175,6 +175,7 @@ class Update:
             "no padding, as in verl": self.unpadded,
             "policyhead": self.ours,
             'policyhead, ties="skip"': functools.partial(self.ours, "skip"),
+            "policyhead, in 10 GiB": functools.partial(self.ours, memory_bytes=10 << 30),
             "policyhead, in 5 GiB": functools.partial(self.ours, memory_bytes=5 << 30),
         }
         return {name: functools.partial(self.run, way) for name, way in ways.items()}

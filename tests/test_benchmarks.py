@@ -100,7 +100,7 @@ def test_every_way_to_update_is_timed_on_a_file_that_holds_the_id_0(tmp_path, ca
     assert "4 rollouts, 13 tokens, 4 in the longest; ties are 50%" in capsys.readouterr().out
     ((floor, *ways),) = json.loads((tmp_path / "results.json").read_text())["cases"].values()
     assert floor["name"].startswith("floor")
-    assert [x["errors"]["d model"] <= 2e-2 for x in ways] == [True] * 5
+    assert [x["errors"]["d model"] <= 2e-2 for x in ways] == [True] * 6
 
 
 def test_a_files_rewards_are_compared_within_their_groups(tmp_path, capsys):
@@ -232,7 +232,9 @@ def test_the_whole_step_is_plotted_with_its_sampling_apart(tmp_path, monkeypatch
     command.main(["whole-step", "--rounds", "1", "--out", str(tmp_path)])
     (steps,) = json.loads((tmp_path / "results.json").read_text())["cases"].values()
     assert [0 < x["sampling"] < x["milliseconds"] for x in steps] == [True, True]
-    assert "Of which sampling, ms: TRL, full tuning" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Of which sampling, ms: TRL, full tuning" in printed
+    assert f"The first step, ms: TRL, full tuning {steps[0]['first']:.0f};" in printed
     assert (tmp_path / "step.png").stat().st_size
 
 
