@@ -66,7 +66,7 @@ def _delta_rule(
     def forking(inputs: Sequence[Tensor], bounds: Tensor, states: Tensor | None) -> Any:
         return run(inputs, cu_seqlens=bounds, initial_state=states, output_final_state=True)
 
-    by_fla = g.is_cuda and "fla" in sys.modules
+    by_fla = g.is_cuda and "fla.ops" in sys.modules  # any folder named fla would import as "fla"
     scan = forking if by_fla else padded_scan(lambda inputs, _: run(inputs)[0])
     return tree_scan(scan, [*qkv, g, beta], _plan(tree), forkable=by_fla), None
 
