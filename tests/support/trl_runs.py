@@ -13,6 +13,8 @@ from tests.support import alone, chores, models
 
 _RUNS = itertools.count()
 SAVED, BACKWARD_SAVED = "policyhead/tokens_saved", "policyhead/backward_saved"
+# For a run of so few completions that they might all end at once, and give no gradient.
+LONGER = {"generation_kwargs": {"sequence_bias": [[[2], 1.0]]}}
 GREEDY = {"generation_kwargs": {"do_sample": False}}
 
 
@@ -69,6 +71,7 @@ def trainer(folder, kind="GRPO", family="llama", lora=False, extra=None, model=N
     if kind in ("GRPO", "RLOO"):
         columns, arguments = {}, {"reward_funcs": reward}
         defaults |= {"num_generations": 2, "max_completion_length": 6, "temperature": 0.7}
+        defaults["pad_to_multiple_of"] = None  # on an H100, TRL would pad to 128
         # The bias makes some completions end early. It also leaves the sampling to `generate`, so
         # a patched trainer draws what the stock one does.
         defaults |= {"beta": 0.1, "generation_kwargs": {"sequence_bias": [[[2], 3.0]]}}

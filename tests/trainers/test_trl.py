@@ -30,7 +30,7 @@ def test_families_with_kl_and_accumulation(tmp_path, family, lora, kind):
 @pytest.mark.parametrize("steps", [1, 2, 4])
 def test_a_generation_batch_that_spans_optimizer_steps(tmp_path, steps, kind):
     sizes = {"per_device_train_batch_size": 2, "steps_per_generation": 2 * steps}
-    compare(tmp_path, kind=kind, gradient_accumulation_steps=steps, **sizes)
+    compare(tmp_path, kind=kind, gradient_accumulation_steps=steps, **sizes | trl_runs.LONGER)
 
 
 OPTIONS = {
@@ -40,6 +40,7 @@ OPTIONS = {
         "importance_sampling_level": "sequence",
         "loss_type": "grpo",
         "num_iterations": 2,
+        **trl_runs.LONGER,
     },
     "truncated completions masked": {"mask_truncated_completions": True},
     "checkpointing": {"gradient_checkpointing": True},

@@ -169,8 +169,9 @@ def test_old_and_reference_scores_run_on_the_tree(tmp_path, kind):
 def test_the_log_gives_the_share_of_tokens_that_were_not_run(tmp_path):
     ours = compare(tmp_path, max_steps=1, **STEP)
     passes, stock = ours.passes
-    run = sum(tokens for tokens, _ in passes[3:])  # the first three are the trial's
-    assert run > sum(trained(passes))  # so ties ran, without a graph
+    own = passes[-2:]  # those before try the model out
+    assert sorted(has_graph for _, has_graph in own) == [False, True]  # so ties ran, without one
+    run = sum(tokens for tokens, _ in own)
     assert ours.state.log_history[0][SAVED] == pytest.approx(1 - run / sum(trained(stock)))
     saved = 1 - sum(trained(passes)) / sum(trained(stock))
     assert ours.state.log_history[0][BACKWARD_SAVED] == pytest.approx(saved)
@@ -200,7 +201,8 @@ def test_the_loss_is_measured_again_only_when_a_setting_changes(tmp_path):
 
 def test_no_16_bit_weight_outlives_the_forward(tmp_path):
     """Autocast would cache one of every weight for as long as any of its blocks is open."""
-    trainer, casts, alive = ph.patch(trl_runs.trainer(tmp_path, bf16=True, **STEP)), [], []
+    trainer, casts, alive = trl_runs.trainer(tmp_path, bf16=True, **STEP), [], []
+    ph.patch(trainer, compute=ph.Compute(backend="torch"))  # fused layers make their own copies
 
     def pack(tensor):
         if tensor.dtype == torch.bfloat16 and tensor.shape == (32, 48):  # an MLP's weight

@@ -50,17 +50,11 @@ def test_both_models_run_the_same_trees(student, teacher, how):
     loss = distilled(student, teacher, DATA, temperature=0.8, **how)
     loss.backward()
     truth, rollouts = alone.taken(student), ph.Rollouts(**DATA | {"advantages": None})
-    for model in student, teacher:  # so that the trial's tokens are not counted
-        ph.score(model, rollouts)
-    with alone.watching(student) as learnt, alone.watching(teacher) as taught:
-        out = ph.forward_backward(
-            student,
-            rollouts,
-            objectives.distill(**how),
-            teacher=teacher,
-            temperature=0.8,
-            packing=SMALL,
-        )
+    options = {"teacher": teacher, "temperature": 0.8, "packing": SMALL}
+    for _ in range(2):  # the first call also tries the models out
+        student.zero_grad()
+        with alone.watching(student) as learnt, alone.watching(teacher) as taught:
+            out = ph.forward_backward(student, rollouts, objectives.distill(**how), **options)
     assert_values(out.loss, loss)
     assert_same(alone.taken(student), truth)
     for found, expected in zip(out.logprobs, values, strict=True):

@@ -142,7 +142,7 @@ STEERING = {
     "the last token, in place": (last_token_in_place, "alone"),
     "a mask": (by_a_mask, "alone"),
     "an index": (by_index, "alone"),
-    "a table of places": (lambda x, bias: x + bias.repeat(2)[: x.shape[1], None], "alone"),
+    "a table of places": (lambda x, bias: x + bias.repeat(8)[: x.shape[1], None], "alone"),
     "the row's mean": (lambda x, bias: x + bias * x.mean(1, keepdim=True), "alone"),
     "every token": (lambda x, bias: x + bias.to(x), "tree"),
     "every token's own norm": (lambda x, bias: x + bias * x.norm(dim=-1, keepdim=True), "tree"),

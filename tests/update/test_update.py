@@ -51,6 +51,7 @@ def step(model, data, objective=None, **options):
 )
 def test_the_fixture_runs_each_shared_token_once(model, packing, passes):
     truth = alone.update(model, FIXTURE)
+    check(model, truth, FIXTURE, 1e-5, packing=packing)  # a GPU's first call measures the layers
     with alone.watching(model) as seen:
         work = check(model, truth, FIXTURE, 1e-5, packing=packing).work
     assert seen == [(tokens, True) for tokens in passes]

@@ -30,7 +30,9 @@ CASES = {
 def model():
     pytest.importorskip("transformers")
     model = models.build()
-    ph.score(model, CASES["groups"])  # so that no test counts the trial's tokens
+    # So that no test counts the trial's tokens, or those with which a GPU's budget is measured.
+    for rollouts in CASES.values():
+        ph.forward_backward(model, rollouts, DAPO)
     return model
 
 
