@@ -82,7 +82,7 @@ def _by_kind(run: Run, device: torch.device) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
+def without_full_collections() -> Iterator[None]:
     """One walks all that torch and transformers hold, and costs whoever is running 0.25 s."""
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], 1 << 30)
@@ -92,7 +92,7 @@ def _without_full_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-@_without_full_collections()
+@without_full_collections()
 def measure(contest: Contest, device: torch.device, rounds: int, repeats: int) -> list[Result]:
     if contest.measure is not None:
         return contest.measure(rounds)

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks import step, update
+from benchmarks import step, timing, update
 from benchmarks.workloads import WORKLOADS, Sample
 from policyhead._runtime import measure
 
@@ -151,6 +151,7 @@ def _one_rank(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+@timing.without_full_collections()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["short", "context", "agent"])
