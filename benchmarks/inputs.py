@@ -62,7 +62,8 @@ class Inputs:
             self.advantages = torch.randn(rows)
             self.mask = torch.ones(rows, length, dtype=torch.bool)
             if shape.rollout:
-                self.mask = torch.arange(length) < torch.linspace(length / 4, length, rows)[:, None]
+                lengths = torch.linspace(length / 4, length, rows, device=device)
+                self.mask = torch.arange(length) < lengths[:, None]
                 self.advantages[[1, -2]] = 0
             self.targets = torch.empty(rows, length, dtype=torch.int64)
             self.old_logp, self.ref_logp = (0.03 * torch.randn(2, rows, length)).clamp(-0.08, 0.08)

@@ -30,7 +30,8 @@ class Logits:
                 self.ids[row], self.logp[row] = drawn[:, 0], log_p.gather(1, drawn)[:, 0]
             self.old, self.ref = self.logp + (0.03 * torch.randn(2, rows, length)).clamp(-0.1, 0.1)
             self.advantages = torch.randn(rows)
-            lengths = torch.linspace(length / 4 if shape.rollout else length, length, rows)
+            shortest = length / 4 if shape.rollout else length
+            lengths = torch.linspace(shortest, length, rows, device=device)
             self.mask = (torch.arange(length) < lengths[:, None]).int()
         self.sizes = str(shape).replace(f"H = {shape.width}, ", "")
         self.checked = (-1, slice(min(_CHECKED, length)))

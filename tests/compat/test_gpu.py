@@ -70,10 +70,11 @@ def test_fused_grpo_loss_holds_over_repeats(length, vocab):
 def rollouts(logp):
     """Ragged rows with holes. No ratio is near a clip bound, where rounding would decide."""
     rows, length = logp.shape
-    mask = torch.arange(length) < torch.linspace(length / 2, length, rows)[:, None]
+    # `linspace` may ignore `with CUDA` once transformers has loaded a model.
+    mask = torch.arange(length) < torch.linspace(length / 2, length, rows, device=CUDA)[:, None]
     mask &= torch.rand(rows, length) < 0.95
     drift = torch.tensor([-0.5, -0.1, 0.0, 0.1, 0.5])[torch.randint(5, logp.shape)]
-    advantages = torch.linspace(-1, 2, rows)
+    advantages = torch.linspace(-1, 2, rows, device=CUDA)
     return mask.int(), advantages, logp - drift, logp + 0.3 * torch.randn_like(logp)
 
 

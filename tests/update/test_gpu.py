@@ -288,11 +288,17 @@ def test_a_default_budget_keeps_to_what_the_allocator_may_take():
 
 def test_the_cache_is_given_back_if_an_engine_may_wake_into_it(monkeypatch):
     model, rollouts = build(**_WIDE), groups(6, 600, 500, size=6)
-    step(model, rollouts, 3 << 30)
-    cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def left_cached():
+        """Of what can be given back. A live tensor pins its whole segment, whoever made it."""
+        step(model, rollouts, 3 << 30)
+        reserved = torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        return reserved - torch.cuda.memory_reserved()
+
+    usual = left_cached()
     monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
-    step(model, rollouts, 3 << 30)
-    assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < cached / 2
+    assert left_cached() < usual / 2
 
 
 def test_steps_of_changing_lengths_compile_nothing_after_the_second(monkeypatch):
