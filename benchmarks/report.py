@@ -52,7 +52,7 @@ def plot_steps(steps: list[Result], subtitle: str, path: Path) -> None:
     rest = [(r.milliseconds - r.sampling) / 1000 for r in steps]
     axes.barh(names, sampling, label="sampling", color="#1767b3")
     ends = axes.barh(names, rest, left=sampling, label="the update and all else", color="#e08a1e")
-    sums = [f"{x:.3g} + {y:.3g} s" for x, y in zip(sampling, rest, strict=True)]
+    sums = [f"{x:.1f} + {y:.1f} s" for x, y in zip(sampling, rest, strict=True)]
     axes.bar_label(ends, sums, fontsize=9, padding=4)
     axes.invert_yaxis()
     axes.set_xlim(0, 1.2 * max(r.milliseconds for r in steps) / 1000)  # leaves room for a label
