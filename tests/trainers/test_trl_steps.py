@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import policyhead as ph
 from policyhead.integrations._trl.loss import TrlLoss
-from tests.support import alone, architectures, trl_runs
+from tests.support import alone, architectures, models, trl_runs
 from tests.support.interrupts import interrupted, picture
 from tests.support.marks import older_trl, slow
 from tests.support.models import assert_same
@@ -169,7 +169,8 @@ def test_old_and_reference_scores_run_on_the_tree(tmp_path, kind):
 def test_the_log_gives_the_share_of_tokens_that_were_not_run(tmp_path):
     ours = compare(tmp_path, max_steps=1, **STEP)
     passes, stock = ours.passes
-    own = passes[-2:]  # those before try the model out
+    # The first three are the trial's. On a GPU more follow, for the fused layers and the budget.
+    own = passes[-2:] if models.DEVICE.type == "cuda" else passes[3:]
     assert sorted(has_graph for _, has_graph in own) == [False, True]  # so ties ran, without one
     run = sum(tokens for tokens, _ in own)
     assert ours.state.log_history[0][SAVED] == pytest.approx(1 - run / sum(trained(stock)))
