@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import itertools
 import random
 import sys
@@ -110,6 +111,17 @@ def test_a_hybrid_on_flas_kernels(family, monkeypatch):
         assert (
             torch.cat([x.flatten() for x in alone.taken(model)]) - truth
         ).norm() < 0.05 * truth.norm()
+
+
+def test_a_hybrid_keeps_the_tree_beside_any_folder_named_fla(monkeypatch):
+    """Such a folder imports as `fla`, but has no kernels that could fork a state."""
+    pytest.importorskip("tree_recurrence")
+    if importlib.util.find_spec("fla"):
+        pytest.skip("FLA itself is installed")
+    model = architectures.build("qwen3_5_text")
+    truth = alone.update(model, architectures.DATA)
+    monkeypatch.setitem(sys.modules, "fla", types.ModuleType("fla"))
+    assert architectures.check(model, truth).work.layout == "tree"
 
 
 def test_ligers_layer_kernels():

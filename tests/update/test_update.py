@@ -128,6 +128,8 @@ TIED = {
     [("train", [(16, True)]), ("score", [(5, False), (11, True)]), ("skip", [(11, True)])],
 )
 def test_ties_get_no_backward_and_still_count_in_the_denominator(model, ties, passes):
+    step(model, TIED, packing=ph.Packing(ties=ties))  # a GPU's first call measures the layers
+    model.zero_grad()
     with alone.watching(model) as seen:
         out = step(model, TIED, packing=ph.Packing(ties=ties))
     assert seen == passes
